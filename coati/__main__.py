@@ -1,0 +1,3 @@
+from coati.cli import main
+
+main()

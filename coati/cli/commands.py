@@ -1,0 +1,65 @@
+"""Each command's config, and what it prints on stdout."""
+
+import shlex
+import textwrap
+from collections.abc import Callable
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+import coati
+from coati.options import Options
+
+SHOWN_REPLIES = 5
+COLUMN = 56
+
+
+class Command(NamedTuple):
+    config: type[Options]
+    run: Callable[[Any], str | None]
+
+
+def _demo(config: coati.DemoConfig) -> str:
+    result = coati.demo(config)
+    lines = ["", f"  {'BEFORE PPO':{COLUMN}} | AFTER PPO"]
+    for prompt, *replies in result.replies[:SHOWN_REPLIES]:
+        columns = (textwrap.wrap(_printable(reply), COLUMN) for reply in replies)
+        lines += ["", prompt, *(f"  {old:{COLUMN}} | {new}" for old, new in zip_longest(*columns, fillvalue=""))]
+    lines += ["", f"{'On held-out prompts':44}{'before':>8}{'after':>8}"]
+    for key, name, style in (
+        ("helpful", "success (a rule that PPO never saw)", ".1%"),
+        ("well_formed", "well-formed", ".1%"),
+        ("reward", "reward", ".2f"),
+        ("kl", "KL from the SFT model, nats a reply", ".2f"),
+    ):
+        lines.append(f"  {name:42}{round(result.before[key], 4) + 0.0:>8{style}}{result.after[key]:>8{style}}")
+    question = result.replies[0][0]
+    return "\n".join(
+        [*lines, "", f"Try it: coati chat --pretrain {shlex.quote(str(result.path / 'ppo'))} --input {question!r}"]
+    )
+
+
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def _score(config: coati.ScoreConfig) -> str:
+    from coati.tracking import json_line
+
+    return "\n".join(map(json_line, coati.score(config)))
+
+
+def _recipe(name: str) -> Callable[[Any], None]:
+    def run(config: Any) -> None:
+        getattr(coati, name)(config)
+
+    return run
+
+
+COMMANDS = {
+    "demo": Command(coati.DemoConfig, _demo),
+    "sft": Command(coati.SFTConfig, _recipe("train_sft")),
+    "reward": Command(coati.RewardConfig, _recipe("train_reward_model")),
+    "ppo": Command(coati.PPOConfig, _recipe("train_ppo")),
+    "score": Command(coati.ScoreConfig, _score),
+    "chat": Command(coati.ChatConfig, lambda config: coati.chat(config)),
+}

@@ -1,0 +1,101 @@
+"""Flags, made from the fields of the configs."""
+
+import argparse
+import difflib
+from collections.abc import Iterable, Sequence
+from dataclasses import MISSING, Field, fields
+from pathlib import Path
+from typing import Any, NoReturn
+
+import coati
+from coati.cli.commands import COMMANDS
+from coati.errors import UserError, brief
+from coati.options import Options, kind_of
+
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+def parse(arguments: Sequence[str]) -> tuple[str, Options]:
+    parser = _parser()
+    namespace, unknown = parser.parse_known_args(arguments or ["--help"])
+    given = vars(namespace)
+    command = given.pop("command")
+    settings = {setting.name: setting for setting in fields(COMMANDS[command].config)}
+    if unknown:
+        raise UserError(f"`coati {command}` does not take {unknown[0]}. {_hint(unknown[0], settings, command)}")
+    if file := given.pop("config", None):
+        given = _from_file(file, settings, command) | given
+    for name, setting in settings.items():
+        if setting.default is MISSING and name not in given:
+            raise UserError(f"`coati {command}` needs --{name}: {setting.metadata['help']}.")
+    return command, COMMANDS[command].config(**{name: _convert(settings[name], text) for name, text in given.items()})
+
+
+def _parser() -> _Parser:
+    parser = _Parser(prog="coati", description=(coati.__doc__ or "").partition("\n")[0])
+    parser.add_argument("--version", action="version", version=f"coati {coati.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (config, _) in COMMANDS.items():
+        about = config.__doc__
+        flags = commands.add_parser(name, help=about, description=about, allow_abbrev=False, usage="%(prog)s [flags]")
+        flags.add_argument("--config", metavar="FILE", help="a YAML file that sets any flags; the command line wins")
+        for setting in fields(config):
+            _add_flag(flags, setting)
+    return parser
+
+
+def _add_flag(parser: argparse.ArgumentParser, setting: Field[Any]) -> None:
+    kind, choices, help = kind_of(setting), setting.metadata["choices"], setting.metadata["help"]
+    if setting.default not in (None, MISSING) and setting.default is not False:
+        help += f" (default: {setting.default})"
+    metavar = "|".join(choices) if choices else {bool: "True|False", int: "N", float: "X", str: "VALUE"}[kind]
+    options: dict[str, Any] = {"dest": setting.name, "default": argparse.SUPPRESS, "metavar": metavar}
+    if kind is bool:
+        options |= {"nargs": "?", "const": "true"}
+    parser.add_argument(f"--{setting.name}", help=help, **options)
+    if "_" in setting.name:
+        parser.add_argument(f"--{setting.name.replace('_', '-')}", help=argparse.SUPPRESS, **options)
+
+
+def _convert(setting: Field[Any], text: str) -> Any:
+    """Text that does not convert is passed on, for the config to refuse with its own message."""
+    kind = kind_of(setting)
+    try:
+        return _BOOLEANS.get(text.lower(), text) if kind is bool else kind(text)
+    except ValueError:
+        return text
+
+
+def _from_file(path: str, settings: Iterable[str], command: str) -> dict[str, str]:
+    import yaml
+
+    try:
+        # BaseLoader keeps every value as text, so that it is read exactly as the same flag would be.
+        loaded = yaml.load(Path(path).read_bytes(), yaml.BaseLoader) or {}
+    except (OSError, yaml.YAMLError) as error:
+        line = f" at line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
+        raise UserError(f"--config {path} cannot be read{line}: {brief(error)}. Give a YAML file of flags.") from None
+    if not isinstance(loaded, dict):
+        raise UserError(f"--config {path} must map flags to values, as in `lr: 1e-5`.")
+    values = {}
+    for key, value in loaded.items():
+        name = key.lstrip("-").replace("-", "_")
+        if name not in settings:
+            raise UserError(f"--config {path}: `coati {command}` does not take {key}. {_hint(key, settings, command)}")
+        if name == "log_with" and isinstance(value, list):
+            value = ",".join(map(str, value))
+        if not isinstance(value, str):
+            raise UserError(f"--config {path}: {key} must be a single value.")
+        if value not in ("", "~", "null"):
+            values[name] = value
+    return values
+
+
+def _hint(flag: str, names: Iterable[str], command: str) -> str:
+    close = difflib.get_close_matches(flag.lstrip("-").partition("=")[0], list(names), n=1, cutoff=0.7)
+    return f"Did you mean --{close[0]}?" if close else f"See `coati {command} --help`."

@@ -1,0 +1,144 @@
+"""Conversations <-> tokens, in one way for every stage."""
+
+import logging
+from bisect import bisect_left
+from collections.abc import Callable, Iterable
+
+from transformers import PreTrainedTokenizerBase
+
+from coati.batch import Row
+from coati.data.conversation import Conversation, Turn
+
+log = logging.getLogger(__name__)
+
+# The newline after "Assistant:" keeps a reply's first token from merging with the prompt's last.
+_TEMPLATE = (
+    "{%% for message in messages %%}"
+    "{{ %(opening)s if loop.first else '\\n' }}{{ message['role'] | capitalize + ':\\n' + message['content'] }}"
+    "{%% if message['role'] == 'assistant' %%}{{ %(closing)s }}{%% endif %%}"
+    "{%% endfor %%}"
+    "{%% if add_generation_prompt %%}{{ '\\nAssistant:\\n' }}{%% endif %%}"
+)
+_MARK = "\ue000coati\ue000"
+
+
+class Codec:
+    """With a chat template, the tokens are those of `apply_chat_template`. Without, those of the tokenizer, then EOS."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, stop_tokens: frozenset[int], causal: bool = True) -> None:
+        self.tokenizer = tokenizer
+        self.stop_tokens = stop_tokens
+        bare, wrapped = self._tokens("a"), tokenizer("a")["input_ids"]
+        start = next(i for i in range(len(wrapped)) if wrapped[i : i + len(bare)] == bare)
+        self.opening: list[int] = wrapped[:start]  # BOS or CLS, if the tokenizer adds one
+        self.closing: list[int] = wrapped[start + len(bare) :]  # SEP or EOS
+        if (causal or not self.closing) and tokenizer.eos_token_id is not None:
+            self.closing = [tokenizer.eos_token_id]
+
+    def choose_template(self, mode: str, conversations: Iterable[Conversation]) -> None:
+        """Set the tokenizer's template, which is saved with it and so reaches the later stages."""
+        if mode == "none":
+            self.tokenizer.chat_template = None
+        elif not self.tokenizer.chat_template and any(item.style != "plain" for item in conversations):
+            ends = {"opening": self.opening, "closing": self.closing}
+            literals = {name: repr("".join(self.tokenizer.convert_ids_to_tokens(ids))) for name, ids in ends.items()}
+            self.tokenizer.chat_template = _TEMPLATE % literals
+            log.info("The tokenizer has no chat template, so it gets the built-in one.")
+
+    def prompt(self, conversation: Conversation) -> list[int]:
+        return self._opened(conversation, self._render(conversation, open_reply=True))
+
+    def whole(self, conversation: Conversation) -> list[int]:
+        """What a reward model reads."""
+        tokens = self._opened(conversation, self._render(conversation))
+        if self._is_templated(conversation) or tokens[len(self.opening) :][-len(self.closing) :] == self.closing:
+            return tokens
+        return tokens + self.closing
+
+    def answers(self, conversation: Conversation) -> Row:
+        """The whole conversation, with each assistant turn and the token that ends it marked as trained."""
+        text = self._render(conversation)
+        tokens = self._opened(conversation, text)
+        trained: set[int] = set()
+        for index, turn in enumerate(conversation.turns):
+            if turn.role != "assistant" or not turn.content.strip():
+                continue
+            start, end = self._span(conversation, index, text)
+            first = _shared(self._opened(conversation, text[:start]), tokens)
+            last = len(self._opened(conversation, text[:end]))
+            stop = self._stop_near(tokens, last)
+            if stop is None and index == len(conversation.turns) - 1:
+                stop, tokens = len(tokens), tokens + self.closing  # or the model would never learn to stop
+            trained.update(range(max(1, first), min(len(tokens), last if stop is None else stop + 1)))
+        return Row(tokens, sorted(trained))
+
+    def reply_text(self, prompt: list[int], reply: list[int]) -> str:
+        reply = reply[:-1] if reply and reply[-1] in self.stop_tokens else reply
+        if self.tokenizer.chat_template:
+            return self._text(reply)
+        # Some tokenizers drop a text's first space, which a continuation needs.
+        before, both = self._text(prompt[-4:]), self._text(prompt[-4:] + reply)
+        return both[len(before) :] if both.startswith(before) else self._text(reply)
+
+    def _is_templated(self, conversation: Conversation) -> bool:
+        return bool(self.tokenizer.chat_template) and not conversation.is_bare_text
+
+    def _render(self, conversation: Conversation, open_reply: bool = False) -> str:
+        if self._is_templated(conversation):
+            messages = conversation.messages
+            return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=open_reply)
+        if conversation.style == "transcript":
+            turns = (f"\n\n{'Human' if role == 'user' else 'Assistant'}: {said}" for role, said in conversation.turns)
+            return "".join(turns) + "\n\nAssistant:" * open_reply
+        separator = "\n" if conversation.style == "dialogue" else ""
+        return separator.join(turn.content for turn in conversation.turns) + separator * open_reply
+
+    def _span(self, conversation: Conversation, index: int, text: str) -> tuple[int, int]:
+        """Where a turn stands in `text`. A marker finds it even if the template trims or rewrites turns."""
+        earlier, later = conversation.turns[:index], conversation.turns[index + 1 :]
+        marked = self._render(conversation.with_turns(*earlier, Turn("assistant", _MARK), *later))
+        before, _, after = marked.partition(_MARK)
+        start = len(before)
+        if earlier and text.startswith(prompt := self._render(conversation.with_turns(*earlier), open_reply=True)):
+            start = len(prompt)  # generation starts here, so all that follows is the model's to write
+        return start, len(text) - len(after)
+
+    def _stop_near(self, tokens: list[int], end: int) -> int | None:
+        """The index of the stop token that closes a turn whose text ends before `end`."""
+        for index in range(max(end - 1, 1), len(tokens)):
+            if tokens[index] in self.stop_tokens:
+                return index
+            if index >= end and self.tokenizer.decode(tokens[index : index + 1]).strip():
+                break
+        return None
+
+    def _opened(self, conversation: Conversation, text: str) -> list[int]:
+        tokens = self._tokens(text)
+        if self._is_templated(conversation) or tokens[: len(self.opening)] == self.opening:
+            return tokens
+        return self.opening + tokens
+
+    def _tokens(self, text: str) -> list[int]:
+        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def _text(self, tokens: list[int]) -> str:
+        return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+def fit(
+    conversation: Conversation, encode: Callable[[Conversation], list[int]], limit: int | None
+) -> tuple[Conversation, list[int]]:
+    """Shorten the text, never the template, until it fits. The tokens are over `limit` only if the template alone is."""
+    tokens = encode(conversation)
+    if limit is None or len(tokens) <= limit:
+        return conversation, tokens
+    characters = sum(len(turn.content) for turn in conversation.turns)
+    cut = bisect_left(range(characters), True, key=lambda n: len(encode(conversation.shortened(n))) <= limit)
+    return conversation.shortened(cut), encode(conversation.shortened(cut))
+
+
+def _shared(first: list[int], second: list[int]) -> int:
+    """The length of the common start."""
+    return next(
+        (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
+    )

@@ -1,0 +1,82 @@
+"""The processes of a run, and the little that they say to each other outside an engine."""
+
+import atexit
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from coati.errors import CoatiError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    """`World()` is this process alone on the CPU, even under torchrun."""
+
+    rank: int = 0
+    size: int = 1
+    device: torch.device = torch.device("cpu")  # noqa: RUF009
+
+    @staticmethod
+    def alone() -> "World":
+        """This process by itself, on its GPU if it has one."""
+        if not torch.cuda.is_available():
+            return World()
+        return World(device=torch.device("cuda", torch.cuda.current_device()))
+
+    @staticmethod
+    def join() -> "World":
+        """All the processes that the launcher started: one to a GPU, or all on the CPU if there are too few GPUs."""
+        if int(os.environ.get("WORLD_SIZE", 1)) == 1 and not dist.is_initialized():
+            return World.alone()
+        device = torch.device("cpu")
+        if torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
+            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+            torch.cuda.set_device(device)
+        _start_process_group(device)
+        return World(dist.get_rank(), dist.get_world_size(), device)
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def require_process_group(self) -> None:
+        """Engines need a process group even for one process."""
+        _start_process_group(self.device, store=dist.HashStore(), rank=0, world_size=1)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order, on every rank."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def share(self, items: Sequence[T], cost: Callable[[T], int]) -> list[T]:
+        """This rank's part of `items`, which all ranks hold. Dealt costliest first, so that the parts are even."""
+        return sorted(items, key=cost, reverse=True)[self.rank :: self.size]
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block raises a `CoatiError` on any rank, raise it on all. The block must hold no collective."""
+        failure = None
+        try:
+            yield
+        except CoatiError as error:
+            failure = error
+        for other in self.gather(failure):
+            if other is not None:
+                other.on_all_ranks = True
+                raise other
+
+
+def _start_process_group(device: torch.device, **options: Any) -> None:
+    if not dist.is_initialized():
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", **options)
+        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)

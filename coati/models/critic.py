@@ -1,0 +1,29 @@
+import torch
+from torch import Tensor, nn
+
+from coati.batch import Row, TokenBatch
+from coati.models.network import Network, Tuning, scalar_head, trial_batch
+from coati.models.source import Source
+
+
+class Critic(Network):
+    """A causal backbone under a value head. The head starts as a reward model's, or else at zero."""
+
+    def __init__(self, source: Source, tuning: Tuning | None = None) -> None:
+        whole = source.load()
+        super().__init__(whole.base_model, source)
+        self.choose_route()
+        with torch.no_grad():
+            width = self.hidden_states(trial_batch()).shape[-1]  # not always the config's hidden size
+            self.value_head = nn.utils.skip_init(nn.Linear, width, 1)
+            self.value_head.weight.zero_()
+            self.value_head.bias.zero_()
+            score = getattr(whole, "score", None)
+            if isinstance(score, nn.Linear) and score.out_features == 1:
+                self.value_head.weight.copy_(score.weight)
+        self.tune(tuning or Tuning(), None, heads=[])
+
+    def forward(self, batch: TokenBatch[Row]) -> Tensor:
+        """The value of the state in which each trained token was chosen: [N], fp32."""
+        hidden = self.hidden_states(batch)[batch.trained - 1]
+        return scalar_head(hidden, self.value_head.weight, self.value_head.bias).squeeze(-1)

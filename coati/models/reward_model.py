@@ -1,0 +1,63 @@
+import logging
+
+import torch
+from torch import Tensor, nn
+
+from coati.batch import Row, TokenBatch
+from coati.errors import UserError
+from coati.models.network import Network, Tuning, announce_plain_route, scalar_head
+from coati.models.source import Source, head_names
+
+log = logging.getLogger(__name__)
+
+
+class RewardModel(Network):
+    """A sequence classifier, read just where `transformers` reads it."""
+
+    def __init__(self, source: Source, tuning: Tuning | None = None, label: str | None = None) -> None:
+        super().__init__(source.load(), source)
+        self.label = _rewarded_label(source, label)
+        self.pad_id = self.model.config.get_text_config().pad_token_id
+        self.reads_last = self.causal and isinstance(getattr(self.model, "score", None), nn.Linear)
+        if self.reads_last or self.family.packs:
+            self.choose_route()
+        else:
+            announce_plain_route(self.model.config.model_type, "padded batches", "its own forward pools the tokens")
+        self.tune(tuning or Tuning(), "SEQ_CLS", head_names(self.model))
+
+    def forward(self, batch: TokenBatch[Row]) -> Tensor:
+        """One score for each row: [B], fp32. With several labels, it is the log-odds of the rewarded one."""
+        logits = self._logits(batch).float()
+        if logits.shape[1] == 1:
+            return logits.squeeze(1)
+        others = torch.cat([logits[:, : self.label], logits[:, self.label + 1 :]], dim=1)
+        return logits[:, self.label] - others.logsumexp(1)
+
+    def _logits(self, batch: TokenBatch[Row]) -> Tensor:
+        model = self.transformer
+        if self.reads_last:
+            last = [start + self._last_real(row) for start, row in zip(batch.starts, batch.rows, strict=True)]
+            return scalar_head(self.hidden_states(batch)[batch.index(last)], model.score.weight, model.score.bias)
+        if not self.pads:
+            return self.family.classify_first(model, self.hidden_states(batch)[batch.index(batch.starts)])
+        tokens, mask = batch.padded(self.pad_id or 0)
+        return model(input_ids=tokens, attention_mask=mask.long()).logits
+
+    def _last_real(self, row: Row) -> int:
+        """A classifier from elsewhere whose pad id is its EOS was trained on the token before EOS."""
+        return next((i for i in reversed(range(len(row.tokens))) if row.tokens[i] != self.pad_id), 0)
+
+
+def _rewarded_label(source: Source, asked: str | None) -> int:
+    names = [str(source.config.id2label[index]) for index in range(source.config.num_labels)]
+    lowered = [name.lower() for name in names]
+    wanted = "positive" if asked is None else asked.lower()
+    if wanted in lowered:
+        label = lowered.index(wanted)
+    elif asked is None and len(names) <= 2:
+        label = len(names) - 1
+    else:
+        raise UserError(f"{source.label} has the labels {', '.join(names)}. Name the one to reward with --rm_label.")
+    if len(names) > 1:
+        log.info("The reward is the log-odds of the label %s.", names[label])
+    return label

@@ -1,0 +1,209 @@
+"""Where a model comes from: a hub name, a folder, an adapter on its base, or a tiny random one."""
+
+import copy
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+
+from coati.errors import CoatiError, UserError, brief
+from coati.models.families import Family, family_named, family_of
+from coati.seeding import seeded
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model's config and tokenizer. Its weights are read only by `load`."""
+
+    label: str  # the flag and its value, for messages
+    config: PreTrainedConfig
+    tokenizer: PreTrainedTokenizerBase
+    seed: int
+    weights: str | None = None  # None: random
+    adapter: Path | None = None
+    trust_remote_code: bool = False
+    classifies: bool = False
+    new_head: bool = False
+    altered: bool = False  # loading `weights` in plain transformers would give another model
+
+    @staticmethod
+    def open(location: str | Path, flag: str, seed: int = 0, trust_remote_code: bool = False) -> "Source":
+        label, folder = f"{flag} {location}", Path(location)
+        if folder.is_file():
+            raise UserError(f"{label} is a file. Give the folder that holds config.json and the weights.")
+        if not folder.exists() and (folder.is_absolute() or str(location).startswith(".") or len(folder.parts) > 2):
+            raise UserError(f"{label}: there is no such folder. Check the path.")
+        with _explained(label):
+            weights, adapter = str(folder.resolve() if folder.exists() else location), None
+            if (folder / "adapter_config.json").exists():
+                weights, adapter = _base_of(folder), folder
+            config = AutoConfig.from_pretrained(weights, trust_remote_code=trust_remote_code)
+            own_tokenizer = (folder / "tokenizer_config.json").exists()
+            tokenizer = AutoTokenizer.from_pretrained(
+                str(folder) if own_tokenizer else weights, trust_remote_code=trust_remote_code
+            )
+            if adapter and (folder / "base_config.json").exists():
+                config.update(json.loads((folder / "base_config.json").read_text("utf-8")))
+        if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
+            raise UserError(f"{label} has no tokenizer. Save the model's tokenizer into the same folder.")
+        return Source(label, config, tokenizer, seed, weights, adapter, trust_remote_code, altered=adapter is not None)
+
+    @staticmethod
+    def random(family: Family, tokenizer: PreTrainedTokenizerBase, seed: int, **sizes: Any) -> "Source":
+        ids = {name: getattr(tokenizer, name) for name in ("pad_token_id", "bos_token_id", "eos_token_id")}
+        config = AutoConfig.for_model(
+            family.model_types[0], vocab_size=len(tokenizer), **ids, **{**family.tiny, **sizes}
+        )
+        return Source(f"--model {family.name}", config, tokenizer, seed, altered=True)
+
+    @property
+    def family(self) -> Family:
+        return family_of(self.config)
+
+    @property
+    def is_encoder(self) -> bool:
+        return self.family.is_encoder(self.config)
+
+    @property
+    def context(self) -> int | None:
+        context = self.family.context(self.config)
+        if self.is_encoder and self.tokenizer.model_max_length < (context or 10**6):
+            return self.tokenizer.model_max_length
+        return context
+
+    @property
+    def stop_tokens(self) -> frozenset[int]:
+        """EOS and the end-of-turn tokens. Nothing else is ever taken from a generation config."""
+        named = None
+        if self.weights is not None:
+            try:
+                named = GenerationConfig.from_pretrained(self.weights).eos_token_id
+            except (OSError, ValueError):
+                named = None
+        tokens = [self.tokenizer.eos_token_id, *(named if isinstance(named, list) else [named])]
+        return frozenset(token for token in tokens if token is not None)
+
+    def expect_family(self, name: str | None, flag: str) -> "Source":
+        if name is not None and family_named(name, flag) is not self.family:
+            raise UserError(
+                f"{flag} is {name}, but {self.label} is a {self.config.model_type} model. Leave {flag} out."
+            )
+        return self
+
+    def as_language_model(self) -> "Source":
+        changes = self.family.as_decoder(self.config)
+        if changes is None:
+            raise UserError(f"{self.label} cannot write text; it can only be a reward model. Choose a causal model.")
+        if self.tokenizer.eos_token_id is None:
+            raise UserError(f"{self.label} has no EOS token, so no reply could end. Set one in its tokenizer.")
+        return replace(self, config=self._config_with(changes), altered=self.altered or bool(changes))
+
+    def as_classifier(self, new_head: bool = False) -> "Source":
+        """With `new_head` the model has one label, and a head drawn from the seed unless it has one that fits."""
+        changes: dict[str, Any] = {}
+        if new_head:
+            changes = {"num_labels": 1, "problem_type": None, "pad_token_id": _pad_apart_from_eos(self.tokenizer)}
+        return replace(self, config=self._config_with(changes), classifies=True, new_head=new_head)
+
+    def load(self) -> PreTrainedModel:
+        """The model in fp32 on the CPU, the same on every call."""
+        kind = AutoModelForSequenceClassification if self.classifies else AutoModelForCausalLM
+        options = {"dtype": torch.float32, "trust_remote_code": self.trust_remote_code}
+        with _explained(self.label), seeded(self.seed, "weights", kind.__name__):
+            if self.weights is None:
+                return kind.from_config(copy.deepcopy(self.config), **options)
+            model, report = kind.from_pretrained(
+                self.weights,
+                config=copy.deepcopy(self.config),
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+                **options,
+            )
+            drawn = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+            if self.adapter is not None:
+                adapted = PeftModel.from_pretrained(model, self.adapter, torch_device="cpu")
+                restored = tuple(f"{name}." for name in adapted.active_peft_config.modules_to_save or ())
+                drawn = {key for key in drawn if not key.startswith(restored)}
+                model = adapted.merge_and_unload().requires_grad_()
+        self._refuse_random_weights(model, drawn)
+        if max(self.tokenizer.get_vocab().values()) >= model.get_input_embeddings().num_embeddings:
+            log.warning("%s: its tokenizer has tokens that the model has no embedding for.", self.label)
+        return model
+
+    def _refuse_random_weights(self, model: PreTrainedModel, drawn: set[str]) -> None:
+        heads = tuple(f"{name}." for name in head_names(model))
+        if body := sorted(key for key in drawn if not key.startswith(heads)):
+            raise UserError(
+                f"{self.label} lacks weights, such as {body[0]}. Check that they belong to its config.json."
+            )
+        if drawn and not self.new_head:
+            cure = "Train one with `coati reward`" if self.classifies else "Give a language model"
+            raise UserError(f"{self.label} has no trained head ({min(drawn)} is missing). {cure}.")
+
+    def _config_with(self, changes: dict[str, Any]) -> PreTrainedConfig:
+        config = copy.deepcopy(self.config)
+        config.update(changes)
+        return config
+
+
+def head_names(model: PreTrainedModel) -> list[str]:
+    """The modules that sit on top of the backbone's hidden states."""
+    names = [
+        name
+        for name, child in model.named_children()
+        if child is not model.base_model and any(True for _ in child.parameters())
+    ]
+    if getattr(model.base_model, "pooler", None) is not None:
+        names.append(f"{model.base_model_prefix}.pooler")
+    return names
+
+
+def _base_of(adapter: Path) -> str:
+    beside = adapter.resolve().parent / "base"  # where a run keeps a base that exists nowhere else
+    named = json.loads((adapter / "adapter_config.json").read_text("utf-8"))["base_model_name_or_path"]
+    return str(beside) if Path(named).name == "base" and (beside / "config.json").exists() else named
+
+
+def _pad_apart_from_eos(tokenizer: PreTrainedTokenizerBase) -> int:
+    """Give `tokenizer` such a pad token: transformers scores the last token that is not padding.
+
+    It is taken from the vocabulary, because a new token would resize the embeddings and orphan LoRA adapters.
+    """
+    if tokenizer.pad_token_id in (None, tokenizer.eos_token_id):
+        if tokenizer.unk_token_id not in (None, tokenizer.eos_token_id):
+            tokenizer.pad_token = tokenizer.unk_token
+        else:
+            ordinary = tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()
+            tokenizer.add_special_tokens({"pad_token": max(ordinary, key=lambda token: (len(token), token))})
+    return tokenizer.pad_token_id
+
+
+@contextmanager
+def _explained(label: str) -> Iterator[None]:
+    try:
+        yield
+    except (CoatiError, MemoryError):
+        raise
+    except Exception as error:  # the hub, safetensors and transformers each have their own kinds
+        cure = "Give a hub name, or a folder with config.json, the weights and the tokenizer"
+        if "trust_remote_code" in str(error):
+            cure = "If you trust its code, pass --trust_remote_code"
+        raise UserError(f"{label} cannot be loaded: {brief(error)}. {cure}.") from error

@@ -1,0 +1,1 @@
+"""Pure tensor maths: losses, advantages, reward shaping and KL control."""

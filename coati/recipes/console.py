@@ -1,0 +1,41 @@
+"""What a run prints: coati's own messages from the first rank, and little from the libraries."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tqdm import tqdm
+from transformers.utils import logging as transformers_logging
+
+from coati.distributed import World
+
+
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(f"coati: {prefix}{record.getMessage()}", file=sys.stderr)
+
+
+@contextmanager
+def console(world: World) -> Iterator[None]:
+    """A program that has set up the `coati` logger keeps its set-up."""
+    logger, handler = logging.getLogger("coati"), _AboveTheBar()
+    level, propagate = logger.level, logger.propagate
+    if not logger.handlers:
+        logger.addHandler(handler)
+        logger.propagate = False  # some engines give the root logger a handler when imported
+    logger.setLevel((level or logging.INFO) if world.is_main else logging.ERROR)
+    # transformers reports every new head as a surprise; coati checks loaded weights itself.
+    verbosity, had_bars = transformers_logging.get_verbosity(), transformers_logging.is_progress_bar_enabled()
+    transformers_logging.set_verbosity_error()
+    transformers_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
+        transformers_logging.set_verbosity(verbosity)
+        if had_bars:
+            transformers_logging.enable_progress_bar()

@@ -1,0 +1,79 @@
+"""All three stages on the embedded data, with the policy judged before and after PPO."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from coati.config import DemoConfig, PPOConfig, RewardConfig, SFTConfig
+from coati.distributed import World
+from coati.embedded import helpdesk
+from coati.models import Source
+from coati.recipes.console import console
+from coati.recipes.ppo import assemble
+from coati.recipes.run import Run, open_folder, settings_of
+from coati.recipes.supervised import reward_in, sft_in
+from coati.seeding import derive
+from coati.strategies import create_strategy
+from coati.trainer import PPOTrainer
+from coati.trainer.experience import summarize
+
+SAMPLES_PER_PROMPT = 4
+
+
+@dataclass(frozen=True)
+class DemoResult:
+    """`before` and `after` hold `helpful`, `well_formed`, `reward` and `kl`, on held-out prompts."""
+
+    path: Path
+    before: dict[str, float]
+    after: dict[str, float]
+    replies: list[tuple[str, str, str]]  # a prompt, the reply before and the reply after
+
+
+def demo(config: DemoConfig) -> DemoResult:
+    """Train into `sft/`, `reward/` and `ppo/` under `config.save_path`."""
+    world = World.join()
+    with console(world):
+        folder, path = open_folder(config, "demo", world)
+        with world.together():  # find mistakes before an earlier demo is moved aside
+            create_strategy(config.strategy, world)
+            if config.pretrain is not None:
+                Source.open(config.pretrain, "--pretrain", 0, config.trust_remote_code).as_language_model().load()
+        with world.together():
+            if folder:
+                folder.note(settings=settings_of(config))
+                folder.claim()
+
+        def stage(name: str, **settings: Any) -> dict[str, Any]:
+            shared = {setting.name: getattr(config, setting.name) for setting in fields(config)}
+            return shared | {"save_path": path / name} | settings
+
+        # A pretrained model knows English already: it needs fewer steps, at rates that suit its size.
+        rate = 10 if config.lora_rank else 1
+        short: dict[str, Any] = {"max_steps": 60, "batch_size": 8, "lr": 1e-4 * rate} if config.pretrain else {}
+        gentle: dict[str, Any] = {"num_episodes": 12, "lr": 1e-5 * rate} if config.pretrain else {}
+        sft = sft_in(world, SFTConfig(**stage("sft", **short)))
+        reward = reward_in(world, RewardConfig(**stage("reward", pretrain=sft.path, **short)))
+        ppo = PPOConfig(**stage("ppo", pretrain=sft.path, rm_path=reward.path, max_new_tokens=40, **gentle))
+
+        run = Run(ppo, "ppo", world)
+        trainer, actor, critic = assemble(run, ppo)
+        before, old = _judge(trainer)
+        run.train(trainer, {"": (actor, trainer.actor), "critic": (critic, trainer.critic)})
+        after, new = _judge(trainer)
+        if folder:
+            folder.note(status="finished", before=before, after=after)
+        prompts = [str(item.prompt.original) for item in trainer.data.held_out]
+        return DemoResult(path, before, after, list(zip(prompts, old, new, strict=False)))
+
+
+def _judge(trainer: PPOTrainer) -> tuple[dict[str, float], list[str]]:
+    prompts = list(trainer.data.held_out) * SAMPLES_PER_PROMPT
+    samples = trainer.collector.collect(prompts, derive(trainer.config.seed, "demo"))
+    summary = summarize(samples)
+    scores = {
+        "helpful": fmean(helpdesk.is_helpful(str(prompts[s.index].prompt.original), s.text) for s in samples),
+        "well_formed": fmean(sample.reply.ended and helpdesk.is_well_formed(sample.text) for sample in samples),
+    }
+    return scores | {"reward": summary["reward"], "kl": summary["kl"]}, [sample.text for sample in samples]

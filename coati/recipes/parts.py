@@ -1,0 +1,79 @@
+"""Flags -> the models, codecs and length limits that several recipes need."""
+
+import logging
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from coati.config import ComputeConfig, Dataset, TrainConfig
+from coati.data import Codec, Record, read_records
+from coati.embedded.tokenizer import built_in_tokenizer
+from coati.errors import UserError
+from coati.models import Network, RewardModel, Source
+from coati.models.families import family_named
+from coati.rewards import ModelReward
+from coati.spec import ModelSpec
+from coati.strategies import Strategy
+from coati.tracking.run_folder import read_record
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+def open_model(config: TrainConfig, location: str | Path | None, family: str | None, prefix: str = "") -> Source:
+    """The model at `location`, else a tiny random one of `family`. The flags are --pretrain and --model after `prefix`."""
+    flag, family_flag = f"--{prefix}pretrain", f"--{prefix}model"
+    if location is not None:
+        return Source.open(location, flag, config.seed, config.trust_remote_code).expect_family(family, family_flag)
+    source = Source.random(family_named(family or "llama", family_flag), built_in_tokenizer(), config.seed)
+    log.info("No %s: building a tiny random %s model with the built-in tokenizer.", flag, source.family.name)
+    return source
+
+
+def open_reward_model(config: ComputeConfig, location: str | Path, flag: str = "--rm_path", seed: int = 0) -> Source:
+    return Source.open(location, flag, seed, config.trust_remote_code).as_classifier()
+
+
+def spec_of(kind: Callable[..., Network], source: Source, *arguments: object) -> ModelSpec:
+    return ModelSpec(partial(kind, source, *arguments), may_skip_parameters=source.family.packs is None)
+
+
+def codec_of(source: Source) -> Codec:
+    return Codec(source.tokenizer, source.stop_tokens, causal=not source.is_encoder)
+
+
+def model_reward(strategy: Strategy, source: Source, label: str | None, max_len: int | None) -> ModelReward:
+    return ModelReward(strategy.prepare(spec_of(RewardModel, source, None, label)), codec_of(source), max_len)
+
+
+def trained_max_len(location: str | Path | None, source: Source) -> int | None:
+    """A reward model reads as much of a text as it did in training, so that a text has one score everywhere."""
+    record = read_record(location) if location is not None else {}
+    return (record.get("command") == "reward" and record.get("settings", {}).get("max_len")) or source.context
+
+
+def within_context(length: int, flag: str, source: Source) -> int:
+    if source.context is not None and length > source.context:
+        raise UserError(f"{flag} is {length} tokens, but {source.label} has a context of {source.context}. Lower it.")
+    return length
+
+
+def read(
+    dataset: Dataset | None,
+    flag: str,
+    recognise: Callable[[Record], T],
+    config: TrainConfig,
+    embedded: Callable[[], Iterable[dict[str, str]]] | None = None,
+    held_out: bool = False,
+) -> list[T]:
+    """The rows of `dataset`, else the `embedded` ones, else none."""
+    if dataset is None and embedded is None:
+        return []
+    if dataset is None and embedded is not None:
+        dataset = embedded()
+        if not held_out:
+            log.info("No %s: using the embedded help-desk data.", flag)
+    limit = None if held_out else config.max_datasets_size
+    return [recognise(record) for record in read_records(dataset, flag, config.subset, limit, held_out)]

@@ -1,0 +1,151 @@
+"""PPO: an actor, a critic, a reference and a reward."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from torch import Tensor
+
+from coati.batch import Row
+from coati.config import PPOConfig
+from coati.data import Codec, as_answer, as_prompt, encode_answers, encode_prompts
+from coati.distributed import World
+from coati.embedded import helpdesk
+from coati.errors import UserError
+from coati.models import Actor, Critic, Source
+from coati.recipes.console import console
+from coati.recipes.defaults import embedded_stage
+from coati.recipes.parts import (
+    codec_of,
+    model_reward,
+    open_model,
+    open_reward_model,
+    read,
+    spec_of,
+    trained_max_len,
+    within_context,
+)
+from coati.recipes.run import Result, Run
+from coati.rewards import FunctionReward, Reward
+from coati.rollout import NativeRollout, Sampling
+from coati.spec import ModelSpec
+from coati.strategies import Engine
+from coati.trainer import Collector, PPOData, PPOTrainer
+from coati.trainer.ppo import optimizer_steps
+
+log = logging.getLogger(__name__)
+
+
+def train_ppo(config: PPOConfig) -> Result:
+    """Improve a policy against a reward model or function. Under torchrun, call it on every rank."""
+    world = World.join()
+    with console(world):
+        run = Run(config, "ppo", world)
+        trainer, actor, critic = assemble(run, config)
+        return run.train(trainer, {"": (actor, trainer.actor), "critic": (critic, trainer.critic)})
+
+
+def assemble(run: Run, config: PPOConfig) -> tuple[PPOTrainer, ModelSpec, ModelSpec]:
+    """The trainer, and the specs of its actor and its critic."""
+    world, strategy = run.world, run.strategy
+    with world.together():
+        _check(config)
+        is_default = config.pretrain is None and config.model is None
+        source = open_model(config, embedded_stage("sft") if is_default else config.pretrain, config.model)
+        source = source.as_language_model()
+        codec = codec_of(source)
+        max_input_len, max_new_tokens = _lengths(config, source)
+        run.chosen |= {"max_input_len": max_input_len, "max_new_tokens": max_new_tokens}
+        data = _data(config, codec, max_input_len, max_new_tokens)
+        judge = _reward_source(config, source, is_default)
+        if config.reward_fn is not None:
+            columns = {name for item in (*data.prompts, *data.held_out) for name in item.prompt.columns}
+            reward: Reward = FunctionReward(config.reward_fn, columns, world)
+    if judge is not None:
+        reward = model_reward(strategy, judge, config.rm_label, trained_max_len(config.rm_path, judge))
+
+    steps, start = optimizer_steps(config), _critic_source(source, judge)
+    actor_spec, critic_spec = spec_of(Actor, source, run.tuning), spec_of(Critic, start, run.tuning)
+    actor = strategy.prepare(actor_spec, run.optimizer(source, steps))
+    critic = strategy.prepare(critic_spec, run.optimizer(source, steps, config.critic_lr))
+    run.chosen["critic_lr"] = critic.config.lr
+    reference = (
+        partial(_without_adapters, actor) if config.lora_rank else strategy.prepare(spec_of(Actor, source)).infer
+    )
+    sampling = Sampling(max_new_tokens, codec.stop_tokens, config.temperature, config.top_k, config.top_p)
+    collector = Collector(world, codec, NativeRollout(actor), sampling, reward, reference)
+    return PPOTrainer(config, actor, critic, collector, data), actor_spec, critic_spec
+
+
+def _without_adapters(actor: Engine, rows: Sequence[Row], temperature: float) -> list[Tensor]:
+    """Under LoRA the reference is the actor's own base weights."""
+    assert isinstance(actor.module, Actor)
+    with actor.module.as_reference():
+        return actor.infer(rows, temperature)
+
+
+def _check(config: PPOConfig) -> None:
+    names_a_model = any(value is not None for value in (config.rm_path, config.rm_pretrain, config.rm_model))
+    if config.reward_fn is not None and names_a_model:
+        raise UserError(
+            "--reward_fn and a reward model (--rm_path, --rm_pretrain, --rm_model) are both given. Keep one."
+        )
+    if config.reward_fn is None and not names_a_model and config.pretrain is not None:
+        raise UserError("PPO needs a reward. Give --rm_path DIR (from `coati reward`) or --reward_fn FILE.py:NAME.")
+    if config.temperature == 0:
+        raise UserError("--temperature is 0, but PPO learns by sampling. Set it above 0.")
+
+
+def _lengths(config: PPOConfig, source: Source) -> tuple[int, int]:
+    """The most tokens in a prompt and in a reply."""
+    prompt, reply = config.max_input_len, config.max_new_tokens
+    given = " plus ".join(flag for flag, value in (("--max_input_len", prompt), ("--max_new_tokens", reply)) if value)
+    least = (prompt or 1) + (reply or 1)
+    if config.max_seq_len is None:
+        within_context(least, given + (", with room for the other," if not (prompt and reply) else ""), source)
+        total = source.context or least + 1024
+        reply = reply or min(128, total - (prompt or total // 2))
+        return prompt or min(512, total - reply), reply
+    total = within_context(config.max_seq_len, "--max_seq_len", source)
+    if least > total:
+        raise UserError(f"--max_seq_len {total} leaves no room for a prompt and a reply within {given}. Raise it.")
+    reply = reply or total - (prompt or total // 2)
+    return prompt or total - reply, reply
+
+
+def _data(config: PPOConfig, codec: Codec, max_input_len: int, max_new_tokens: int) -> PPOData:
+    embedded = partial(helpdesk.prompt_rows, held_out=True) if config.prompt_dataset is None else None
+    prompts = read(config.prompt_dataset, "--prompt_dataset", as_prompt, config, helpdesk.prompt_rows)
+    held_out = read(config.eval_dataset, "--eval_dataset", as_prompt, config, embedded, held_out=True)
+    ptx = read(config.pretrain_dataset, "--pretrain_dataset", as_answer, replace(config, subset=None))
+    codec.choose_template(config.template, [*(prompt.conversation for prompt in prompts), *ptx])
+    ptx_len = config.max_seq_len or max_input_len + max_new_tokens
+    return PPOData(
+        encode_prompts(prompts, codec, max_input_len, "--prompt_dataset"),
+        encode_prompts(held_out, codec, max_input_len, "--eval_dataset") if held_out else [],
+        encode_answers(ptx, codec, ptx_len, "--pretrain_dataset", "--max_seq_len") if ptx else [],
+    )
+
+
+def _reward_source(config: PPOConfig, actor: Source, is_default: bool) -> Source | None:
+    if config.reward_fn is not None:
+        return None
+    if config.rm_path is not None:
+        return open_reward_model(config, config.rm_path, seed=config.seed).expect_family(config.rm_model, "--rm_model")
+    if is_default and config.rm_pretrain is None and config.rm_model is None:
+        return open_reward_model(config, embedded_stage("reward"), seed=config.seed)
+    log.warning("No --rm_path: the reward model has a random head, so its scores mean nothing.")
+    family = config.rm_model or (None if config.rm_pretrain else config.model)
+    source = open_model(config, config.rm_pretrain, family, "rm_").as_classifier(new_head=True)
+    if source.tokenizer.get_vocab() == actor.tokenizer.get_vocab():
+        source.tokenizer.chat_template = source.tokenizer.chat_template or actor.tokenizer.chat_template
+    return source
+
+
+def _critic_source(actor: Source, judge: Source | None) -> Source:
+    """A critic reads the actor's tokens one by one, so a reward model can start it only if it could do the same."""
+    if judge is None or judge.is_encoder or judge.tokenizer.get_vocab() != actor.tokenizer.get_vocab():
+        return actor
+    reads_as_far = judge.context is None or (actor.context is not None and judge.context >= actor.context)
+    return judge if reads_as_far else actor

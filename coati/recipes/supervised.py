@@ -1,0 +1,109 @@
+"""Supervised fine-tuning and the reward model."""
+
+import logging
+from collections.abc import Sequence
+from functools import partial
+
+from coati.config import RewardConfig, SFTConfig, SupervisedConfig
+from coati.data import Pair, as_answer, as_pair, encode_answers, encode_pairs
+from coati.data.hub import has_held_out_split
+from coati.distributed import World
+from coati.embedded import helpdesk
+from coati.models import Actor, RewardModel, Source
+from coati.recipes.console import console
+from coati.recipes.defaults import embedded_stage
+from coati.recipes.parts import codec_of, open_model, open_reward_model, read, spec_of, within_context
+from coati.recipes.run import Result, Run
+from coati.seeding import permutation
+from coati.spec import ModelSpec
+from coati.trainer import Batching, RewardTrainer, SFTTrainer
+from coati.trainer.supervised import Example, SupervisedTrainer
+
+log = logging.getLogger(__name__)
+
+TEST_ROWS = (100, 10)
+FEWEST_PAIRS_TO_SPLIT = 200
+
+
+def train_sft(config: SFTConfig) -> Result:
+    """Fine-tune a language model on answers. Under torchrun, call it on every rank."""
+    return sft_in(World.join(), config)
+
+
+def train_reward_model(config: RewardConfig) -> Result:
+    """Train a reward model on preference pairs. Under torchrun, call it on every rank."""
+    return reward_in(World.join(), config)
+
+
+def sft_in(world: World, config: SFTConfig) -> Result:
+    with console(world):
+        run = Run(config, "sft", world)
+        with world.together():
+            train = read(config.dataset, "--dataset", as_answer, config, helpdesk.sft_rows)
+            held_out = read(config.eval_dataset, "--eval_dataset", as_answer, config, held_out=True)
+            source = open_model(config, config.pretrain, config.model).as_language_model()
+            max_len, codec = _max_len(run, config, source), codec_of(source)
+            codec.choose_template(config.template, train)
+            examples = [[row] for row in encode_answers(train, codec, max_len, "--dataset")]
+            checks = [[row] for row in encode_answers(held_out, codec, max_len, "--eval_dataset")] if held_out else []
+        return _train(run, config, SFTTrainer, source, spec_of(Actor, source, run.tuning), examples, checks)
+
+
+def reward_in(world: World, config: RewardConfig) -> Result:
+    with console(world):
+        run = Run(config, "reward", world)
+        with world.together():
+            train, held_out = _pairs(config)
+            source = _reward_source(config).as_classifier(new_head=True)
+            max_len, codec = _max_len(run, config, source), codec_of(source)
+            codec.choose_template(config.template, (pair.chosen for pair in train))
+            examples = encode_pairs(train, codec, max_len, "--dataset")
+            checks = encode_pairs(held_out, codec, max_len, "--eval_dataset") if held_out else []
+        return _train(run, config, RewardTrainer, source, spec_of(RewardModel, source, run.tuning), examples, checks)
+
+
+def _train(
+    run: Run,
+    config: SupervisedConfig,
+    kind: type[SupervisedTrainer],
+    source: Source,
+    spec: ModelSpec,
+    examples: Sequence[Example],
+    held_out: Sequence[Example],
+) -> Result:
+    batching = Batching(config, len(examples), run.world.size)
+    engine = run.strategy.prepare(spec, run.optimizer(source, batching.total_steps))
+    return run.train(kind(engine, batching, examples, held_out), {"": (spec, engine)})
+
+
+def _max_len(run: Run, config: SupervisedConfig, source: Source) -> int:
+    run.chosen["max_len"] = within_context(config.max_len or min(1024, source.context or 1024), "--max_len", source)
+    return run.chosen["max_len"]
+
+
+def _reward_source(config: RewardConfig) -> Source:
+    if config.model_path is not None:
+        source = open_reward_model(config, config.model_path, "--model_path", config.seed)
+        source.load()  # refuses a folder without a head, which training would otherwise replace
+        return source.expect_family(config.model, "--model")
+    is_default = config.pretrain is None and config.model is None
+    return open_model(config, embedded_stage("sft") if is_default else config.pretrain, config.model)
+
+
+def _pairs(config: RewardConfig) -> tuple[list[Pair], list[Pair]]:
+    """Training and held-out pairs."""
+    train = read(config.dataset, "--dataset", as_pair, config, helpdesk.pair_rows)
+    embedded = partial(helpdesk.pair_rows, held_out=True) if config.dataset is None else None
+    held_out = read(config.eval_dataset, "--eval_dataset", as_pair, config, embedded, held_out=True)
+    if not held_out and has_held_out_split(config.dataset, "--dataset", config.subset):
+        held_out = read(config.dataset, "--dataset", as_pair, config, held_out=True)
+    if config.test:
+        kept = TEST_ROWS[0] if held_out else min(TEST_ROWS[0], len(train) - min(TEST_ROWS[1], len(train) // 5))
+        return train[:kept], (held_out or train[kept:])[: TEST_ROWS[1]]
+    if not held_out and len(train) >= FEWEST_PAIRS_TO_SPLIT:
+        apart = set(permutation(len(train), "held out")[: min(1000, len(train) // 20)])
+        log.info("No --eval_dataset: holding out %d of the pairs.", len(apart))
+        return [pair for i, pair in enumerate(train) if i not in apart], [train[i] for i in sorted(apart)]
+    if not held_out:
+        log.info("No --eval_dataset, and too few pairs to hold some out: there will be no held-out accuracy.")
+    return train, held_out

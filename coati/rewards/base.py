@@ -1,0 +1,18 @@
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from coati.data import EncodedPrompt
+
+
+@dataclass(frozen=True)
+class Completion:
+    source: EncodedPrompt
+    text: str
+    tokens: list[int]  # in the actor's vocabulary
+
+
+class Reward(ABC):
+    @abstractmethod
+    def __call__(self, completions: Sequence[Completion]) -> list[float]:
+        """One raw reward for each of this rank's completions. All ranks call this together."""

@@ -1,0 +1,28 @@
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int
+    stop_tokens: frozenset[int]
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0
+    top_p: float = 1.0
+
+
+@dataclass(frozen=True)
+class Reply:
+    """At least one token. Log-probs and entropies are after temperature, and before top-k or top-p."""
+
+    tokens: list[int]
+    log_probs: list[float]
+    entropies: list[float]
+    ended: bool  # by a stop token, which is then the last of `tokens`
+
+
+class Rollout(ABC):
+    @abstractmethod
+    def generate(self, prompts: Sequence[list[int]], seeds: Sequence[int], sampling: Sampling) -> list[Reply]:
+        """A reply depends on its prompt and its seed, and not on the rest of the batch."""

@@ -1,0 +1,66 @@
+"""A preallocated key-value cache in which every row starts at column 0, whatever its length."""
+
+from itertools import count
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from coati.batch import Row, TokenBatch
+from coati.models.attention import Attend, PackedAttention
+
+
+class KVCache:
+    """Each method gives the `Attend` for one forward pass, which the layers then call in order."""
+
+    def __init__(self, rows: int, capacity: int) -> None:
+        self.rows = rows
+        self.capacity = capacity
+        self.layers: list[tuple[Tensor, ...]] = []  # keys and values, each [rows, kv heads, capacity, D]
+
+    def prefill(self, batch: TokenBatch[Row], rows: list[int]) -> Attend:
+        """Attend over the packed prompts of `batch`, and store them in these rows."""
+        packed = PackedAttention(batch.lengths, True, batch.device)
+        owners = batch.index([row for row, length in zip(rows, batch.lengths, strict=True) for _ in range(length)])
+        layer_numbers = count()
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+            layer = next(layer_numbers)
+            if layer == len(self.layers):
+                self.layers.append((self._allocate(key), self._allocate(value)))
+            for stored, new in zip(self.layers[layer], (key, value), strict=True):
+                stored[owners, :, batch.positions] = new[0].transpose(0, 1)
+            return packed(query, key, value, scale)
+
+        return attend
+
+    def step(self, positions: Tensor, width: int) -> Attend:
+        """Store one token for each row at `positions` [B], and attend within the first `width` columns."""
+        rows = torch.arange(self.rows, device=positions.device)
+        visible = (torch.arange(width, device=positions.device) <= positions[:, None])[:, None, None]
+        layers = iter(self.layers)
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+            keys, values = next(layers)
+            keys[rows, :, positions] = key[:, :, 0]
+            values[rows, :, positions] = value[:, :, 0]
+            # Heads that share keys pose as several queries of one head, so the cache is never copied.
+            grouped = query.reshape(self.rows, keys.shape[1], -1, query.shape[-1])
+            output = scaled_dot_product_attention(
+                grouped, keys[:, :, :width], values[:, :, :width], visible, scale=scale
+            )
+            return output.reshape(self.rows, 1, query.shape[1], -1)
+
+        return attend
+
+    def keep(self, rows: Tensor, width: int) -> None:
+        """Drop all other rows, in place. Only the first `width` columns are in use."""
+        self.rows = len(rows)
+        for index, layer in enumerate(self.layers):
+            for stored in layer:
+                stored[: self.rows, :, :width] = stored[rows, :, :width]
+            self.layers[index] = tuple(stored[: self.rows] for stored in layer)
+
+    def _allocate(self, like: Tensor) -> Tensor:
+        # Zeros, because a mask does not hide the NaNs that unwritten memory may hold.
+        return like.new_zeros(self.rows, like.shape[1], self.capacity, like.shape[3])

@@ -1,0 +1,32 @@
+"""Every random choice of a run is a function of the seed and of what is being chosen, never of the rank."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+
+import numpy as np
+import torch
+
+
+def derive(*parts: int | str) -> int:
+    """A 63-bit seed that stands for `parts`."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little") >> 1
+
+
+@contextmanager
+def seeded(*parts: int | str) -> Iterator[None]:
+    """Seed torch's CPU generator inside the block, and leave the caller's as it was."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive(*parts))
+        yield
+
+
+@lru_cache(maxsize=8)
+def permutation(size: int, *parts: int | str) -> tuple[int, ...]:
+    return tuple(np.random.default_rng(derive(*parts)).permutation(size).tolist())
+
+
+def cycled(size: int, start: int, count: int, *parts: int | str) -> list[int]:
+    """Items `start` to `start + count` of an endless stream that reshuffles `range(size)` each time round."""
+    return [permutation(size, *parts, index // size)[index % size] for index in range(start, start + count)]

@@ -1,0 +1,69 @@
+"""The compute type of a run, and the loss scale that fp16 needs."""
+
+import logging
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+log = logging.getLogger(__name__)
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def has_instructions(precision: str, device: torch.device) -> bool:
+    """Whether the processor computes in this precision, as opposed to emulating it."""
+    if precision == "fp32":
+        return True
+    if device.type == "cuda":
+        return precision == "fp16" or torch.cuda.is_bf16_supported(including_emulation=False)
+    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    return any(capabilities.get(name) for name in (f"avx512_{precision}", f"amx_{precision}"))
+
+
+def choose_precision(asked: str, device: torch.device) -> str:
+    if asked == "auto":
+        return "bf16" if has_instructions("bf16", device) else "fp32"
+    if not has_instructions(asked, device):
+        log.warning("This processor has no fast %s instructions; --precision fp32 may be far faster.", asked)
+    return asked
+
+
+def cast(parameters: Iterable[nn.Parameter], dtype: torch.dtype) -> None:
+    """Unlike `Module.to`, leave buffers alone: rounded rotary frequencies would shift every position."""
+    for parameter in parameters:
+        parameter.data = parameter.data.to(dtype)
+
+
+def squared_norm(tensors: Iterable[Tensor]) -> Tensor:
+    """A float64 scalar. Long tensors go in pieces, because a CPU's fp32 sum of millions of squares drifts."""
+    norms = [
+        torch.linalg.vector_norm(piece, dtype=torch.float32)
+        for tensor in tensors
+        for piece in (tensor.flatten().split(2**16) if tensor.is_cpu else [tensor])
+    ]
+    return torch.stack(norms).double().square().sum()
+
+
+class LossScale:
+    """Keeps small fp16 gradients from vanishing. In other precisions it stays 1."""
+
+    GROWTH_INTERVAL = 500
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dynamic = dtype == torch.float16
+        self.value = 2.0**14 if self.dynamic else 1.0
+        self._clean_steps = 0
+
+    def shrink(self) -> bool:
+        """Halve the scale after an overflow. False if it is as low as it goes."""
+        if self.value <= 1:
+            return False
+        self.value /= 2
+        self._clean_steps = 0
+        return True
+
+    def count_clean_step(self) -> None:
+        self._clean_steps += 1
+        if self.dynamic and self._clean_steps % self.GROWTH_INTERVAL == 0:
+            self.value *= 2
