@@ -53,6 +53,7 @@ class TrainConfig(RunConfig):
     lr_scheduler: str = option("cosine", "how the rate decays after the warm-up", choices=SCHEDULES)
     warmup_steps: int = option(0, "optimizer steps over which the rate rises", least=0)
     weight_decay: float = option(0.0, "AdamW's decay, on matrices only", least=0)
+    adam_eps: float = option(1e-6, "AdamW's epsilon; its betas are 0.9 and 0.999", above=0)
     max_grad_norm: float = option(1.0, "clip gradients to this norm; 0 turns clipping off", least=0)
     subset: str | None = option(None, "the configuration or sub-folder of a `datasets` data set")
     max_datasets_size: int | None = option(None, "use only this many training rows, from the start", least=1)
@@ -123,7 +124,9 @@ class PPOConfig(SamplingConfig, TrainConfig):
     kl_horizon: int = option(2000, "the penalty adapts by about a fifth over this many samples", least=1)
     max_kl: float = option(100.0, "stop once KL is above this, in nats a sequence", above=0)
 
-    critic_lr: float | None = option(None, "the critic's peak learning rate (default: --lr)", least=0)
+    critic_lr: float | None = option(
+        None, "the critic's peak learning rate (default: --lr, or 5 times its default)", least=0
+    )
     gamma: float = option(1.0, "the discount for each token", least=0, most=1)
     gae_lambda: float = option(0.95, "GAE's trade of variance for bias", least=0, most=1)
     whiten_advantages: bool = option(True, "standardize advantages over each episode")

@@ -28,6 +28,8 @@ class OptimizerConfig:
     warmup_steps: int = 0
     weight_decay: float = 0.0
     max_grad_norm: float = 1.0
+    # Some gradients are zero but for rounding (a key's bias). Adam's usual 1e-8 would blow that noise up into steps.
+    eps: float = 1e-6
 
     def lr_at(self, step: int) -> float:
         """The rate of the step that follows `step` finished ones. No step has rate 0."""

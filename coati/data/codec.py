@@ -23,7 +23,7 @@ _MARK = "\ue000coati\ue000"
 
 
 class Codec:
-    """With a chat template, the tokens are those of `apply_chat_template`. Without, those of the tokenizer, then EOS."""
+    """With a chat template, the tokens are `apply_chat_template`'s. Without, they are the tokenizer's, then EOS."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, stop_tokens: frozenset[int], causal: bool = True) -> None:
         self.tokenizer = tokenizer
@@ -128,7 +128,7 @@ class Codec:
 def fit(
     conversation: Conversation, encode: Callable[[Conversation], list[int]], limit: int | None
 ) -> tuple[Conversation, list[int]]:
-    """Shorten the text, never the template, until it fits. The tokens are over `limit` only if the template alone is."""
+    """Shorten the text, never the template, until it fits. Only a template that is too long stays over `limit`."""
     tokens = encode(conversation)
     if limit is None or len(tokens) <= limit:
         return conversation, tokens

@@ -32,7 +32,7 @@ class Record:
 def read_records(
     dataset: Any, flag: str, subset: str | None = None, limit: int | None = None, held_out: bool = False
 ) -> list[Record]:
-    """`dataset` is a path, a hub name or an iterable of mappings. `held_out` prefers its test split, if it has splits."""
+    """`dataset` is a path, a hub name or an iterable of mappings. `held_out` prefers a test split, if it has one."""
     label = f"{flag} {dataset}" if isinstance(dataset, str | Path) else flag
     records = []
     for place, row in islice(_rows(dataset, label, subset, held_out), limit):

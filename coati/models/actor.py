@@ -36,10 +36,8 @@ class Actor(Network):
             return _picked(self._all_logits(batch)[batch.trained - 1], targets, batch.temperature)
         hidden = self.hidden_states(batch)[batch.trained - 1]
         size = rows_per_head_call(self.vocabulary, batch.device)
-        if len(hidden) <= size or not torch.is_grad_enabled():
-            head = self._log_probs
-        else:  # keep no chunk's logits for the backward pass
-            head = self._recomputed_log_probs
+        # With several chunks, none of their logits are kept for the backward pass.
+        head = self._recomputed_log_probs if len(hidden) > size and torch.is_grad_enabled() else self._log_probs
         chunks = zip(hidden.split(size), targets.split(size), strict=True)
         return torch.cat([head(states, tokens, batch.temperature) for states, tokens in chunks])
 

@@ -74,7 +74,7 @@ class OPT(Family):
 class Llama(Family):
     name = "llama"
     model_types = ("llama",)
-    tiny: ClassVar = {**_TINY, "intermediate_size": 192, "num_key_value_heads": 2}
+    tiny: ClassVar = {**_TINY, "hidden_size": 96, "intermediate_size": 192, "num_key_value_heads": 2}
     packs = True
     lora_targets = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 

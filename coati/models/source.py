@@ -120,7 +120,8 @@ class Source:
         """With `new_head` the model has one label, and a head drawn from the seed unless it has one that fits."""
         changes: dict[str, Any] = {}
         if new_head:
-            changes = {"num_labels": 1, "problem_type": None, "pad_token_id": _pad_apart_from_eos(self.tokenizer)}
+            pad_id = _pad_apart_from_eos(self.tokenizer, self.config.get_text_config().vocab_size)
+            changes = {"num_labels": 1, "problem_type": None, "pad_token_id": pad_id}
         return replace(self, config=self._config_with(changes), classifies=True, new_head=new_head)
 
     def load(self) -> PreTrainedModel:
@@ -182,17 +183,18 @@ def _base_of(adapter: Path) -> str:
     return str(beside) if Path(named).name == "base" and (beside / "config.json").exists() else named
 
 
-def _pad_apart_from_eos(tokenizer: PreTrainedTokenizerBase) -> int:
+def _pad_apart_from_eos(tokenizer: PreTrainedTokenizerBase, embeddings: int) -> int:
     """Give `tokenizer` such a pad token: transformers scores the last token that is not padding.
 
     It is taken from the vocabulary, because a new token would resize the embeddings and orphan LoRA adapters.
     """
-    if tokenizer.pad_token_id in (None, tokenizer.eos_token_id):
-        if tokenizer.unk_token_id not in (None, tokenizer.eos_token_id):
-            tokenizer.pad_token = tokenizer.unk_token
-        else:
-            ordinary = tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()
-            tokenizer.add_special_tokens({"pad_token": max(ordinary, key=lambda token: (len(token), token))})
+    for token in (tokenizer.pad_token, tokenizer.unk_token):
+        if token not in (None, tokenizer.eos_token) and tokenizer.convert_tokens_to_ids(token) < embeddings:
+            break
+    else:  # the longest token is the least likely to end a text
+        ordinary = tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()
+        token = max(ordinary, key=lambda text: (len(text), text))
+    tokenizer.add_special_tokens({"pad_token": token})
     return tokenizer.pad_token_id
 
 

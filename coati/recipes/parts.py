@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 def open_model(config: TrainConfig, location: str | Path | None, family: str | None, prefix: str = "") -> Source:
-    """The model at `location`, else a tiny random one of `family`. The flags are --pretrain and --model after `prefix`."""
+    """The model at `location`, else a tiny random one of `family`. `prefix` is that of the two flags."""
     flag, family_flag = f"--{prefix}pretrain", f"--{prefix}model"
     if location is not None:
         return Source.open(location, flag, config.seed, config.trust_remote_code).expect_family(family, family_flag)

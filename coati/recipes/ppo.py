@@ -68,8 +68,9 @@ def assemble(run: Run, config: PPOConfig) -> tuple[PPOTrainer, ModelSpec, ModelS
     steps, start = optimizer_steps(config), _critic_source(source, judge)
     actor_spec, critic_spec = spec_of(Actor, source, run.tuning), spec_of(Critic, start, run.tuning)
     actor = strategy.prepare(actor_spec, run.optimizer(source, steps))
-    critic = strategy.prepare(critic_spec, run.optimizer(source, steps, config.critic_lr))
-    run.chosen["critic_lr"] = critic.config.lr
+    usual = actor.config.lr * (5 if config.lr is None else 1)
+    run.chosen["critic_lr"] = usual if config.critic_lr is None else config.critic_lr
+    critic = strategy.prepare(critic_spec, replace(actor.config, lr=run.chosen["critic_lr"]))
     reference = (
         partial(_without_adapters, actor) if config.lora_rank else strategy.prepare(spec_of(Actor, source)).infer
     )

@@ -21,7 +21,7 @@ from coati.trainer import Trainer
 log = logging.getLogger(__name__)
 
 # Default learning rates: for all weights, for LoRA, and for a tiny model.
-RATES = {"sft": (2e-5, 2e-4, 3e-3), "reward": (1e-5, 1e-4, 1e-3), "ppo": (3e-6, 3e-5, 2e-4)}
+RATES = {"sft": (2e-5, 2e-4, 5e-3), "reward": (1e-5, 1e-4, 1e-3), "ppo": (3e-6, 3e-5, 1e-4)}
 TINY_WIDTH = 256
 _INPUTS = (
     "pretrain",
@@ -55,21 +55,20 @@ class Run:
             self.strategy = create_strategy(config.strategy, world, config.precision, config.micro_batch_tokens)
             self.dashboards = dashboard_names(config.log_with, config.use_wandb)
         self.folder, self.path = open_folder(config, command, world)
-        if not world.is_main or world.device.type == "cuda" or not torch.cuda.is_available():
-            return
-        if world.size > 1:
+        if world.size > 1 and world.device.type == "cpu" and torch.cuda.is_available():
             log.warning("There are fewer GPUs than processes, so ALL run on the CPU. Lower --nproc_per_node.")
 
-    def optimizer(self, source: Source, total_steps: int, lr: float | None = None) -> OptimizerConfig:
+    def optimizer(self, source: Source, total_steps: int) -> OptimizerConfig:
         config = self.config
         full, lora, tiny = RATES[self.command]
         if source.config.get_text_config().hidden_size <= TINY_WIDTH:
             full, lora = tiny, min(1e-2, tiny * 5)
         default = lora if config.lora_rank else full
-        self.chosen.setdefault("lr", default if config.lr is None else config.lr)
-        rate = self.chosen["lr"] if lr is None else lr
+        rate = self.chosen["lr"] = default if config.lr is None else config.lr
         decay, clip = config.weight_decay, config.max_grad_norm
-        return OptimizerConfig(rate, total_steps, config.lr_scheduler, config.warmup_steps, decay, clip)
+        return OptimizerConfig(
+            rate, total_steps, config.lr_scheduler, config.warmup_steps, decay, clip, config.adam_eps
+        )
 
     def train(self, trainer: Trainer, exports: Mapping[str, tuple[ModelSpec, TrainingEngine]]) -> Result:
         """`exports` maps sub-folders to the models that are saved in them."""

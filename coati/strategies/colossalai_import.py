@@ -31,6 +31,7 @@ def import_zero(device: torch.device) -> ModuleType:
     with _placeholders("galore_torch", "bitsandbytes"), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about optional CUDA extensions, which ZeRO does not use
         zero = importlib.import_module("colossalai.zero")
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning)  # its calls
     _set_accelerator(device)
     return zero
 
@@ -66,6 +67,9 @@ def _set_accelerator(device: torch.device) -> None:
         def __init__(self) -> None:
             super().__init__()
             self._name = "cuda"
+
+        def device_count(self) -> int:
+            return 1
 
         def Stream(self) -> None: ...
 

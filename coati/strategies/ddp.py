@@ -1,7 +1,9 @@
 """torch's DistributedDataParallel: a whole model and optimizer on every rank."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -29,9 +31,12 @@ class DDPStrategy(Strategy):
 
     def wrap(self, module: nn.Module, model: ModelSpec, optimizer: OptimizerConfig) -> TrainingEngine:
         self.world.require_process_group()
+        # Syncing buffers in the forward pass would make it a collective. torch 2.13 renamed the switch.
+        renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+        options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
         wrapped = DistributedDataParallel(
             module,
-            broadcast_buffers=False,
+            **options,
             gradient_as_bucket_view=True,
             find_unused_parameters=model.may_skip_parameters,
         )

@@ -159,7 +159,9 @@ class TrainingEngine(Engine, ABC):
         vectors = [weight for weight in self.trainable.values() if weight.ndim <= 1]
         groups = [(matrices, self.config.weight_decay), (vectors, 0.0)]
         return torch.optim.AdamW(
-            [{"params": group, "weight_decay": decay} for group, decay in groups if group], fused=True
+            [{"params": group, "weight_decay": decay} for group, decay in groups if group],
+            eps=self.config.eps,
+            fused=True,
         )
 
     def passes_needed(self, micro_batches: int) -> int:

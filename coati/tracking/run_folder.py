@@ -19,7 +19,12 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 
 # All that --overwrite removes. Whatever else the user keeps in the folder stays.
-_OURS = ["metrics.jsonl", "samples.jsonl", "adapter", "base", "critic", "tensorboard", "config.json", "generation_config.json", "model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt", "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "additional_chat_templates"]
+_OURS = (
+    *("metrics.jsonl", "samples.jsonl", "adapter", "base", "critic", "tensorboard"),
+    *("config.json", "generation_config.json", "model.safetensors*", "model-*-of-*.safetensors"),
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt", "merges.txt"),
+    *("special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "additional_chat_templates"),
+)
 _PACKAGES = ("torch", "transformers", "peft", "tokenizers", "datasets", "colossalai")
 
 

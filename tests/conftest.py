@@ -1,0 +1,36 @@
+import logging
+import os
+
+import pytest
+from hypothesis import settings
+
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo")
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0", TOKENIZERS_PARALLELISM="false")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from more
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_folders(tmp_path_factory):
+    os.environ["COATI_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["WANDB_DIR"] = str(tmp_path_factory.mktemp("wandb"))
+    os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("datasets"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    from tests.support.models import TinyModels
+
+    return TinyModels(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture
+def messages(caplog):
+    """What coati logs, as `messages.text`."""
+    logger = logging.getLogger("coati")
+    logger.addHandler(caplog.handler)
+    caplog.set_level(logging.INFO, "coati")
+    yield caplog
+    logger.removeHandler(caplog.handler)

@@ -1,0 +1,115 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoTokenizer
+
+from coati import UserError
+from coati.data import Codec, Conversation, Pair, Prompt, Turn, encode_answers, encode_pairs, encode_prompts
+from coati.embedded.tokenizer import built_in_tokenizer
+
+LLAMA_2_LIKE = (
+    "{{ bos_token }}{% for m in messages %}{% if m.role == 'assistant' %}{{ ' ' + m.content | trim + ' ' + eos_token }}"
+    "{% else %}{{ '[INST] ' + m.content | trim + ' [/INST]' }}{% endif %}{% endfor %}"
+)
+WITHOUT_EOS = "{% for m in messages %}{{ m.role + '> ' + m.content + '\n' }}{% endfor %}{{ 'assistant> ' * add_generation_prompt }}"
+
+
+def dialogue(*contents, style="dialogue"):
+    return Conversation(tuple(Turn(("user", "assistant")[i % 2], text) for i, text in enumerate(contents)), style)
+
+
+def codec_with(template=None, tokenizer=None):
+    tokenizer = tokenizer or built_in_tokenizer()
+    codec = Codec(tokenizer, frozenset([tokenizer.eos_token_id]))
+    if template == "built-in":
+        codec.choose_template("auto", [dialogue("a")])
+    elif template:
+        tokenizer.chat_template = template
+    return codec
+
+
+def trained_text(codec, row):
+    return codec.tokenizer.decode([row.tokens[index] for index in row.trained])
+
+
+@pytest.mark.parametrize(
+    ("template", "wanted"),
+    [("built-in", "yes</s>no</s>"), (LLAMA_2_LIKE, " yes </s> no </s>"), (WITHOUT_EOS, "yesno\n</s>")],
+)
+def test_only_assistant_turns_and_their_ends_are_trained(template, wanted):
+    codec = codec_with(template)
+    assert trained_text(codec, codec.answers(dialogue("say yes or no", "yes", "yes?", "no"))) == wanted
+
+
+@pytest.mark.parametrize(
+    ("name", "end"), [("HuggingFaceTB/SmolLM2-135M-Instruct", "<|im_end|>"), ("distilbert/distilgpt2", "<|endoftext|>")]
+)
+def test_real_tokenizers_whose_pad_is_eos_or_missing_still_train_eos(name, end):
+    codec, chat = codec_with("built-in", AutoTokenizer.from_pretrained(name)), dialogue("Hi", "Hello.", "And?", "Bye.")
+    row = codec.answers(chat)
+    assert row.tokens == codec.whole(chat) == codec.tokenizer.apply_chat_template(chat.messages)["input_ids"]
+    assert row.tokens[: row.trained[0]] == codec.prompt(dialogue("Hi"))
+    assert trained_text(codec, row) == f"Hello.{end}Bye.{end}"
+
+
+@pytest.mark.parametrize("template", [None, "built-in", LLAMA_2_LIKE])
+def test_there_is_exactly_one_bos(template):
+    codec = codec_with(template)
+    chats = [
+        dialogue("a", "b", "c", "d"),
+        dialogue("a", " b", style="plain"),
+        Conversation((Turn("assistant", "<s>a"),), "plain"),
+    ]
+    for chat in chats:
+        for tokens in (codec.answers(chat).tokens, codec.whole(chat), codec.prompt(chat.with_turns(chat.turns[0]))):
+            assert tokens[0] == 0 and tokens.count(0) == 1
+
+
+def test_plain_rows_give_no_template_and_none_takes_one_away():
+    codec, plain = codec_with(), dialogue("My phone", " keeps freezing", style="plain")
+    codec.choose_template("auto", [plain])
+    assert codec.tokenizer.decode(codec.whole(plain)) == "<s>My phone keeps freezing</s>"
+    assert trained_text(codec, codec.answers(plain)) == " keeps freezing</s>"
+    codec = codec_with(LLAMA_2_LIKE)
+    codec.choose_template("none", [dialogue("a")])
+    assert codec.tokenizer.decode(codec.prompt(dialogue("a", style="plain"))) == "<s>a"
+
+
+texts = st.text(st.characters(codec="utf-8", exclude_characters="<"), min_size=1, max_size=30).filter(str.strip)
+
+
+@given(st.lists(st.tuples(texts, texts), min_size=1, max_size=3))
+def test_the_trained_tokens_spell_the_answers(exchanges):
+    codec = codec_with("built-in")
+    row = codec.answers(dialogue(*(text for exchange in exchanges for text in exchange)))
+    assert trained_text(codec, row) == "".join(f"{answer}</s>" for _, answer in exchanges)
+
+
+@given(st.lists(texts, min_size=1, max_size=5).filter(lambda turns: len(turns) % 2), st.integers(12, 60))
+def test_a_long_prompt_loses_its_oldest_text_and_keeps_its_template(turns, limit):
+    codec = codec_with("built-in")
+    [encoded] = encode_prompts([Prompt(dialogue(*turns), "", {})], codec, limit, "--prompt_dataset")
+    text = codec.tokenizer.decode(encoded.tokens)
+    assert len(encoded.tokens) <= limit
+    assert text.startswith("<s>User:\n") and text.endswith(f"{turns[-1][-1]}\nAssistant:\n")
+    assert "".join(turns).endswith("".join(turn.content for turn in encoded.seen.turns))
+
+
+def test_truncation_never_silently_removes_an_answer(messages):
+    chats = [dialogue("a", "b"), dialogue("a" * 30, "b"), dialogue("a", "b" * 30), dialogue("a", " "), dialogue()]
+    rows = encode_answers(chats, codec_with("built-in"), 20, "--dataset")
+    assert [len(row.trained) for row in rows] == [2, 11]
+    assert "2 rows kept; 1 dropped (the prompt leaves no room for the answer in --max_len); 2 dropped" in messages.text
+    assert "1 cut at --max_len 20" in messages.text
+    with pytest.raises(UserError, match="no usable rows.*no room for the answer in --max_len"):
+        encode_answers(chats[1:2], codec_with("built-in"), 20, "--dataset")
+
+
+def test_truncation_never_makes_a_pair_identical(messages):
+    codec = codec_with("built-in")
+    sides = [("q" * 50, "x", "y"), ("q", "a" * 50 + "x", "a" * 50 + "y"), ("q", "x", "x")]
+    [pair] = encode_pairs([Pair(dialogue(q, a), dialogue(q, b)) for q, a, b in sides], codec, 20, "--dataset")
+    assert [codec.tokenizer.decode(row.tokens) for row in pair] == [
+        f"<s>User:\n{'q' * 10}\nAssistant:\n{x}</s>" for x in "xy"
+    ]
+    assert "1 dropped (chosen and rejected are identical within --max_len); 1 dropped" in messages.text
