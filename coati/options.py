@@ -54,8 +54,10 @@ def _unmet(setting: Field[Any], value: Any) -> str | None:
         return "given a value" if value is None or (isinstance(value, str) and not value) else None
     if kind is bool:
         return None if isinstance(value, bool) else "True or False"
-    if isinstance(value, bool) or not isinstance(value, (int, kind)) or not math.isfinite(value):
-        return "a whole number" if kind is int else "a finite number"
+    if kind is int and (isinstance(value, bool) or not isinstance(value, int)):
+        return "a whole number"
+    if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
+        return "a finite number"
     if rules["least"] is not None and value < rules["least"]:
         return f"at least {rules['least']}"
     if rules["above"] is not None and value <= rules["above"]:

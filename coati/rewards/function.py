@@ -44,7 +44,7 @@ class FunctionReward(Reward):
     def _call(self, function: Callable[..., Any], completions: Sequence[Completion]) -> Any:
         prompts = [completion.source.prompt for completion in completions]
         values: dict[str, list[Any]] = {name: [prompt.columns.get(name) for prompt in prompts] for name in self.names}
-        given = {
+        given: dict[str, list[Any]] = {
             "prompts": [prompt.original for prompt in prompts],
             "completions": [_like_its_prompt(completion) for completion in completions],
             "completion_ids": [list(completion.tokens) for completion in completions],

@@ -17,7 +17,7 @@ def has_instructions(precision: str, device: torch.device) -> bool:
         return True
     if device.type == "cuda":
         return precision == "fp16" or torch.cuda.is_bf16_supported(including_emulation=False)
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
     return any(capabilities.get(name) for name in (f"avx512_{precision}", f"amx_{precision}"))
 
 

@@ -88,7 +88,7 @@ class Collector:
 
 def summarize(samples: Sequence[Sample]) -> dict[str, float]:
     sound = [sample for sample in samples if sample.is_finite]
-    columns = {
+    columns: dict[str, Sequence[float]] = {
         "reward": [sample.reward for sample in sound],
         "kl": [sample.kl for sample in sound],
         "entropy": [entropy for sample in sound for entropy in sample.reply.entropies],

@@ -50,7 +50,7 @@ def test_the_reward_is_read_where_transformers_reads_it(tiny, family, changes):
 
 def test_a_classifier_with_several_labels_gives_the_log_odds_of_one(tiny):
     folder, row = tiny.classifier("bert", num_labels=3), Row.scored(random_tokens(9))
-    with pytest.raises(UserError, match="LABEL_2. Name the one to reward with --rm_label"):
+    with pytest.raises(UserError, match=r"LABEL_2\. Name the one to reward with --rm_label"):
         engine_of(RewardModel, folder)
     wanted = plain_classifier(folder)(torch.tensor([row.tokens])).logits.softmax(-1)[0, 1:2]
     assert_close(engine_of(RewardModel, folder, None, "label_1").infer([row])[0].sigmoid(), wanted)

@@ -1,4 +1,4 @@
-"""PPO as the papers write it: padded tensors, masks, plain transformers and plain torch. It shares no code with coati."""
+"""PPO as the papers write it: padded tensors, masks, plain transformers and plain torch. It uses nothing of coati."""
 
 import copy
 
