@@ -13,7 +13,13 @@ RewardFunction = Callable[..., Sequence[float]]
 
 SCHEDULES = ("constant", "linear", "cosine")
 _FAMILY = "gpt2, bloom, opt, llama, roberta or deberta"
+_STRATEGIES = (
+    "naive, ddp, fsdp, colossalai_zero2, colossalai_zero2_cpu, colossalai_gemini, "
+    "deepspeed_zero1, deepspeed_zero2, deepspeed_zero3 or accelerate"
+)
+_STATE_DICT = "a ColossalChat state-dict file to load over --pretrain"
 _DATA = "a JSON, JSON Lines, CSV or text file, or a `datasets` name or folder"
+_REWARD_MODEL = "a `coati reward` folder, any sequence classifier, or a ColossalChat state-dict file"
 _LABEL = "the label to reward, where the classifier has several (default: the positive one)"
 
 
@@ -24,12 +30,21 @@ class ComputeConfig(Options):
         None, "most tokens in one forward pass; lower it to save memory (default: 8192 on a GPU, else 2048)", least=1
     )
     trust_remote_code: bool = option(False, "let a model folder run its own Python code")
+    plugin: Location | None = option(None, "a Python file to import first, which registers strategies or families")
+    loralib_alpha: float = option(1.0, "the lora_alpha of unmerged loralib weights in a state-dict file", above=0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig(ComputeConfig):
     pretrain: Location | None = option(None, "the model to start from: a hub name, a model folder or an adapter folder")
-    strategy: str | None = option(None, "naive, ddp or colossalai_zero2 (default: naive, or ddp for several processes)")
+    strategy: str | None = option(None, f"{_STRATEGIES} (default: naive, or ddp for several processes)")
+    offload: bool = option(False, "keep the optimizer's state in host memory, and step it there")
+    frozen_models: str = option(
+        "replicate", "where the reference and the reward model live", choices=("replicate", "shard", "offload")
+    )
+    generation: str = option(
+        "auto", "a sharded actor decodes with a whole copy or through its shards", choices=("auto", "copy", "sharded")
+    )
     lora_rank: int = option(0, "train LoRA adapters of this rank; 0 trains all weights", least=0)
     grad_checkpoint: bool = option(False, "recompute activations in the backward pass, to save memory")
     seed: int = option(0, "decides data order, new weights and sampling")
@@ -48,6 +63,7 @@ class DemoConfig(RunConfig):
 class TrainConfig(RunConfig):
     model: str | None = option(None, f"{_FAMILY}; inferred from --pretrain, and alone it builds a tiny random model")
     template: str = option("auto", "none forces plain text, without a chat template", choices=("auto", "none"))
+    model_path: Location | None = option(None, _STATE_DICT)
     lora_alpha: float | None = option(None, "LoRA's scale is this over the rank (default: twice the rank)", above=0)
     lr: float | None = option(None, "peak learning rate (default: by stage, higher for LoRA and tiny models)", least=0)
     lr_scheduler: str = option("cosine", "how the rate decays after the warm-up", choices=SCHEDULES)
@@ -83,7 +99,7 @@ class RewardConfig(SupervisedConfig):
 
     loss_fn: str = option("log_sig", "two names for -log sigmoid(chosen - rejected)", choices=("log_sig", "log_exp"))
     test: bool = option(False, "a trial on 100 training and 10 evaluation rows")
-    model_path: Location | None = option(None, "go on training the reward model in this folder")
+    model_path: Location | None = option(None, f"a reward model's folder to go on from, or {_STATE_DICT}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,9 +119,9 @@ class PPOConfig(SamplingConfig, TrainConfig):
     max_input_len: int | None = option(None, "a longer prompt loses its oldest text (default: up to 512)", least=1)
     max_seq_len: int | None = option(None, "most tokens in a prompt and its reply together", least=2)
 
-    rm_path: Location | None = option(None, "the reward model: a `coati reward` folder or any sequence classifier")
+    rm_path: Location | None = option(None, _REWARD_MODEL)
     rm_label: str | None = option(None, _LABEL)
-    rm_pretrain: Location | None = option(None, "without --rm_path: this model under a random head, for trials")
+    rm_pretrain: Location | None = option(None, "the model under a state-dict --rm_path; alone, under a random head")
     rm_model: str | None = option(None, f"the reward model's family: {_FAMILY}")
     reward_fn: str | RewardFunction | None = option(None, "FILE.py:NAME of fn(prompts, completions, **columns)")
     normalize_rewards: bool = option(False, "standardize rewards by their running mean and deviation")
@@ -142,7 +158,8 @@ class PPOConfig(SamplingConfig, TrainConfig):
 class ScoreConfig(ComputeConfig):
     """Score texts or pairs with a reward model: a JSON line for each row."""
 
-    rm_path: Location = required("a `coati reward` folder or any sequence classifier")
+    rm_path: Location = required(_REWARD_MODEL)
+    rm_pretrain: Location | None = option(None, "the model under a state-dict --rm_path")
     dataset: Dataset = required(_DATA)
     subset: str | None = option(None, "the configuration or sub-folder of a `datasets` data set")
     rm_label: str | None = option(None, _LABEL)
@@ -156,6 +173,7 @@ class ChatConfig(SamplingConfig, ComputeConfig):
 
     pretrain: Location = required("a hub name, a model folder or an adapter folder")
     input: str = required("the prompt")
+    model_path: Location | None = option(None, _STATE_DICT)
     model: str | None = option(None, "the model's family; inferred from --pretrain")
     template: str = option("auto", "none forces plain text, without a chat template", choices=("auto", "none"))
     seed: int = option(0, "decides the sampling")

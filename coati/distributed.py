@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from coati.errors import CoatiError
+from coati.slurm import is_one_of_several
 
 T = TypeVar("T")
 
@@ -33,7 +34,7 @@ class World:
     @staticmethod
     def join() -> "World":
         """All the processes that the launcher started: one to a GPU, or all on the CPU if there are too few GPUs."""
-        if int(os.environ.get("WORLD_SIZE", 1)) == 1 and not dist.is_initialized():
+        if not is_one_of_several() and (not dist.is_initialized() or dist.get_world_size() == 1):
             return World.alone()
         device = torch.device("cpu")
         if torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
@@ -46,6 +47,11 @@ class World:
     def is_main(self) -> bool:
         return self.rank == 0
 
+    @property
+    def local_size(self) -> int:
+        """How many of the ranks share this host."""
+        return min(self.size, int(os.environ.get("LOCAL_WORLD_SIZE", self.size)))
+
     def require_process_group(self) -> None:
         """Engines need a process group even for one process."""
         _start_process_group(self.device, store=dist.HashStore(), rank=0, world_size=1)
@@ -57,6 +63,19 @@ class World:
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value)
         return values
+
+    def from_main(self, value: Any) -> Any:
+        """The first rank's value, on every rank."""
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, 0)
+        return values[0]
+
+    def concatenate(self, shard: torch.Tensor) -> torch.Tensor:
+        """[n] on each rank -> [ranks * n] on this rank's device."""
+        whole = shard.new_empty(self.size, len(shard), device=self.device)
+        dist.all_gather(list(whole), shard.detach().to(self.device))
+        return whole.flatten()
 
     def share(self, items: Sequence[T], cost: Callable[[T], int]) -> list[T]:
         """This rank's part of `items`, which all ranks hold. Dealt costliest first, so that the parts are even."""

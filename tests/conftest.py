@@ -6,6 +6,7 @@ from hypothesis import settings
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo")
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0", TOKENIZERS_PARALLELISM="false")
+os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")  # ./test_ci.sh is what runs on GPUs
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from more
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -34,3 +35,10 @@ def messages(caplog):
     caplog.set_level(logging.INFO, "coati")
     yield caplog
     logger.removeHandler(caplog.handler)
+
+
+@pytest.fixture(scope="session")
+def cases(tiny, tmp_path_factory):
+    from tests.support.cases import Cases
+
+    return Cases(tiny, tmp_path_factory.mktemp("cases"))

@@ -5,12 +5,12 @@ import coati
 from tests.support.runs import ROOT, run
 
 FLOORS = [
-    {"__init__", "batch", "config", "distributed", "errors", "options", "seeding", "spec"},
+    {"__init__", "batch", "config", "distributed", "errors", "options", "plugins", "seeding", "slurm", "spec"},
     {"data", "embedded", "models", "objectives", "strategies", "tracking"},
     {"rewards", "rollout"},
     {"trainer"},
     {"recipes"},
-    {"cli", "__main__"},
+    {"cli", "extend", "__main__"},
 ]
 
 
@@ -30,12 +30,19 @@ def test_imports_run_downward_only():
 
 
 def test_each_engine_is_imported_in_one_package():
-    homes = {"colossalai": "strategies", "wandb": "tracking", "datasets": "data", "peft": "models"}
+    homes = {
+        "accelerate": "strategies",
+        "deepspeed": "strategies",
+        "colossalai": "strategies",
+        "wandb": "tracking",
+        "datasets": "data",
+        "peft": "models",
+    }
     assert {(name[0], path[0]) for path, name in imports() if name[0] in homes} == set(homes.items())
 
 
 def test_optional_packages_are_imported_only_when_used():
-    code = "import sys, coati.recipes; assert not {'wandb', 'datasets', 'colossalai', 'tensorboard'} & set(sys.modules)"
+    code = "import sys, coati.recipes; assert not {'wandb', 'datasets', 'colossalai', 'deepspeed', 'tensorboard'} & set(sys.modules)"
     run(sys.executable, "-c", code)
 
 

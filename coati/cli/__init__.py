@@ -4,11 +4,13 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NoReturn
 
 from coati.cli.commands import COMMANDS
 from coati.cli.parser import parse
 from coati.errors import CoatiError
+from coati.slurm import is_one_of_several
 
 __all__ = ["main"]
 
@@ -21,7 +23,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         except CoatiError as error:
             error.on_all_ranks = True
             raise
-        output = COMMANDS[command].run(config)
+        with _guard():
+            output = COMMANDS[command].run(config)
     except CoatiError as error:
         _fail(error)
     except KeyboardInterrupt:
@@ -31,9 +34,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
         print(output)
 
 
+def _guard() -> AbstractContextManager[None]:
+    if not is_one_of_several():
+        return nullcontext()
+    from coati.cli.watchdog import watched
+    from coati.distributed import World
+
+    return watched(World.join())
+
+
 def _fail(error: CoatiError) -> NoReturn:
     message = f"coati: error: {error}"
-    if error.on_all_ranks and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    if error.on_all_ranks and is_one_of_several():
         from coati.distributed import World
 
         world = World.join()

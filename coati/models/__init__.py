@@ -4,7 +4,7 @@ from coati.models.actor import Actor
 from coati.models.critic import Critic
 from coati.models.export import export
 from coati.models.network import Network, Tuning
-from coati.models.reward_model import RewardModel
+from coati.models.reward_model import MeanRewardModel, RewardModel
 from coati.models.source import Source
 
-__all__ = ["Actor", "Critic", "Network", "RewardModel", "Source", "Tuning", "export"]
+__all__ = ["Actor", "Critic", "MeanRewardModel", "Network", "RewardModel", "Source", "Tuning", "export"]

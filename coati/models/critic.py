@@ -2,7 +2,8 @@ import torch
 from torch import Tensor, nn
 
 from coati.batch import Row, TokenBatch
-from coati.models.network import Network, Tuning, scalar_head, trial_batch
+from coati.models.heads import ScalarHead
+from coati.models.network import Network, Tuning, trial_batch
 from coati.models.source import Source
 
 
@@ -15,7 +16,7 @@ class Critic(Network):
         self.choose_route()
         with torch.no_grad():
             width = self.hidden_states(trial_batch()).shape[-1]  # not always the config's hidden size
-            self.value_head = nn.utils.skip_init(nn.Linear, width, 1)
+            self.value_head = nn.utils.skip_init(ScalarHead, width, 1)
             self.value_head.weight.zero_()
             self.value_head.bias.zero_()
             score = getattr(whole, "score", None)
@@ -25,5 +26,4 @@ class Critic(Network):
 
     def forward(self, batch: TokenBatch[Row]) -> Tensor:
         """The value of the state in which each trained token was chosen: [N], fp32."""
-        hidden = self.hidden_states(batch)[batch.trained - 1]
-        return scalar_head(hidden, self.value_head.weight, self.value_head.bias).squeeze(-1)
+        return self.value_head(self.hidden_states(batch)[batch.trained - 1]).squeeze(-1)

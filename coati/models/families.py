@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from torch import Tensor
+from torch.nn.functional import gelu
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from coati.errors import UserError
@@ -38,9 +39,9 @@ class Family:
         positions = getattr(config.get_text_config(), "max_position_embeddings", None)
         return positions - self.first_position(config) if positions and positions > 0 else None
 
-    def logits(self, model: PreTrainedModel, hidden: Tensor) -> Tensor:
-        """[N, H] -> [N, V]"""
-        return model.get_output_embeddings()(hidden)
+    def before_head(self, model: PreTrainedModel, hidden: Tensor) -> Tensor:
+        """What stands between the backbone and the output embeddings: [N, H] -> [N, H]."""
+        return hidden
 
     def classify_first(self, model: PreTrainedModel, hidden: Tensor) -> Tensor:
         """An encoder's head on the first token of each row: [B, H] -> [B, labels]. Needed only if it `packs`."""
@@ -92,8 +93,8 @@ class Roberta(Family):
     def first_position(self, config: PreTrainedConfig) -> int:
         return config.pad_token_id + 1
 
-    def logits(self, model: PreTrainedModel, hidden: Tensor) -> Tensor:
-        return model.lm_head(hidden)
+    def before_head(self, model: PreTrainedModel, hidden: Tensor) -> Tensor:
+        return model.lm_head.layer_norm(gelu(model.lm_head.dense(hidden)))
 
     def classify_first(self, model: PreTrainedModel, hidden: Tensor) -> Tensor:
         return model.classifier(hidden[:, None])
@@ -110,6 +111,12 @@ class Deberta(Family):
 FAMILIES = {family.name: family for family in (GPT2(), Bloom(), OPT(), Llama(), Roberta(), Deberta())}
 
 
+def register_family(kind: type[Family]) -> type[Family]:
+    """A class decorator: use this adapter for its `model_types`, and make `--model` take its `name`."""
+    FAMILIES[kind.name] = kind()
+    return kind
+
+
 def family_named(name: str, flag: str) -> Family:
     if name not in FAMILIES:
         raise UserError(f"{flag} {name!r} is unknown. Choose one of {', '.join(FAMILIES)}, or leave it out.")
@@ -117,4 +124,5 @@ def family_named(name: str, flag: str) -> Family:
 
 
 def family_of(config: PreTrainedConfig) -> Family:
-    return next((family for family in FAMILIES.values() if config.model_type in family.model_types), Family())
+    newest_first = reversed(FAMILIES.values())
+    return next((family for family in newest_first if config.model_type in family.model_types), Family())

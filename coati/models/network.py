@@ -98,14 +98,14 @@ class Network(nn.Module):
         return plain, self.hidden_states(trial_batch())
 
     def tune(self, tuning: Tuning, task: str | None, heads: list[str]) -> None:
-        if tuning.grad_checkpoint:
-            if not self.model.supports_gradient_checkpointing:
-                raise UserError(f"{self.source.label} does not support --grad_checkpoint. Leave the flag out.")
-            checkpoint_blocks(self.model)
         if rank := tuning.lora_rank:
             with seeded(self.source.seed, "lora", type(self).__name__):
                 alpha = tuning.lora_alpha or 2 * rank
                 self.model = add_lora(self.model, self.family.lora_targets, rank, alpha, task, heads)
+        if tuning.grad_checkpoint:
+            if not self.transformer.supports_gradient_checkpointing:
+                raise UserError(f"{self.source.label} does not support --grad_checkpoint. Leave the flag out.")
+            checkpoint_blocks(self.transformer)
 
 
 def trial_batch() -> TokenBatch[Row]:
@@ -126,9 +126,3 @@ def disagreement(both_routes: Callable[[], tuple[Tensor, Tensor]]) -> str | None
 @cache
 def announce_plain_route(model_type: str, route: str, reason: str) -> None:
     log.info("%s takes the plain route, with %s: %s.", model_type, route, reason)
-
-
-def scalar_head(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """[N, H] -> [N, outputs] in fp32 in every precision: bf16 would round a score of 5 to steps of 0.03."""
-    with torch.autocast(hidden.device.type, enabled=False):
-        return nn.functional.linear(hidden.float(), weight.float(), None if bias is None else bias.float())

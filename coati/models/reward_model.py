@@ -5,7 +5,8 @@ from torch import Tensor, nn
 
 from coati.batch import Row, TokenBatch
 from coati.errors import UserError
-from coati.models.network import Network, Tuning, announce_plain_route, scalar_head
+from coati.models.heads import ScalarHead
+from coati.models.network import Network, Tuning, announce_plain_route
 from coati.models.source import Source, head_names
 
 log = logging.getLogger(__name__)
@@ -19,6 +20,8 @@ class RewardModel(Network):
         self.label = _rewarded_label(source, label)
         self.pad_id = self.model.config.get_text_config().pad_token_id
         self.reads_last = self.causal and isinstance(getattr(self.model, "score", None), nn.Linear)
+        if self.reads_last:
+            self.model.score.__class__ = ScalarHead
         if self.reads_last or self.family.packs:
             self.choose_route()
         else:
@@ -37,7 +40,7 @@ class RewardModel(Network):
         model = self.transformer
         if self.reads_last:
             last = [start + self._last_real(row) for start, row in zip(batch.starts, batch.rows, strict=True)]
-            return scalar_head(self.hidden_states(batch)[batch.index(last)], model.score.weight, model.score.bias)
+            return model.score(self.hidden_states(batch)[batch.index(last)])
         if not self.pads:
             return self.family.classify_first(model, self.hidden_states(batch)[batch.index(batch.starts)])
         tokens, mask = batch.padded(self.pad_id or 0)
@@ -46,6 +49,23 @@ class RewardModel(Network):
     def _last_real(self, row: Row) -> int:
         """A classifier from elsewhere whose pad id is its EOS was trained on the token before EOS."""
         return next((i for i in reversed(range(len(row.tokens))) if row.tokens[i] != self.pad_id), 0)
+
+
+class MeanRewardModel(Network):
+    """A reward model of ColossalChat's. Its score is the mean of a value head over all positions but the last."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source.load().base_model, source)
+        assert source.state_dict is not None
+        weight, bias = source.state_dict.value_head()
+        self.value_head = nn.utils.skip_init(ScalarHead, weight.shape[1], 1)
+        self.value_head.load_state_dict({"weight": weight, "bias": bias})
+        self.choose_route()
+
+    def forward(self, batch: TokenBatch[Row]) -> Tensor:
+        """[B], fp32"""
+        rows = self.value_head(self.hidden_states(batch)).squeeze(-1).split(batch.lengths)
+        return torch.stack([values[: max(1, len(values) - 1)].mean() for values in rows])
 
 
 def _rewarded_label(source: Source, asked: str | None) -> int:

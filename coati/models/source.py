@@ -23,6 +23,7 @@ from transformers import (
 )
 
 from coati.errors import CoatiError, UserError, brief
+from coati.models.colossalchat import StateDictFile
 from coati.models.families import Family, family_named, family_of
 from coati.seeding import seeded
 
@@ -42,6 +43,7 @@ class Source:
     trust_remote_code: bool = False
     classifies: bool = False
     new_head: bool = False
+    state_dict: StateDictFile | None = None  # put over `weights`
     altered: bool = False  # loading `weights` in plain transformers would give another model
 
     @staticmethod
@@ -108,6 +110,9 @@ class Source:
             )
         return self
 
+    def with_state_dict(self, file: StateDictFile) -> "Source":
+        return replace(self, state_dict=file, altered=True)
+
     def as_language_model(self) -> "Source":
         changes = self.family.as_decoder(self.config)
         if changes is None:
@@ -126,6 +131,16 @@ class Source:
 
     def load(self) -> PreTrainedModel:
         """The model in fp32 on the CPU, the same on every call."""
+        model = self._load_folder()
+        if self.state_dict is not None:
+            self.state_dict.load_into(model, backbone_only=self.classifies)
+            if self.classifies and hasattr(model, "score"):
+                model.score.weight.data = self.state_dict.value_head()[0]
+        if max(self.tokenizer.get_vocab().values()) >= model.get_input_embeddings().num_embeddings:
+            log.warning("%s: its tokenizer has tokens that the model has no embedding for.", self.label)
+        return model
+
+    def _load_folder(self) -> PreTrainedModel:
         kind = AutoModelForSequenceClassification if self.classifies else AutoModelForCausalLM
         options = {"dtype": torch.float32, "trust_remote_code": self.trust_remote_code}
         with _explained(self.label), seeded(self.seed, "weights", kind.__name__):
@@ -145,8 +160,6 @@ class Source:
                 drawn = {key for key in drawn if not key.startswith(restored)}
                 model = adapted.merge_and_unload().requires_grad_()
         self._refuse_random_weights(model, drawn)
-        if max(self.tokenizer.get_vocab().values()) >= model.get_input_embeddings().num_embeddings:
-            log.warning("%s: its tokenizer has tokens that the model has no embedding for.", self.label)
         return model
 
     def _refuse_random_weights(self, model: PreTrainedModel, drawn: set[str]) -> None:

@@ -38,3 +38,4 @@ def checkpoint_blocks(model: PreTrainedModel) -> None:
     # The re-entrant kind gives no gradient to adapters above frozen embeddings.
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     enable({"use_reentrant": False})
+    model.disable_input_require_grads()  # only the re-entrant kind needs that hook

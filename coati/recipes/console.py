@@ -1,10 +1,12 @@
 """What a run prints: coati's own messages from the first rank, and little from the libraries."""
 
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 from tqdm import tqdm
 from transformers.utils import logging as transformers_logging
 
@@ -30,6 +32,10 @@ def console(world: World) -> Iterator[None]:
     verbosity, had_bars = transformers_logging.get_verbosity(), transformers_logging.is_progress_bar_enabled()
     transformers_logging.set_verbosity_error()
     transformers_logging.disable_progress_bar()
+    # Where DeepSpeed is installed, saving a model imports it, and it would announce its guess on stdout.
+    os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
+    # Under Accelerate's FSDP launcher, transformers would leave the weights unread on all ranks but the first.
+    os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
     try:
         yield
     finally:

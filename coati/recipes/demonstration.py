@@ -10,11 +10,11 @@ from coati.distributed import World
 from coati.embedded import helpdesk
 from coati.models import Source
 from coati.recipes.console import console
+from coati.recipes.parts import start_strategy
 from coati.recipes.ppo import assemble
 from coati.recipes.run import Run, open_folder, settings_of
 from coati.recipes.supervised import reward_in, sft_in
 from coati.seeding import derive
-from coati.strategies import create_strategy
 from coati.trainer import PPOTrainer
 from coati.trainer.experience import summarize
 
@@ -37,7 +37,7 @@ def demo(config: DemoConfig) -> DemoResult:
     with console(world):
         folder, path = open_folder(config, "demo", world)
         with world.together():  # find mistakes before an earlier demo is moved aside
-            create_strategy(config.strategy, world)
+            start_strategy(config, world)
             if config.pretrain is not None:
                 Source.open(config.pretrain, "--pretrain", 0, config.trust_remote_code).as_language_model().load()
         with world.together():

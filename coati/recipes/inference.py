@@ -1,6 +1,7 @@
 """Use a trained model: score rows, or reply to a prompt."""
 
 import logging
+from pathlib import Path
 
 from jinja2 import TemplateError
 
@@ -11,11 +12,19 @@ from coati.distributed import World
 from coati.errors import UserError, brief
 from coati.models import Actor, Source
 from coati.recipes.console import console
-from coati.recipes.parts import codec_of, model_reward, open_reward_model, spec_of, trained_max_len, within_context
+from coati.recipes.parts import (
+    codec_of,
+    model_reward,
+    open_reward_model,
+    spec_of,
+    start_strategy,
+    trained_max_len,
+    with_state_dict,
+    within_context,
+)
 from coati.rewards import ModelReward
 from coati.rollout import NativeRollout, Sampling
 from coati.seeding import derive
-from coati.strategies import create_strategy
 
 log = logging.getLogger(__name__)
 
@@ -25,11 +34,11 @@ def score(config: ScoreConfig) -> list[dict[str, float]]:
     world = World.join()
     with console(world):
         with world.together():
+            strategy = start_strategy(config, world)
             records = read_records(config.dataset, "--dataset", config.subset, held_out=True)
-            source = open_reward_model(config, config.rm_path)
+            source = _reward_source(config)
             max_len = config.max_len and within_context(config.max_len, "--max_len", source)
             rows = [_texts(record) for record in records]
-        strategy = create_strategy(None, world, config.precision, config.micro_batch_tokens)
         reward = model_reward(strategy, source, config.rm_label, max_len or trained_max_len(config.rm_path, source))
         with world.together():
             for record, row in zip(records, rows, strict=True):
@@ -43,6 +52,13 @@ def score(config: ScoreConfig) -> list[dict[str, float]]:
         if shortened := sum(world.gather(reward.shortened)):
             log.warning("%d texts were shortened to %s tokens.", shortened, reward.max_len)
         return results
+
+
+def _reward_source(config: ScoreConfig) -> Source:
+    if config.rm_pretrain is None or not Path(config.rm_path).is_file():
+        return open_reward_model(config, config.rm_path)
+    base = Source.open(config.rm_pretrain, "--rm_pretrain", trust_remote_code=config.trust_remote_code)
+    return with_state_dict(config, base.as_classifier(new_head=True), config.rm_path, "--rm_path")
 
 
 def _texts(record: Record) -> dict[str, Conversation]:
@@ -64,8 +80,10 @@ def chat(config: ChatConfig) -> str:
     """The model's reply to `config.input`."""
     world = World.alone()
     with console(world):
+        strategy = start_strategy(config, world)
         source = Source.open(config.pretrain, "--pretrain", trust_remote_code=config.trust_remote_code)
         source = source.expect_family(config.model, "--model").as_language_model()
+        source = with_state_dict(config, source, config.model_path, "--model_path")
         codec = codec_of(source)
         codec.choose_template(config.template, [])
         new_tokens = config.max_new_tokens or min(128, (source.context or 256) // 2)
@@ -77,7 +95,6 @@ def chat(config: ChatConfig) -> str:
             raise UserError("--max_new_tokens leaves no room for --input in the model's context. Lower it.")
         if seen != asked:
             log.warning("--input lost its oldest text, to fit the model's context of %s tokens.", source.context)
-        strategy = create_strategy(None, world, config.precision, config.micro_batch_tokens)
         sampling = Sampling(new_tokens, codec.stop_tokens, config.temperature, config.top_k, config.top_p)
         rollout = NativeRollout(strategy.prepare(spec_of(Actor, source)))
         [reply] = rollout.generate([prompt], [derive(config.seed, "chat")], sampling)

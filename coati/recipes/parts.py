@@ -2,19 +2,23 @@
 
 import logging
 from collections.abc import Callable, Iterable
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from coati.config import ComputeConfig, Dataset, TrainConfig
 from coati.data import Codec, Record, read_records
+from coati.distributed import World
 from coati.embedded.tokenizer import built_in_tokenizer
 from coati.errors import UserError
-from coati.models import Network, RewardModel, Source
+from coati.models import MeanRewardModel, Network, RewardModel, Source
+from coati.models.colossalchat import StateDictFile
 from coati.models.families import family_named
+from coati.plugins import import_file
 from coati.rewards import ModelReward
 from coati.spec import ModelSpec
-from coati.strategies import Strategy
+from coati.strategies import Strategy, StrategyOptions, create_strategy
 from coati.tracking.run_folder import read_record
 
 log = logging.getLogger(__name__)
@@ -32,8 +36,26 @@ def open_model(config: TrainConfig, location: str | Path | None, family: str | N
     return source
 
 
+def with_state_dict(config: ComputeConfig, source: Source, file: str | Path | None, flag: str) -> Source:
+    return source if file is None else source.with_state_dict(StateDictFile(file, flag, config.loralib_alpha))
+
+
 def open_reward_model(config: ComputeConfig, location: str | Path, flag: str = "--rm_path", seed: int = 0) -> Source:
+    if Path(location).is_file():
+        raise UserError(
+            f"{flag} {location} is a state-dict file. Name the model that it belongs to with --rm_pretrain."
+        )
     return Source.open(location, flag, seed, config.trust_remote_code).as_classifier()
+
+
+def start_strategy(config: ComputeConfig, world: World) -> Strategy:
+    """The first thing that a recipe does, because a plug-in may bring the strategy or the model's family."""
+    if config.plugin is not None:
+        import_file(config.plugin, f"--plugin {config.plugin}")
+    options: dict[str, Any] = {
+        setting.name: getattr(config, setting.name, setting.default) for setting in fields(StrategyOptions)
+    }
+    return create_strategy(getattr(config, "strategy", None), world, StrategyOptions(**options))
 
 
 def spec_of(kind: Callable[..., Network], source: Source, *arguments: object) -> ModelSpec:
@@ -45,7 +67,8 @@ def codec_of(source: Source) -> Codec:
 
 
 def model_reward(strategy: Strategy, source: Source, label: str | None, max_len: int | None) -> ModelReward:
-    return ModelReward(strategy.prepare(spec_of(RewardModel, source, None, label)), codec_of(source), max_len)
+    spec = spec_of(MeanRewardModel, source) if source.state_dict else spec_of(RewardModel, source, None, label)
+    return ModelReward(strategy.prepare(spec), codec_of(source), max_len)
 
 
 def trained_max_len(location: str | Path | None, source: Source) -> int | None:

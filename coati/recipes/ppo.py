@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from torch import Tensor
 
@@ -24,6 +25,7 @@ from coati.recipes.parts import (
     read,
     spec_of,
     trained_max_len,
+    with_state_dict,
     within_context,
 )
 from coati.recipes.run import Result, Run
@@ -53,7 +55,7 @@ def assemble(run: Run, config: PPOConfig) -> tuple[PPOTrainer, ModelSpec, ModelS
         _check(config)
         is_default = config.pretrain is None and config.model is None
         source = open_model(config, embedded_stage("sft") if is_default else config.pretrain, config.model)
-        source = source.as_language_model()
+        source = with_state_dict(config, source.as_language_model(), config.model_path, "--model_path")
         codec = codec_of(source)
         max_input_len, max_new_tokens = _lengths(config, source)
         run.chosen |= {"max_input_len": max_input_len, "max_new_tokens": max_new_tokens}
@@ -132,6 +134,9 @@ def _data(config: PPOConfig, codec: Codec, max_input_len: int, max_new_tokens: i
 def _reward_source(config: PPOConfig, actor: Source, is_default: bool) -> Source | None:
     if config.reward_fn is not None:
         return None
+    if config.rm_path is not None and config.rm_pretrain is not None and Path(config.rm_path).is_file():
+        base = open_model(config, config.rm_pretrain, config.rm_model, "rm_").as_classifier(new_head=True)
+        return with_state_dict(config, base, config.rm_path, "--rm_path")
     if config.rm_path is not None:
         return open_reward_model(config, config.rm_path, seed=config.seed).expect_family(config.rm_model, "--rm_model")
     if is_default and config.rm_pretrain is None and config.rm_model is None:

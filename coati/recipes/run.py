@@ -12,8 +12,9 @@ from coati.config import RunConfig, TrainConfig
 from coati.distributed import World
 from coati.errors import TrainingError
 from coati.models import Network, Source, Tuning, export
+from coati.recipes.parts import start_strategy
 from coati.spec import ModelSpec, OptimizerConfig
-from coati.strategies import TrainingEngine, create_strategy
+from coati.strategies import TrainingEngine
 from coati.tracking import RunFolder, Tracker
 from coati.tracking.dashboards import dashboard_names
 from coati.trainer import Trainer
@@ -52,7 +53,7 @@ class Run:
         self.tuning = Tuning(config.lora_rank, config.lora_alpha, config.grad_checkpoint)
         self.chosen: dict[str, Any] = {}  # the values of settings that were left open
         with world.together():
-            self.strategy = create_strategy(config.strategy, world, config.precision, config.micro_batch_tokens)
+            self.strategy = start_strategy(config, world)
             self.dashboards = dashboard_names(config.log_with, config.use_wandb)
         self.folder, self.path = open_folder(config, command, world)
         if world.size > 1 and world.device.type == "cpu" and torch.cuda.is_available():
@@ -74,7 +75,7 @@ class Run:
         """`exports` maps sub-folders to the models that are saved in them."""
         strategy, world = self.strategy, self.world
         self.chosen |= {"strategy": strategy.name, "precision": strategy.precision, "save_path": str(self.path)}
-        self.chosen["micro_batch_tokens"] = strategy.compute.micro_batch_tokens
+        self.chosen |= {"micro_batch_tokens": strategy.compute.micro_batch_tokens, "offload": strategy.compute.offload}
         how = f"{strategy.name}, {strategy.precision}, {world.size} x {world.device.type}, lr {self.chosen['lr']:g}"
         log.info("Training for %d steps (%s).", trainer.total_steps, how)
         with world.together():
@@ -119,7 +120,7 @@ def open_folder(config: RunConfig, command: str, world: World) -> tuple[RunFolde
         if world.is_main:
             inputs = {name: getattr(config, name, None) for name in _INPUTS}
             folder = RunFolder(config.save_path, command, config.overwrite, inputs)
-    return folder, Path(world.gather(folder.path if folder else "")[0])
+    return folder, world.from_main(folder and folder.path)
 
 
 def settings_of(config: RunConfig) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 
 from coati.config import RewardConfig, SFTConfig, SupervisedConfig
 from coati.data import Pair, as_answer, as_pair, encode_answers, encode_pairs
@@ -12,7 +13,7 @@ from coati.embedded import helpdesk
 from coati.models import Actor, RewardModel, Source
 from coati.recipes.console import console
 from coati.recipes.defaults import embedded_stage
-from coati.recipes.parts import codec_of, open_model, open_reward_model, read, spec_of, within_context
+from coati.recipes.parts import codec_of, open_model, open_reward_model, read, spec_of, with_state_dict, within_context
 from coati.recipes.run import Result, Run
 from coati.seeding import permutation
 from coati.spec import ModelSpec
@@ -42,6 +43,7 @@ def sft_in(world: World, config: SFTConfig) -> Result:
             train = read(config.dataset, "--dataset", as_answer, config, helpdesk.sft_rows)
             held_out = read(config.eval_dataset, "--eval_dataset", as_answer, config, held_out=True)
             source = open_model(config, config.pretrain, config.model).as_language_model()
+            source = with_state_dict(config, source, config.model_path, "--model_path")
             max_len, codec = _max_len(run, config, source), codec_of(source)
             codec.choose_template(config.template, train)
             examples = [[row] for row in encode_answers(train, codec, max_len, "--dataset")]
@@ -82,12 +84,15 @@ def _max_len(run: Run, config: SupervisedConfig, source: Source) -> int:
 
 
 def _reward_source(config: RewardConfig) -> Source:
-    if config.model_path is not None:
+    if config.model_path is not None and not Path(config.model_path).is_file():
         source = open_reward_model(config, config.model_path, "--model_path", config.seed)
         source.load()  # refuses a folder without a head, which training would otherwise replace
         return source.expect_family(config.model, "--model")
     is_default = config.pretrain is None and config.model is None
-    return open_model(config, embedded_stage("sft") if is_default else config.pretrain, config.model)
+    source = open_model(config, embedded_stage("sft") if is_default else config.pretrain, config.model)
+    if config.model_path is not None:
+        log.info("--model_path was trained on the mean over positions. From here on it is read as transformers does.")
+    return with_state_dict(config, source, config.model_path, "--model_path")
 
 
 def _pairs(config: RewardConfig) -> tuple[list[Pair], list[Pair]]:

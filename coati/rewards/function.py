@@ -1,16 +1,13 @@
 """A reward that is the user's own function, called as TRL calls it."""
 
-import importlib.util
 import inspect
 import math
-import sys
-import traceback
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 from coati.distributed import World
-from coati.errors import UserError, brief
+from coati.errors import UserError
+from coati.plugins import import_file, located
 from coati.rewards.base import Completion, Reward
 
 _SIGNATURE = "fn(prompts, completions, **other_columns)"
@@ -59,7 +56,7 @@ class FunctionReward(Reward):
         try:
             result = self._call(self.function, completions)
         except Exception as error:
-            raise UserError(f"{self.label} raised {_located(error)}. Fix the function.") from error
+            raise UserError(f"{self.label} raised {located(error)}. Fix the function.") from error
         try:
             rewards = [math.nan if reward is None else float(reward) for reward in result]
         except (TypeError, ValueError):
@@ -78,23 +75,9 @@ def _like_its_prompt(completion: Completion) -> str | list[dict[str, str]]:
 
 def _load(address: str, label: str) -> Callable[..., Any]:
     file, _, name = address.rpartition(":")
-    spec = importlib.util.spec_from_file_location("coati_reward_function", file)
-    if spec is None or spec.loader is None:
+    if not file or not name.isidentifier():
         raise UserError(f"{label} must have the form FILE.py:NAME.")
-    if not Path(file).is_file():
-        raise UserError(f"{label}: there is no file {file}. Check the path.")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(Path(file).resolve().parent))  # so that it can import its neighbours
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        raise UserError(f"{label} cannot be imported: {_located(error)}. Fix the file.") from error
+    module = import_file(file, label)
     if not callable(getattr(module, name, None)):
         raise UserError(f"{label}: {file} has no function {name!r}. Define it as {_SIGNATURE}.")
     return getattr(module, name)
-
-
-def _located(error: Exception) -> str:
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if not frame.filename.startswith("<")]
-    place = f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
-    return f"{type(error).__name__} ({brief(error)}){place}"

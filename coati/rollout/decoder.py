@@ -33,7 +33,7 @@ class Decoder:
     def run(self, prefill_tokens: int) -> list[Reply]:
         steps = self.sampling.max_new_tokens
         stops = self.seeds.new_tensor(sorted(self.sampling.stop_tokens))
-        draw = self._draw(self._prefill(prefill_tokens))
+        draw = self._prefill(prefill_tokens)
         record = Draw(*(part.new_zeros(len(self.prompts), steps) for part in draw))
         step: Step | None = None
         for index in range(steps):
@@ -56,21 +56,21 @@ class Decoder:
             draw = step()
         return record.replies(self.sampling.stop_tokens)
 
-    def _prefill(self, budget: int) -> Tensor:
-        """Fill the cache, and return the hidden state [B, H] of each prompt's last token."""
-        states, order = [], []
+    def _prefill(self, budget: int) -> Draw:
+        """Fill the cache, and draw each row's first token."""
+        draws, order = [], []
         for rows in cut_by_budget([[len(prompt)] for prompt in self.prompts], budget):
             batch = TokenBatch([Row.scored(self.prompts[row]) for row in rows], self.seeds.device)
             hidden = self.actor.run_backbone(batch.tokens[None], batch.positions[None], self.cache.prefill(batch, rows))
-            states.append(hidden[0, batch.trained])
+            logits = self.actor.logits(hidden[0, batch.trained])
+            draws.append(sample(logits, self.seeds[rows], self.positions[rows] + 1, self.sampling))
             order += rows
-        return torch.cat(states)[self.seeds.new_tensor(order).argsort()]
+        places = self.seeds.new_tensor(order).argsort()
+        return Draw(*(torch.cat(parts)[places] for parts in zip(*draws, strict=True)))
 
     def _step(self) -> Draw:
         attend = self.cache.step(self.positions, self.cache.capacity if self.graphs.enabled else self.width)
-        return self._draw(self.actor.run_backbone(self.tokens[:, None], self.positions[:, None], attend)[:, 0])
-
-    def _draw(self, hidden: Tensor) -> Draw:
+        hidden = self.actor.run_backbone(self.tokens[:, None], self.positions[:, None], attend)[:, 0]
         return sample(self.actor.logits(hidden), self.seeds, self.positions + 1, self.sampling)
 
     def _dropping_pays(self, live: int, steps_left: int) -> bool:

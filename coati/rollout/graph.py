@@ -16,8 +16,8 @@ Step = Callable[[], Draw]
 class Graphs:
     """Captures steps for as long as captures succeed and agree with the plain step."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.enabled = device.type == "cuda"
+    def __init__(self, enabled: bool) -> None:
+        self.enabled = enabled
 
     def capture(self, step: Step) -> Step:
         """`step` must read its inputs from fixed tensors, and give the same result when run twice on them."""

@@ -1,15 +1,20 @@
 """Generate in this process, with the actor's own weights."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
 from itertools import groupby
 
 import torch
+from torch import nn
 
 from coati.models import Actor
-from coati.models.actor import rows_per_head_call
+from coati.models.heads import rows_per_head_call
 from coati.rollout.base import Reply, Rollout, Sampling
 from coati.rollout.decoder import Decoder
 from coati.rollout.graph import Graphs
+from coati.rollout.lockstep import in_lockstep
 from coati.rollout.plain import decode_plainly, tolerates_left_padding
 from coati.strategies import Engine
 
@@ -22,27 +27,37 @@ class NativeRollout(Rollout):
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.device = engine.world.device
-        self.graphs = Graphs(self.device)
+        self.graphs = Graphs(enabled=self.device.type == "cuda")
 
     def generate(self, prompts: Sequence[list[int]], seeds: Sequence[int], sampling: Sampling) -> list[Reply]:
-        replies: dict[int, Reply] = {}
-        with self.engine.for_generation() as actor:
+        def decode(actor: nn.Module, in_step: bool) -> list[Reply]:
             assert isinstance(actor, Actor)
-            for wave in self._waves(actor, [len(prompt) for prompt in prompts], sampling.max_new_tokens):
-                tokens = [prompts[i] for i in wave]
-                noise = torch.tensor([seeds[i] for i in wave], device=self.device)
-                if actor.pads:
-                    results = decode_plainly(actor, tokens, noise, sampling)
-                else:
-                    budget = self.engine.compute.micro_batch_tokens
-                    results = Decoder(actor, tokens, noise, sampling, self.graphs).run(budget)
-                replies.update(zip(wave, results, strict=True))
-        return [replies[index] for index in range(len(prompts))]
+            graphs = Graphs(enabled=False) if in_step else self.graphs  # a graph cannot gather shards
+            idle_pass = partial(self._decode, actor, [[0]], [0], replace(sampling, max_new_tokens=1), graphs)
+            replies: dict[int, Reply] = {}
+            with in_lockstep(actor, self.engine.world, idle_pass) if in_step else nullcontext():
+                for wave in self._waves(actor, [len(prompt) for prompt in prompts], sampling.max_new_tokens):
+                    results = self._decode(
+                        actor, [prompts[i] for i in wave], [seeds[i] for i in wave], sampling, graphs
+                    )
+                    replies.update(zip(wave, results, strict=True))
+            return [replies[index] for index in range(len(prompts))]
+
+        return self.engine.generate(decode)
+
+    def _decode(
+        self, actor: Actor, prompts: list[list[int]], seeds: list[int], sampling: Sampling, graphs: Graphs
+    ) -> list[Reply]:
+        noise = torch.tensor(seeds, device=self.device)
+        if actor.pads:
+            return decode_plainly(actor, prompts, noise, sampling)
+        return Decoder(actor, prompts, noise, sampling, graphs).run(self.engine.compute.micro_batch_tokens)
 
     def _waves(self, actor: Actor, lengths: list[int], new_tokens: int) -> Iterator[list[int]]:
         order = sorted(range(len(lengths)), key=lambda i: -lengths[i])
         may_mix = not actor.pads or tolerates_left_padding(actor)
-        cache_tokens = self._cache_bytes() // self._bytes_per_token(actor)
+        cache_bytes = self.engine.compute.free_bytes() // 2 if self.device.type == "cuda" else CPU_CACHE_BYTES
+        cache_tokens = cache_bytes // self._bytes_per_token(actor)
         for _, alike in groupby(order, key=lambda i: may_mix or lengths[i]):
             waiting = list(alike)
             while waiting:
@@ -52,12 +67,6 @@ class NativeRollout(Rollout):
                     rows = min(rows, self.engine.compute.micro_batch_tokens // longest)
                 wave, waiting = waiting[: max(1, rows)], waiting[max(1, rows) :]
                 yield wave
-
-    def _cache_bytes(self) -> int:
-        if self.device.type != "cuda":
-            return CPU_CACHE_BYTES
-        idle = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
-        return (torch.cuda.mem_get_info(self.device)[0] + idle) // 2
 
     def _bytes_per_token(self, actor: Actor) -> int:
         config = actor.transformer.config.get_text_config()

@@ -36,7 +36,9 @@ def decode_plainly(actor: Actor, prompts: Sequence[list[int]], seeds: Tensor, sa
     )
     try:
         processors = LogitsProcessorList([force_our_draw])
-        model.generate(input_ids=tokens, attention_mask=mask.long(), logits_processor=processors, use_cache=True)
+        model.generate(
+            tokens, attention_mask=mask.long(), logits_processor=processors, use_cache=True, synced_gpus=False
+        )
     finally:
         model.generation_config = checkpoints_settings
     return Draw(*(torch.stack(parts, dim=1) for parts in zip(*draws, strict=True))).replies(sampling.stop_tokens)

@@ -2,24 +2,30 @@ from abc import ABC, abstractmethod
 from typing import ClassVar, overload
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from coati.distributed import World
 from coati.spec import ModelSpec, OptimizerConfig
-from coati.strategies.engine import Compute, Engine, TrainingEngine
+from coati.strategies.compute import Compute, StrategyOptions
+from coati.strategies.engine import Engine
+from coati.strategies.frozen import frozen_engine
 from coati.strategies.precision import DTYPES, cast, choose_precision
+from coati.strategies.training import TrainingEngine
 
 
 class Strategy(ABC):
     """One per process. It turns each model into an engine."""
 
     name: ClassVar[str]
+    loads_once: ClassVar[bool] = False  # only the first rank reads a model's weights into host memory
 
-    def __init__(self, world: World, precision: str = "auto", micro_batch_tokens: int | None = None) -> None:
+    def __init__(self, world: World, options: StrategyOptions) -> None:
         on_gpu = world.device.type == "cuda"
         self.world = world
-        self.precision = choose_precision(precision, world.device)
-        self.compute = Compute(world, DTYPES[self.precision], micro_batch_tokens or (8192 if on_gpu else 2048))
+        self.options = options
+        self.precision = choose_precision(options.precision, world.device)
+        budget = options.micro_batch_tokens or (8192 if on_gpu else 2048)
+        self.compute = Compute(world, DTYPES[self.precision], budget, options.offload, options.generation)
         if on_gpu:
             torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN attention plans anew for every length
 
@@ -30,15 +36,28 @@ class Strategy(ABC):
     def prepare(self, model: ModelSpec, optimizer: OptimizerConfig) -> TrainingEngine: ...
 
     def prepare(self, model: ModelSpec, optimizer: OptimizerConfig | None = None) -> Engine:
-        """Build the model and wrap it. Without an optimizer it is a frozen replica."""
-        with self.world.together():
-            module = model.build()
+        """Build the model and wrap it. Without an optimizer it is frozen."""
         if optimizer is None:
-            module.requires_grad_(False)
-        cast((weight for weight in module.parameters() if not weight.requires_grad), self.compute.dtype)
-        module.to(self.world.device).train(optimizer is not None)
-        return Engine(module, self.compute) if optimizer is None else self.wrap(module, model, optimizer)
+            return frozen_engine(model, self.compute, self.options.frozen_models, self.loads_once)
+        return self.wrap(model, optimizer)
 
     @abstractmethod
-    def wrap(self, module: nn.Module, model: ModelSpec, optimizer: OptimizerConfig) -> TrainingEngine:
-        """`module` is on its device, with its trainable weights in fp32."""
+    def wrap(self, model: ModelSpec, optimizer: OptimizerConfig) -> TrainingEngine:
+        """Build `model`, usually with `self.build`, and return the engine that trains it."""
+
+    def build(self, model: ModelSpec, device: torch.device | None = None) -> nn.Module:
+        """The whole model on this rank's device: trainable weights in fp32, the others in the run's precision."""
+        with self.world.together():
+            module = model.build()
+        cast((weight for weight in module.parameters() if not weight.requires_grad), self.compute.dtype)
+        return module.to(device or self.world.device).train()
+
+    def build_rounded(self, model: ModelSpec) -> tuple[nn.Module, dict[str, Tensor]]:
+        """The model on the host with all weights in the run's precision, and the trainable ones as they were.
+
+        Engines make their fp32 masters from the rounded weights, which would lose the low bits for good.
+        """
+        module = self.build(model, torch.device("cpu"))
+        exact = {name: weight.data for name, weight in module.named_parameters() if weight.requires_grad}
+        cast(module.parameters(), self.compute.dtype)
+        return module, exact

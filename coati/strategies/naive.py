@@ -1,5 +1,6 @@
 """One process, plain torch: fp32 weights under autocast."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -7,33 +8,41 @@ from torch import Tensor, nn
 
 from coati.spec import ModelSpec, OptimizerConfig
 from coati.strategies.base import Strategy
-from coati.strategies.engine import Compute, TrainingEngine
+from coati.strategies.compute import Compute
 from coati.strategies.precision import squared_norm
+from coati.strategies.training import TrainingEngine, set_lr
 
 
 class NaiveEngine(TrainingEngine):
+    """Whole weights and a whole optimizer. With --offload, that works on twins of the weights in host memory."""
+
     def __init__(self, module: nn.Module, compute: Compute, config: OptimizerConfig) -> None:
         super().__init__(module, compute, config)
-        self.optimizer = self.adamw()
-
-    def _gradients(self) -> list[Tensor]:
-        return [weight.grad for weight in self.trainable.values() if weight.grad is not None]
+        self.twins = {w: w.detach().to("cpu", copy=True) for w in self.trainable.values()} if compute.offload else {}
+        self.optimizer = self.adamw(list(self.twins.values()))
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
 
-    def gradient_norm(self) -> float:
-        return squared_norm(self._gradients()).sqrt().item()
-
-    def update(self, lr: float, divisor: float) -> None:
-        if divisor != 1:
-            torch._foreach_div_(self._gradients(), divisor)
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr
-        self.optimizer.step()
-
-    def zero_grad(self) -> None:
+    @torch.no_grad()
+    def update(self, lr: float) -> float:
+        gradients = [weight.grad for weight in self.trainable.values() if weight.grad is not None]
+        norm = self.gradient_norm(gradients)
+        if math.isfinite(norm):
+            if (divisor := self.divisor(norm)) != 1:
+                torch._foreach_div_(gradients, divisor)
+            for weight, twin in self.twins.items():
+                twin.grad = None if weight.grad is None else weight.grad.cpu()
+            set_lr(self.optimizer, lr)
+            self.optimizer.step()
+            for weight, twin in self.twins.items():
+                weight.copy_(twin)
         self.optimizer.zero_grad()
+        self.module.zero_grad()
+        return norm
+
+    def gradient_norm(self, gradients: list[Tensor]) -> float:
+        return squared_norm(gradients) ** 0.5
 
     def named_weights(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, weight.detach()) for name, weight in self.trainable.items())
@@ -42,5 +51,5 @@ class NaiveEngine(TrainingEngine):
 class NaiveStrategy(Strategy):
     name = "naive"
 
-    def wrap(self, module: nn.Module, model: ModelSpec, optimizer: OptimizerConfig) -> TrainingEngine:
-        return NaiveEngine(module, self.compute, optimizer)
+    def wrap(self, model: ModelSpec, optimizer: OptimizerConfig) -> TrainingEngine:
+        return NaiveEngine(self.build(model), self.compute, optimizer)

@@ -1,10 +1,13 @@
 """The compute type of a run, and the loss scale that fp16 needs."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
+
+from coati.distributed import World
 
 log = logging.getLogger(__name__)
 
@@ -35,14 +38,34 @@ def cast(parameters: Iterable[nn.Parameter], dtype: torch.dtype) -> None:
         parameter.data = parameter.data.to(dtype)
 
 
-def squared_norm(tensors: Iterable[Tensor]) -> Tensor:
-    """A float64 scalar. Long tensors go in pieces, because a CPU's fp32 sum of millions of squares drifts."""
+@contextmanager
+def buffers_kept(module: nn.Module, device: torch.device) -> Iterator[None]:
+    """Undo an engine's rounding of the buffers."""
+    kept = [
+        (part, name, buffer.clone()) for part in module.modules() for name, buffer in part.named_buffers(recurse=False)
+    ]
+    yield
+    for part, name, buffer in kept:
+        setattr(part, name, buffer.to(device))
+
+
+def bucket_size(module: nn.Module) -> int:
+    """How many values an engine should send at once: enough to fill a link, but never much of the model."""
+    return min(2**25, max(2**10, sum(weight.numel() for weight in module.parameters() if weight.requires_grad) // 16))
+
+
+def squared_norm(tensors: Iterable[Tensor]) -> float:
+    """Long tensors go in pieces, because a CPU's fp32 sum of millions of squares drifts."""
     norms = [
         torch.linalg.vector_norm(piece, dtype=torch.float32)
         for tensor in tensors
         for piece in (tensor.flatten().split(2**16) if tensor.is_cpu else [tensor])
     ]
-    return torch.stack(norms).double().square().sum()
+    return torch.stack(norms).double().square().sum().item() if norms else 0.0
+
+
+def sharded_norm(shards: Iterable[Tensor], world: World) -> float:
+    return sum(world.gather(squared_norm(shards))) ** 0.5
 
 
 class LossScale:

@@ -84,8 +84,9 @@ def main(flags: argparse.Namespace) -> None:
             experience_batch_size=32,
             train_batch_size=16,
             num_update_steps=1,
-            lr=3e-5,
-            kl_coef=0.1,
+            lr=4e-5,
+            lr_scheduler="linear",
+            kl_coef=0.14,
             save_path=flags.save_path / "ppo",
             **shared,
         )

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from coati import UserError
 from coati.batch import Row, TokenBatch
-from coati.models import Actor, Critic, RewardModel, Tuning, actor
+from coati.models import Actor, Critic, RewardModel, Tuning, heads, network
 from coati.spec import OptimizerConfig
 from tests.support.models import CAUSAL, CLASSIFIERS, CPU, plain_classifier, plain_lm, plain_log_probs, random_tokens
 from tests.support.runs import engine_of
@@ -19,7 +19,7 @@ CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 
 @pytest.mark.parametrize("family", CAUSAL)
 def test_log_probs_and_gradients_of_a_row_ignore_its_neighbours_and_dropout(tiny, family, monkeypatch):
-    monkeypatch.setattr(actor, "rows_per_head_call", lambda *_: 7)
+    monkeypatch.setattr(heads, "rows_per_head_call", lambda *_: 7)
     engine, plain = engine_of(Actor, tiny.causal(family), optimizer=ADAM), plain_lm(tiny.causal(family))
     assert engine.module.training
     got = engine(TokenBatch(ROWS, CPU, temperature=0.7))
@@ -58,7 +58,7 @@ def test_a_classifier_with_several_labels_gives_the_log_odds_of_one(tiny):
 
 @pytest.mark.parametrize("family", CAUSAL)
 def test_the_log_names_each_family_that_takes_the_plain_route(tiny, family, messages):
-    actor.announce_plain_route.cache_clear()
+    network.announce_plain_route.cache_clear()
     plain = family in ("bloom", "mistral", "granite", "mamba")
     assert engine_of(Actor, tiny.causal(family)).module.pads == plain
     assert (f"{family} takes the plain route" in messages.text) == plain

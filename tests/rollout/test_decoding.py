@@ -105,7 +105,7 @@ def test_a_recorded_step_decodes_what_the_plain_loop_does(tiny, family, monkeypa
 
 
 def test_a_graph_that_disagrees_is_reported_and_not_used(monkeypatch, messages):
-    graphs = graph.Graphs(torch.device("cuda"))
+    graphs = graph.Graphs(enabled=True)
     monkeypatch.setattr(graph, "_record", lambda step: lambda: Draw(*torch.ones(3, 2)))
 
     def step():

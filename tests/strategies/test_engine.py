@@ -12,14 +12,22 @@ from coati.batch import Row
 from coati.distributed import World
 from coati.models import Actor
 from coati.spec import OptimizerConfig
-from coati.strategies import Loss, create_strategy, precision
+from coati.strategies import Loss, StrategyOptions, create_strategy, precision, registry
 from coati.trainer.sft import LikelihoodLoss
 from tests.support.models import CPU, plain_lm, random_tokens
 from tests.support.runs import engine_of
 
-STRATEGIES = ["naive", "ddp", "colossalai_zero2"]
+STRATEGIES = list(registry.STRATEGIES)
 GROUPS = [[Row.reply([5], random_tokens(length))] for length in (3, 9, 4)]
 LOSS = LikelihoodLoss(16)
+
+
+@pytest.fixture(autouse=True)
+def deepspeed_may_emulate_fp16(monkeypatch):
+    """It refuses fp16 on most CPUs, as too slow. Its logic is the same there."""
+    from deepspeed.accelerator import get_accelerator
+
+    monkeypatch.setattr(get_accelerator(), "is_fp16_supported", lambda: True)
 
 
 def weights(engine):
@@ -36,7 +44,7 @@ def test_half_precision_follows_fp32_and_keeps_fp32_masters(tiny, strategy, prec
     exact, half = trained(tiny, 1e-6), trained(tiny, 1e-6, strategy=strategy, precision=precision)
     start, seen = weights(exact), []
     assert_close(weights(half), start, atol=0, rtol=0)
-    half.module.model.lm_head.register_forward_hook(lambda _, __, output: seen.append(output.dtype))
+    half.module.model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: seen.append(output.dtype))
     wanted, got = (engine.step(engine.micro_batches(GROUPS), LOSS) for engine in (exact, half))
     assert set(seen) == {half.compute.dtype} != {torch.float32}
     assert (got.metrics["loss"], got.grad_norm) == pytest.approx((wanted.metrics["loss"], wanted.grad_norm), rel=0.02)
@@ -54,10 +62,15 @@ def test_an_fp16_overflow_lowers_the_scale_and_still_trains_on_the_batch(tiny, s
     assert got.grad_norm == pytest.approx(wanted.grad_norm, rel=0.02)
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize(
+    ("strategy", "precision"),
+    [(name, p) for name in STRATEGIES for p in ("fp32", "bf16") if "gemini" not in name or p == "bf16"],
+)
 @pytest.mark.parametrize("poison", [lambda x: x.sum() + math.inf, lambda x: (x - x.detach()).sum().sqrt()])
-def test_a_non_finite_loss_or_gradient_is_reported_and_never_reaches_the_weights(tiny, strategy, poison, messages):
-    clean, poisoned = trained(tiny, strategy=strategy), trained(tiny, strategy=strategy)
+def test_a_non_finite_loss_or_gradient_is_reported_and_never_reaches_the_weights(
+    tiny, strategy, precision, poison, messages
+):
+    clean, poisoned = (trained(tiny, strategy=strategy, precision=precision) for _ in range(2))
     assert poisoned.step(poisoned.micro_batches(GROUPS), lambda output, _: Loss(poison(output))).skipped
     assert "non-finite" in messages.text
     for engine in (clean, poisoned):
@@ -75,7 +88,7 @@ def test_a_frozen_model_is_held_in_the_runs_precision(tiny):
 
 def test_the_norm_of_a_long_gradient_is_accurate():
     gradient = torch.full((30_000_000,), 0.1)
-    assert precision.squared_norm([gradient]).item() == pytest.approx(300_000, rel=1e-4)
+    assert precision.squared_norm([gradient]) == pytest.approx(300_000, rel=1e-4)
 
 
 @pytest.mark.parametrize(("has", "chosen"), [({"avx2": True}, "fp32"), ({"avx512_bf16": True}, "bf16")])
@@ -86,15 +99,29 @@ def test_auto_takes_bf16_only_where_the_processor_has_it(monkeypatch, messages, 
     assert ("no fast bf16" in messages.text) == (chosen == "fp32")
 
 
-def test_zero2_is_colossalais_own_optimizer(tiny):
-    optimizer = trained(tiny, strategy="colossalai_zero2").optimizer
-    assert type(optimizer).__module__ == "colossalai.zero.low_level.low_level_optim" and optimizer._partition_grads
+@pytest.mark.parametrize(
+    ("strategy", "part", "home"),
+    [
+        ("colossalai_zero2", "optimizer", "colossalai.zero.low_level."),
+        ("colossalai_gemini", "root", "colossalai.zero.gemini."),
+        ("deepspeed_zero1", "optimizer", "deepspeed.runtime.zero.stage_1_and_2"),
+        ("deepspeed_zero3", "optimizer", "deepspeed.runtime.zero.stage3"),
+        ("fsdp", "root", "torch.distributed.fsdp."),
+        ("accelerate", "accelerator", "accelerate."),
+    ],
+)
+def test_a_strategy_runs_the_engine_that_it_is_named_after(tiny, strategy, part, home):
+    engine = trained(tiny, strategy=strategy, precision="bf16")
+    assert any(kind.__module__.startswith(home) for kind in type(getattr(engine, part)).__mro__)
 
 
-def test_a_missing_engine_gives_the_command_that_installs_it(monkeypatch):
+@pytest.mark.parametrize(
+    ("strategy", "command"), [("colossalai_zero2", "--no-deps colossalai=="), ("deepspeed_zero2", "'deepspeed==")]
+)
+def test_a_missing_engine_gives_the_command_that_installs_it(monkeypatch, strategy, command):
     def missing(name):
         raise importlib.metadata.PackageNotFoundError(name)
 
     monkeypatch.setattr(importlib.metadata, "version", missing)
-    with pytest.raises(UserError, match="pip install --no-deps colossalai=="):
-        create_strategy("colossalai_zero2", World())
+    with pytest.raises(UserError, match=f"pip install {command}"):
+        create_strategy(strategy, World(), StrategyOptions())

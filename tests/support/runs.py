@@ -1,6 +1,7 @@
 """Small data sets, and ways to run coati and read what it wrote."""
 
 import json
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ from coati.distributed import World
 from coati.embedded import helpdesk
 from coati.models import Source
 from coati.recipes.parts import spec_of
-from coati.strategies import create_strategy
+from coati.strategies import StrategyOptions, create_strategy
 
 ROOT = Path(__file__).parents[2]
 PUBLIC_DATA = ROOT.parent / "shared" / "data"
@@ -28,7 +29,9 @@ def count_vowels(prompts, completions, **columns):
 def engine_of(kind, folder, *arguments, optimizer=None, precision="fp32", budget=None, strategy="naive"):
     source = Source.open(folder, "--pretrain")
     source = source.as_classifier() if "SequenceClassification" in source.config.architectures[0] else source
-    return create_strategy(strategy, World(), precision, budget).prepare(spec_of(kind, source, *arguments), optimizer)
+    return create_strategy(strategy, World(), StrategyOptions(precision, budget)).prepare(
+        spec_of(kind, source, *arguments), optimizer
+    )
 
 
 def write_rows(path, rows):
@@ -58,4 +61,10 @@ def torchrun(ranks, *command, **options):
 def run_on_ranks(ranks, commands, folder):
     """Many coati commands in one launch, because starting the processes costs more than the training."""
     (folder / "commands.json").write_text(json.dumps(commands))
-    return torchrun(ranks, ROOT / "tests/support/worker.py", folder / "commands.json", timeout=1500)
+    return torchrun(ranks, ROOT / "tests/support/worker.py", folder / "commands.json", timeout=900)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

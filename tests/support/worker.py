@@ -1,10 +1,9 @@
-"""Run each command in a JSON list, as one of torchrun's ranks."""
+"""scripts/run_commands.py with small chunks in the output head, so that ranks differ in how many they have."""
 
-import json
-import sys
+import runpy
 from pathlib import Path
 
-from coati.cli import main
+from coati.models import heads
 
-for arguments in json.loads(Path(sys.argv[1]).read_text()):
-    main(arguments)
+heads.rows_per_head_call = lambda *_: 16
+runpy.run_path(Path(__file__).parents[2] / "scripts/run_commands.py")

@@ -1,18 +1,19 @@
 """Import ColossalAI 0.5.0 beside today's torch and transformers, with or without a GPU."""
 
 import importlib
-import importlib.metadata
 import importlib.util
+import inspect
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from coati.errors import UserError
+from coati.strategies.compute import require
 
 VERSION = "0.5.0"
 INSTALL = f"pip install einops && pip install --no-deps colossalai=={VERSION}"
@@ -20,13 +21,8 @@ INSTALL = f"pip install einops && pip install --no-deps colossalai=={VERSION}"
 
 def import_zero(device: torch.device) -> ModuleType:
     """`colossalai.zero`, set up to run on `device`."""
-    try:
-        found = importlib.metadata.version("colossalai")
-        importlib.metadata.version("einops")
-    except importlib.metadata.PackageNotFoundError:
-        raise UserError(f"This --strategy needs ColossalAI. Install it with: {INSTALL}") from None
-    if found != VERSION:
-        raise UserError(f"This --strategy needs ColossalAI {VERSION}, not {found}. Install it with: {INSTALL}")
+    require("colossalai", VERSION, INSTALL)
+    require("einops", "", INSTALL)
     importlib.import_module("peft")  # first, or it would take the placeholder for the real bitsandbytes
     with _placeholders("galore_torch", "bitsandbytes"), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about optional CUDA extensions, which ZeRO does not use
@@ -79,3 +75,25 @@ def _set_accelerator(device: torch.device) -> None:
             return nullcontext()
 
     set_accelerator("cuda" if device.type == "cuda" else StreamlessCpu())
+
+
+@cache
+def mend_gemini(device_type: str) -> None:
+    from colossalai.zero.gemini.chunk import Chunk, ChunkManager
+    from colossalai.zero.gemini.gemini_mgr import GeminiManager
+
+    # It remembers which chunks to release at the n-th operation of a pass. Our passes differ, and ranks would deadlock.
+    GeminiManager._get_layout_info = inspect.unwrap(GeminiManager._get_layout_info)
+    warnings.filterwarnings("ignore", "TypedStorage is deprecated")
+    if device_type == "cuda":
+        return
+    # It moves chunks between "cuda" and "cpu". Where both are the CPU, they must stay on the "cuda" side.
+    close = Chunk.close_chunk
+
+    def close_in_place(chunk: Any) -> None:
+        close(chunk)
+        if chunk.cpu_shard is not None:
+            chunk.cuda_shard, chunk.cpu_shard = chunk.cpu_shard, None
+
+    Chunk.close_chunk = close_in_place
+    ChunkManager.move_chunk = lambda *arguments, **options: None

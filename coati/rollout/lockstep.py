@@ -1,0 +1,26 @@
+"""Generate through a sharded model, where every forward pass is a collective."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from coati.distributed import World
+from coati.models import Actor
+
+
+@contextmanager
+def in_lockstep(actor: Actor, world: World, idle_pass: Callable[[], object]) -> Iterator[None]:
+    """Each pass starts with a vote on whether any rank still has work. A rank that is done idles until none has."""
+    working = anyone_working = True
+
+    def vote(*_: object) -> None:
+        nonlocal anyone_working
+        anyone_working = any(world.gather(working))
+
+    hook = actor.transformer.get_input_embeddings().register_forward_pre_hook(vote, prepend=True)
+    try:
+        yield
+        working = False
+        while anyone_working:
+            idle_pass()
+    finally:
+        hook.remove()

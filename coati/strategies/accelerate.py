@@ -1,0 +1,85 @@
+"""Hugging Face Accelerate, under `accelerate launch`."""
+
+import json
+import logging
+import os
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from coati.errors import UserError, brief
+from coati.spec import ModelSpec, OptimizerConfig
+from coati.strategies.base import Strategy
+from coati.strategies.compute import Compute, StrategyOptions
+from coati.strategies.ddp import DDPEngine
+from coati.strategies.training import TrainingEngine
+
+log = logging.getLogger(__name__)
+
+
+class AccelerateEngine(DDPEngine):
+    def __init__(self, module: nn.Module, compute: Compute, config: OptimizerConfig, accelerator: Any) -> None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # Accelerate knows no other name
+            super().__init__(module, compute, config, accelerator.prepare_model(module))
+        self.accelerator = accelerator
+
+    def backward(self, loss: Tensor) -> None:
+        self.accelerator.backward(loss * self.accelerator.gradient_accumulation_steps)  # which it divides by
+
+
+class AccelerateStrategy(Strategy):
+    name = "accelerate"
+
+    def wrap(self, model: ModelSpec, optimizer: OptimizerConfig) -> TrainingEngine:
+        from accelerate import Accelerator, DistributedDataParallelKwargs
+
+        ddp = DistributedDataParallelKwargs(
+            broadcast_buffers=False, gradient_as_bucket_view=True, find_unused_parameters=model.may_skip_parameters
+        )
+        # The engine does its own autocast and loss scaling, so that they are the same under every strategy.
+        accelerator = Accelerator(cpu=self.world.device.type == "cpu", mixed_precision="no", kwargs_handlers=[ddp])
+        if accelerator.num_processes != self.world.size:
+            counts = f"Accelerate sees {accelerator.num_processes} processes, but {self.world.size} are running"
+            raise UserError(f"{counts}. Start the run with `accelerate launch --config_file`.")
+        return AccelerateEngine(self.build(model), self.compute, optimizer, accelerator)
+
+
+def delegate(options: StrategyOptions) -> tuple[str, StrategyOptions]:
+    """The strategy and options that the launcher's config stands for.
+
+    Accelerate's DeepSpeed plug-in drives only the first model prepared, and its FSDP plug-in would replace coati's
+    loading and generation. So those configs go to coati's own strategies for the same engines.
+    """
+    environment, name, offload = os.environ, "accelerate", False
+    precision = environment.get("ACCELERATE_MIXED_PRECISION", "auto").replace("no", "fp32")
+    if environment.get("ACCELERATE_USE_DEEPSPEED") == "true":
+        stage, device = _deepspeed_settings()
+        name, offload = f"deepspeed_zero{stage}", device not in ("none", "None")
+        if stage not in ("1", "2", "3") or device == "nvme":
+            raise UserError("--strategy accelerate: set zero_stage to 1, 2 or 3, and offload to cpu or none.")
+    elif environment.get("ACCELERATE_USE_FSDP") == "true":
+        name, offload = "fsdp", environment.get("FSDP_OFFLOAD_PARAMS") == "true"
+    if name != "accelerate":
+        log.info("Accelerate's config asks for %s, which coati drives itself.", name)
+    if options.precision == "auto" and precision not in ("auto", "fp32", "bf16", "fp16"):
+        raise UserError(f"--strategy accelerate: mixed_precision is {precision}. Set it to no, bf16 or fp16.")
+    precision = precision if options.precision == "auto" else options.precision
+    return name, replace(options, precision=precision, offload=options.offload or offload)
+
+
+def _deepspeed_settings() -> tuple[str, str]:
+    """The ZeRO stage, and where the optimizer is offloaded to."""
+    file = os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none")
+    stage = os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE", "2")
+    device = os.environ.get("ACCELERATE_DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE", "none")
+    if file == "none":
+        return stage, device
+    try:
+        zero = json.loads(Path(file).read_text("utf-8")).get("zero_optimization", {})
+    except (OSError, ValueError) as error:
+        raise UserError(f"--strategy accelerate: {file} cannot be read: {brief(error)}. Fix that file.") from None
+    return str(zero.get("stage", 0)).replace("auto", stage), zero.get("offload_optimizer", {}).get("device", "none")

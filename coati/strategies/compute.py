@@ -1,0 +1,54 @@
+"""What a user asks of a strategy, and what that comes to in this process."""
+
+import importlib.metadata
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from coati.distributed import World
+from coati.errors import UserError
+
+
+@dataclass(frozen=True)
+class StrategyOptions:
+    """The flags of the same names."""
+
+    precision: str = "auto"
+    micro_batch_tokens: int | None = None
+    offload: bool = False
+    frozen_models: str = "replicate"
+    generation: str = "auto"
+
+
+@dataclass(frozen=True)
+class Compute:
+    world: World
+    dtype: torch.dtype
+    micro_batch_tokens: int
+    offload: bool
+    generation: str
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self.dtype == torch.float32 else torch.autocast(self.world.device.type, self.dtype)
+
+    def free_bytes(self) -> int:
+        """The memory that this rank may still take on its device."""
+        device = self.world.device
+        if device.type != "cuda":
+            import psutil
+
+            return psutil.virtual_memory().available // self.world.local_size
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + idle
+
+
+def require(package: str, series: str, install: str) -> None:
+    """An engine's workarounds hold only for the versions that they were checked against."""
+    try:
+        found = importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        raise UserError(f"This --strategy needs {package}. Install it with: {install}") from None
+    if series and not f"{found}.".startswith(f"{series}."):
+        raise UserError(f"This --strategy needs {package} {series}, not {found}. Install it with: {install}")

@@ -1,0 +1,55 @@
+"""Frozen models: replicated, sharded or kept in host memory, under any strategy."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from coati.batch import Row, TokenBatch
+from coati.spec import ModelSpec
+from coati.strategies.compute import Compute
+from coati.strategies.engine import Engine
+from coati.strategies.fully_shard import fully_sharded
+from coati.strategies.loading import WeightStream
+from coati.strategies.precision import cast
+from coati.strategies.sharded import ShardedEngine
+
+
+class OffloadedEngine(Engine):
+    """The weights visit the device only while the model scores."""
+
+    def __init__(self, module: torch.nn.Module, compute: Compute) -> None:
+        super().__init__(module, compute)
+        on_gpu = self.world.device.type == "cuda"
+        self.host = {tensor: tensor.data for tensor in (*module.parameters(), *module.buffers())}
+        self.host = {tensor: data.pin_memory() if on_gpu else data for tensor, data in self.host.items()}
+        self._return_to_host()
+
+    def outputs(self, batches: Sequence[TokenBatch[Row]]) -> list[Tensor]:
+        try:
+            for tensor, data in self.host.items():
+                tensor.data = data.to(self.world.device, non_blocking=True)
+            return super().outputs(batches)
+        finally:
+            self._return_to_host()
+
+    def _return_to_host(self) -> None:
+        for tensor, data in self.host.items():
+            tensor.data = data
+
+
+def frozen_engine(model: ModelSpec, compute: Compute, placement: str, loads_once: bool) -> Engine:
+    if placement == "shard":
+        stream = WeightStream(model, compute, frozen=True)
+        engine = ShardedEngine(stream.module, compute)
+        engine.root = fully_sharded(stream, compute, offload=False)
+        return engine
+    if placement == "replicate" and loads_once:
+        *_, module = WeightStream(model, compute, frozen=True).parts(compute.dtype)
+        return Engine(module, compute)
+    with compute.world.together():
+        module = model.build().requires_grad_(False).eval()
+    cast(module.parameters(), compute.dtype)
+    return (
+        OffloadedEngine(module, compute) if placement == "offload" else Engine(module.to(compute.world.device), compute)
+    )

@@ -1,0 +1,39 @@
+"""torch's FSDP2: weights, gradients and Adam's state all in shards."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from coati.spec import ModelSpec, OptimizerConfig
+from coati.strategies.base import Strategy
+from coati.strategies.compute import Compute
+from coati.strategies.fully_shard import fully_sharded
+from coati.strategies.loading import WeightStream
+from coati.strategies.naive import NaiveEngine
+from coati.strategies.precision import sharded_norm
+from coati.strategies.sharded import ShardedTrainingEngine
+from coati.strategies.training import TrainingEngine
+
+
+class FSDPEngine(ShardedTrainingEngine, NaiveEngine):
+    """The plain optimizer step, on parameters that are DTensors."""
+
+    def __init__(self, stream: WeightStream, compute: Compute, config: OptimizerConfig) -> None:
+        self.root, self.skeleton = fully_sharded(stream, compute, compute.offload), stream.skeleton
+        super().__init__(stream.module, replace(compute, offload=False), config)  # FSDP has offloaded the shards
+
+    def gradient_norm(self, gradients: list[Any]) -> float:
+        return sharded_norm((gradient.to_local() for gradient in gradients), self.world)
+
+    def gather(self, weights: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
+        return ((name, weight.detach().to(self.world.device).full_tensor()) for name, weight in weights.items())
+
+
+class FSDPStrategy(Strategy):
+    name = "fsdp"
+    loads_once = True
+
+    def wrap(self, model: ModelSpec, optimizer: OptimizerConfig) -> TrainingEngine:
+        return FSDPEngine(WeightStream(model, self.compute), self.compute, optimizer)

@@ -1,0 +1,88 @@
+"""Build a model on the first rank only, and hand its weights to the others one tensor at a time."""
+
+import io
+import pickle
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from coati.spec import ModelSpec
+from coati.strategies.compute import Compute
+
+
+class Skeleton:
+    """A module without its weights: a few bytes from which any rank can make a hollow twin."""
+
+    def __init__(self, module: nn.Module) -> None:
+        class WithoutWeights(pickle.Pickler):
+            def reducer_override(self, item: Any) -> Any:
+                if isinstance(item, nn.Parameter):
+                    return _hollow, (tuple(item.shape), item.dtype, item.requires_grad)
+                return NotImplemented
+
+        buffer = io.BytesIO()
+        WithoutWeights(buffer).dump(module)
+        self.pickled = buffer.getvalue()
+        self.size = sum(weight.numel() for weight in module.parameters())
+
+    def hollow(self) -> nn.Module:
+        """Its parameters have their shapes and ties, but no memory until their `data` is set."""
+        return pickle.loads(self.pickled)
+
+
+def _hollow(shape: tuple[int, ...], dtype: torch.dtype, requires_grad: bool) -> nn.Parameter:
+    return nn.Parameter(torch.zeros((), dtype=dtype).expand(shape), requires_grad)
+
+
+class WeightStream:
+    """`module` starts hollow on every rank. A strategy fills a part, shards it, and goes on to the next."""
+
+    def __init__(self, model: ModelSpec, compute: Compute, frozen: bool = False) -> None:
+        self.world, self.dtype = compute.world, compute.dtype
+        self._weights: dict[str, Tensor] = {}
+        skeleton = None
+        with self.world.together():
+            if self.world.is_main:
+                whole = model.build()
+                self._weights = {name: weight.data for name, weight in whole.named_parameters()}
+                skeleton = Skeleton(whole.requires_grad_(False) if frozen else whole)
+        self.skeleton: Skeleton = self.world.from_main(skeleton)
+        self.module = self.skeleton.hollow().train(not frozen)
+        self._names = {weight: name for name, weight in self.module.named_parameters()}
+        self._shapes = {name: weight.shape for weight, name in self._names.items()}
+        move_buffers(self.module, self.world.device)
+
+    def parts(self, trainable_dtype: torch.dtype) -> Iterator[nn.Module]:
+        """Each block and then the whole module, filled just before it is given out."""
+        for part in (*blocks(self.module), self.module):
+            self._fill(part.parameters(), trainable_dtype)
+            yield part
+
+    def exact(self, name: str) -> Tensor:
+        """One weight, whole and in fp32, on every rank."""
+        device = self.world.device
+        weight = (
+            self._weights[name].to(device) if self.world.is_main else torch.empty(self._shapes[name], device=device)
+        )
+        if self.world.size > 1:
+            dist.broadcast(weight := weight.contiguous(), 0)
+        return weight
+
+    def _fill(self, weights: Iterable[nn.Parameter], trainable_dtype: torch.dtype) -> None:
+        for weight in weights:
+            if (name := self._names.pop(weight, None)) is not None:
+                weight.data = self.exact(name).to(trainable_dtype if weight.requires_grad else self.dtype)
+
+
+def blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The repeated layers of a model, which are the members of its outermost lists."""
+    for child in module.children():
+        yield from child if isinstance(child, nn.ModuleList) else blocks(child)
+
+
+def move_buffers(module: nn.Module, device: torch.device) -> None:
+    for buffer in module.buffers():
+        buffer.data = buffer.data.to(device)

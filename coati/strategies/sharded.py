@@ -1,0 +1,84 @@
+"""What FSDP, ZeRO-3 and Gemini have in common: no rank holds the whole weights."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from coati.strategies.engine import Engine
+from coati.strategies.loading import Skeleton, move_buffers
+from coati.strategies.training import TrainingEngine
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class Root(nn.Module):
+    """What an engine wraps, so that any work on the module, decoding too, happens inside the wrapped `forward`."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.inner = module
+
+    def forward(self, work: Callable[[], Tensor]) -> Tensor:
+        return work()
+
+
+class ShardedEngine(Engine):
+    sharded = True
+    root: Callable[[Callable[[], Tensor]], Tensor]  # a `Root`, wrapped
+
+    def run(self, work: Callable[[nn.Module], T]) -> T:
+        results: list[Any] = []
+
+        def inside() -> Tensor:
+            results.append(Engine.run(self, work))
+            return results[0] if isinstance(results[0], Tensor) else torch.empty(0)
+
+        output: Any = self.root(inside)  # with the wrapper's backward hooks on it
+        return output if isinstance(results[0], Tensor) else results[0]
+
+
+class ShardedTrainingEngine(ShardedEngine, TrainingEngine, ABC):
+    """It decodes with a whole copy in the run's precision where that fits, and else through the shards."""
+
+    skeleton: Skeleton
+
+    @abstractmethod
+    def gather(self, weights: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """These parameters whole, one at a time, the trainable ones from their fp32 masters."""
+
+    def named_weights(self) -> Iterator[tuple[str, Tensor]]:
+        return self.gather(self.trainable)
+
+    def generate(self, decode: Callable[[nn.Module, bool], T]) -> T:
+        if self.compute.generation == "sharded" or (self.compute.generation == "auto" and not self._copy_fits()):
+            return super().generate(decode)
+        copy = self._copy
+        slots = dict(copy.named_parameters())
+        try:
+            for name, weight in self.gather(dict(self.module.named_parameters())):
+                slots[name].data = weight.to(self.world.device, self.compute.dtype, copy=True)
+            return Engine(copy, self.compute).generate(decode)
+        finally:
+            for slot in slots.values():
+                slot.data = slot.data.new_empty(0)
+
+    @cached_property
+    def _copy(self) -> nn.Module:
+        copy = self.skeleton.hollow().requires_grad_(False)
+        move_buffers(copy, self.world.device)
+        return copy
+
+    def _copy_fits(self) -> bool:
+        """Asked anew each time, because the optimizer's state appears only with the first step."""
+        needed = self.skeleton.size * self.compute.dtype.itemsize
+        fits = all(self.world.gather(2 * needed < self.compute.free_bytes()))  # as much again for the cache
+        if not fits:
+            log.info("A whole copy of the actor does not fit, so it generates through its shards.")
+        return fits

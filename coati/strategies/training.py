@@ -1,0 +1,112 @@
+"""The optimizer step, written once for all strategies."""
+
+import logging
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from coati.batch import Row, TokenBatch
+from coati.spec import OptimizerConfig
+from coati.strategies.compute import Compute
+from coati.strategies.engine import Engine, Loss, LossFunction
+from coati.strategies.precision import LossScale
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class StepStats:
+    """The same on every rank. `metrics` holds `loss` and whatever else the loss function reported."""
+
+    metrics: dict[str, float]
+    grad_norm: float
+    lr: float
+
+    @property
+    def skipped(self) -> bool:
+        return not math.isfinite(self.grad_norm)
+
+
+class TrainingEngine(Engine, ABC):
+    """A subclass says how its gradients are reduced and applied."""
+
+    reduces_every_pass = False  # whether each backward pass communicates, and not only a step's last
+
+    def __init__(self, module: nn.Module, compute: Compute, config: OptimizerConfig) -> None:
+        Engine.__init__(self, module, compute)
+        self.config = config
+        self.steps = 0
+        self.loss_scale = LossScale(compute.dtype)
+        self.trainable = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+
+    def step(self, micro_batches: Sequence[TokenBatch[Row]], loss_fn: LossFunction) -> StepStats:
+        """Accumulate, clip and step. Each rank may bring any number of micro-batches."""
+        lr = self.config.lr_at(self.steps)
+        self.steps += 1
+        while True:
+            metrics = self._accumulate(micro_batches, loss_fn)
+            stats = StepStats(metrics, self.update(lr) / self.loss_scale.value, lr)
+            if not stats.skipped:
+                self.loss_scale.count_clean_step()
+                return stats
+            # An fp16 overflow costs another try at a lower scale, not the batch.
+            if not (math.isfinite(metrics["loss"]) and self.loss_scale.shrink()):
+                log.warning("Skipped optimizer step %d: non-finite loss (%g) or gradient.", self.steps, metrics["loss"])
+                return stats
+
+    def _accumulate(self, micro_batches: Sequence[TokenBatch[Row]], loss_fn: LossFunction) -> dict[str, float]:
+        own = len(micro_batches)
+        passes = max([1, *(self.world.gather(own) if self.reduces_every_pass or self.sharded else [own])])
+        losses = []
+        for index, batch in enumerate(self.topped_up(micro_batches, passes)):
+            with self.accumulating(last=index == passes - 1) as forward:
+                output = forward(batch)
+                loss = loss_fn(output, batch) if index < own else Loss(output.sum() * 0)
+                # Engines average over ranks, but these losses are parts of a sum. Adding 0 * loss makes a
+                # non-finite loss show in the gradient, which is what every engine checks.
+                self.backward(loss.value * (self.world.size * self.loss_scale.value + 0 * loss.value.detach()))
+            losses.append(loss.detached())
+        return self.combine(losses)
+
+    def adamw(self, weights: Iterable[Tensor] | None = None, kind: type = torch.optim.AdamW) -> torch.optim.AdamW:
+        """The run's optimizer over the trainable weights, or over `weights` that stand for them one by one."""
+        groups: dict[float, list[Tensor]] = {}
+        for own, weight in zip(self.trainable.values(), weights or self.trainable.values(), strict=True):
+            is_matrix = len(getattr(own, "ds_shape", own.shape)) > 1  # ZeRO-3 leaves a parameter itself empty
+            groups.setdefault(self.config.weight_decay * is_matrix, []).append(weight)
+        settings = [{"params": group, "weight_decay": decay} for decay, group in groups.items()]
+        return kind(settings, eps=self.config.eps, fused=True)
+
+    def divisor(self, norm: float) -> float:
+        """What gradients of this norm are divided by, to undo the loss scale and to clip them."""
+        limit = self.config.max_grad_norm
+        return max(self.loss_scale.value, (norm + 1e-6 * self.loss_scale.value) / limit if limit else 0)
+
+    def accumulating(self, last: bool) -> AbstractContextManager[Callable[[TokenBatch[Row]], Tensor]]:
+        """Surrounds one forward and backward pass, and gives the forward function."""
+        return nullcontext(self)
+
+    @abstractmethod
+    def backward(self, loss: Tensor) -> None:
+        """Add to the gradients."""
+
+    @abstractmethod
+    def update(self, lr: float) -> float:
+        """Take the norm of the gradients, averaged over ranks. If it is finite, divide them by `divisor` and step.
+
+        Clear them in either case, and return the norm.
+        """
+
+    @abstractmethod
+    def named_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """The trained weights, whole and in fp32, one at a time. All ranks must run through it."""
+
+
+def set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = lr
