@@ -2,9 +2,9 @@
 
     torchrun --nproc_per_node=4 benchmarks/memory.py [--precision bf16] [STRATEGY ...]
 
-It asks no engine for its figures. It finds every live tensor just before an optimizer step, and sorts their storage:
+It asks no engine for its figures. It finds every live tensor after each backward pass of a step, and sorts them:
 what a torch optimizer holds as state is `optimizer`; what appeared or changed in the backward pass is `gradients`
-(with communication buffers); the rest is `weights` (with fp32 masters).
+(with communication buffers); the rest is `weights` (with fp32 masters). Each is the most on any rank.
 """
 
 import argparse
@@ -58,29 +58,26 @@ def checksum(storage: torch.UntypedStorage) -> int:
 
 
 def bytes_per_parameter(strategy: Strategy) -> dict[str, float]:
-    others = live_storages()  # kept, so that no address is used again
+    gc.freeze()  # hides all that exists so far from the search for tensors
     engine = strategy.prepare(llama(64, 8), OptimizerConfig(1e-3, 2))
     parameters = sum(weight.numel() for _, weight in engine.named_weights())
-    engine.step(engine.micro_batches([[Row.reply([5], [6, 7])]]), LikelihoodLoss(2))
-    before, sizes = {checksum(storage) for storage in live_storages().values()}, {}
-    update = engine.update
+    first, *others = (engine.micro_batches([[Row.reply([token], [6, 7])]])[0] for token in (5, 8, 9))
+    engine.step([first], LikelihoodLoss(2))
+    before, backward, samples = {checksum(storage) for storage in live_storages().values()}, engine.backward, []
 
-    def measure_then_update(lr: float) -> float:
+    def backward_then_measure(loss: torch.Tensor) -> None:
+        backward(loss)
         states = [state for optimizer in live(torch.optim.AdamW) for state in optimizer.state.values()]
         optimizer = storages_of([value for state in states for value in state.values() if torch.is_tensor(value)])
-        sizes.update(weights=0, gradients=0, optimizer=0)
+        samples.append(sizes := dict.fromkeys(("weights", "gradients", "optimizer"), 0))
         for address, storage in live_storages().items():
-            if address not in others:
-                kind = (
-                    "optimizer" if address in optimizer else "weights" if checksum(storage) in before else "gradients"
-                )
-                sizes[kind] += storage.nbytes()
-        return update(lr)
+            kind = "optimizer" if address in optimizer else "weights" if checksum(storage) in before else "gradients"
+            sizes[kind] += storage.nbytes()
 
-    engine.update = measure_then_update
-    engine.step(engine.micro_batches([[Row.reply([8], [9, 10])]]), LikelihoodLoss(2))
-    ranks = strategy.world.gather(sizes)
-    return {kind: round(max(rank[kind] for rank in ranks) / parameters, 2) for kind in sizes}
+    engine.backward = backward_then_measure
+    engine.step(others, LikelihoodLoss(4))
+    everywhere = [sizes for rank in strategy.world.gather(samples) for sizes in rank]
+    return {kind: round(max(sizes[kind] for sizes in everywhere) / parameters, 2) for kind in everywhere[0]}
 
 
 def resident(field: str) -> int:
@@ -93,7 +90,7 @@ def peak_while_loading(strategy: Strategy) -> list[float]:
     gc.collect()
     Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
     start = resident("VmRSS")
-    engine = strategy.prepare(llama(512, 16), OptimizerConfig(1e-3, 2))
+    engine = strategy.prepare(llama(384, 12), OptimizerConfig(1e-3, 2))
     rise = resident("VmHWM") - start
     size = 4 * sum(getattr(weight, "ds_numel", weight.numel()) for weight in engine.module.parameters())
     return strategy.world.gather(round(rise / size, 2))

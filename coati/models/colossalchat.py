@@ -43,9 +43,9 @@ class StateDictFile:
         if (saved := state.get(f"{embeddings}.weight")) is not None and len(saved) > model.config.vocab_size:
             model.resize_token_embeddings(len(saved), mean_resizing=False)  # ColossalChat adds a pad token to LLaMA
         own = target.state_dict()
+        state = {key: value for key, value in state.items() if _weight_of(key) in own or not _IGNORED.search(key)}
         adapted = [key.removesuffix(".lora_A") for key in state if key.endswith(".lora_A")]
         weights = {key: value for key, value in state.items() if not key.endswith((".lora_A", ".lora_B"))}
-        weights = {key: value for key, value in weights.items() if key in own or not _IGNORED.search(key)}
         misfits = [key for key, value in weights.items() if key not in own or value.shape != own[key].shape]
         misfits += [name for name in adapted if f"{name}.weight" not in own]
         if any(value.ndim > 1 for value in weights.values()) or not adapted:  # else it holds adapters alone
@@ -96,4 +96,8 @@ class StateDictFile:
 def _without_prefix(state: dict[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """ColossalChat's classes keep the model in `.model`, and so do some families themselves."""
     candidates = [state, {key.removeprefix("model."): value for key, value in state.items()}]
-    return max(candidates, key=lambda keys: sum(re.sub(r"\.lora_A$", ".weight", key) in own for key in keys))
+    return max(candidates, key=lambda keys: sum(_weight_of(key) in own for key in keys))
+
+
+def _weight_of(key: str) -> str:
+    return re.sub(r"\.lora_[AB]$", ".weight", key)

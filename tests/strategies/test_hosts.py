@@ -67,7 +67,7 @@ def on_hosts(hosts, *command, **environment):
 
 
 def test_two_hosts_give_the_result_of_one_process(hosts, cases, tmp_path):
-    runs = [("ppo", "colossalai_zero2 --log_interval 2"), ("sft", "fsdp --log_interval 2")]
+    runs = [("ppo", "colossalai_zero2 # two hosts"), ("sft", "fsdp # two hosts")]
     (tmp_path / "commands.json").write_text(json.dumps([cases.command(case, label, 2) for case, label in runs]))
     first, second = on_hosts(hosts, ROOT / "scripts/run_commands.py", tmp_path / "commands.json")
     assert (first.returncode, second.returncode) == (0, 0), first.stderr + second.stderr
@@ -92,9 +92,9 @@ def slurm_task(rank, **more):
 
 
 def test_ranks_started_by_slurm_give_the_result_of_one_process(cases):
-    command, port = cases.command("sft", "ddp --log_interval 3", 2), {"MASTER_PORT": str(free_port())}
+    command, port = cases.command("sft", "ddp # Slurm", 2), {"MASTER_PORT": str(free_port())}
     side_by_side(lambda rank: run(sys.executable, "-m", "coati", *command, env=os.environ | slurm_task(rank) | port))
-    cases.assert_matches_one_process("sft", "ddp --log_interval 3", 2)
+    cases.assert_matches_one_process("sft", "ddp # Slurm", 2)
 
 
 def test_slurms_host_lists_and_counts_are_understood():

@@ -16,7 +16,7 @@ PROMISES = {
     "colossalai_zero2": (4 + 1, 1, 2),
     "colossalai_zero2_cpu": (4 + 1, 1, 2),
     "fsdp": (1, 1, 2),
-    "deepspeed_zero3": (1 + 1, 1, 2),
+    "deepspeed_zero3": (1, 1, 2),
     "colossalai_gemini": (0.5 + 1, 0.5, 2),
 }
 BUFFERS = 0.6  # communication buckets, and the unused ends of Gemini's chunks
@@ -39,5 +39,5 @@ def test_bytes_on_each_rank(measured, strategy):
 def test_under_sharding_only_the_first_rank_ever_holds_the_whole_model(measured):
     assert min(measured["ddp"]["loading"]) >= 1
     assert max(measured["fsdp"]["loading"][1:]) < 0.5
-    # ZeRO-3 allocates its masters and its gradient shards while loading: a quarter of the model each.
-    assert max(measured["deepspeed_zero3"]["loading"][1:]) < 0.5 + 0.5
+    # ZeRO-3 also allocates its gradient shards while loading, which are another quarter of the model.
+    assert max(measured["deepspeed_zero3"]["loading"][1:]) < 0.5 + 0.25

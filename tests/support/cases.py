@@ -1,5 +1,7 @@
 """Training runs whose global batch is the same on 1, 2, 3 or 4 ranks, and the check that two of them agree."""
 
+import shlex
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -30,7 +32,7 @@ class Cases:
         return self.folder / f"{case} {label}".replace("/", "")
 
     def command(self, case, label, ranks):
-        """`case` is COMMAND[-lora][-FAMILY], and `label` is a strategy with any further flags."""
+        """`case` is COMMAND[-lora][-FAMILY], and `label` is a strategy with any further flags, then a # comment."""
         command, *marks = case.split("-")
         lora = "lora" in marks
         family = next((mark for mark in marks if mark != "lora"), "llama" if lora else "gpt2")
@@ -52,7 +54,7 @@ class Cases:
         else:
             settings |= {"dataset": self.data[command], "eval_dataset": self.data[command], "max_epochs": 2}
             settings["batch_size"] = BATCH // ranks
-        return [command, *flags(**settings), "--strategy", *label.split()]
+        return [command, *flags(**settings), "--strategy", *shlex.split(label, comments=True)]
 
     def alone(self, case, label="naive"):
         """The folder of this run in one plain process."""

@@ -6,4 +6,4 @@ from pathlib import Path
 from coati.models import heads
 
 heads.rows_per_head_call = lambda *_: 16
-runpy.run_path(Path(__file__).parents[2] / "scripts/run_commands.py")
+runpy.run_path(str(Path(__file__).parents[2] / "scripts/run_commands.py"))

@@ -1,5 +1,6 @@
 """Gemini: trainable weights, gradients, masters and Adam's state all in sharded chunks. Half precision only."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from types import ModuleType
@@ -44,6 +45,7 @@ class GeminiEngine(ShardedTrainingEngine):
                 enable_gradient_accumulation=True,
                 enable_async_reduce=False,
             )
+        wrapped._logger = logging.getLogger("colossalai")  # its own walks the stack in every backward pass
         self.chunks = wrapped.chunk_manager
         zero.gemini.gemini_optimizer._AVAIL_OPTIM_LIST.add(ChunkAdamW)
         self.optimizer = zero.GeminiOptimizer(self.adamw(kind=ChunkAdamW), wrapped)
