@@ -36,9 +36,13 @@ def time_coati(folder: Path, iterations: int) -> list[float]:
         save_path=folder / "coati",
     )
     trainer, _, _ = assemble(Run(config, "ppo", World()), config)
-    trainer.collector = replace(trainer.collector, sampling=replace(trainer.collector.sampling, stop_tokens=frozenset()))
+    trainer.collector = replace(
+        trainer.collector, sampling=replace(trainer.collector.sampling, stop_tokens=frozenset())
+    )
     trainer.fit(tracker := Tracker(None, iterations))
-    assert all(line["response_length"] == workload.NEW_TOKENS and line["optimizer_steps"] == 1 for line in tracker.history)
+    assert all(
+        line["response_length"] == workload.NEW_TOKENS and line["optimizer_steps"] == 1 for line in tracker.history
+    )
     print("coati's last iteration:", {key: round(v, 1) for key, v in tracker.history[-1].items() if "time/" in key})
     return [line["time/total"] for line in tracker.history]
 

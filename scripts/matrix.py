@@ -33,8 +33,8 @@ def cells(scratch: Path) -> list[Cell]:
         *("ppo", *given("--prompt_dataset", "PROMPT_PATH"), "--max_datasets_size", 16),
         *given("--pretrain_dataset", "PRETRAIN_DATASET", scratch / "ptx.jsonl"),
         *("--num_episodes", 1, "--num_collect_steps", 2, "--num_update_steps", 1, "--experience_batch_size", 2),
-        *("--train_batch_size", 2, "--ptx_batch_size", 1, "--max_input_len", 48, "--max_seq_len", 56),
-        *("--eval_dataset", scratch / "ptx.jsonl"),
+        *("--train_batch_size", 2, "--ptx_batch_size", 1, "--max_input_len", 96, "--max_seq_len", 512),
+        *("--max_new_tokens", 8, "--eval_dataset", scratch / "ptx.jsonl"),
     )
     sft = ("sft", *given("--dataset", "SFT_DATASET"), "--max_datasets_size", 32, "--batch_size", 2, "--use_wandb")
     shapes = {

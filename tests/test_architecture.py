@@ -42,8 +42,8 @@ def test_each_engine_is_imported_in_one_package():
 
 
 def test_optional_packages_are_imported_only_when_used():
-    code = "import sys, coati.recipes; assert not {'wandb', 'datasets', 'colossalai', 'deepspeed', 'tensorboard'} & set(sys.modules)"
-    run(sys.executable, "-c", code)
+    optional = {"wandb", "datasets", "colossalai", "deepspeed", "tensorboard"}
+    run(sys.executable, "-c", f"import sys, coati.recipes; assert not {optional} & set(sys.modules)")
 
 
 def test_every_public_name_exists_and_is_documented():

@@ -31,11 +31,10 @@ def _demo(config: coati.DemoConfig) -> str:
         ("reward", "reward", ".2f"),
         ("kl", "KL from the SFT model, nats a reply", ".2f"),
     ):
-        lines.append(f"  {name:42}{round(result.before[key], 4) + 0.0:>8{style}}{result.after[key]:>8{style}}")
-    question = result.replies[0][0]
-    return "\n".join(
-        [*lines, "", f"Try it: coati chat --pretrain {shlex.quote(str(result.path / 'ppo'))} --input {question!r}"]
-    )
+        before = round(result.before[key], 4) + 0.0  # a KL of -1e-7 would print as -0.00
+        lines.append(f"  {name:42}{before:>8{style}}{result.after[key]:>8{style}}")
+    chat = shlex.join(["coati", "chat", "--pretrain", str(result.path / "ppo"), "--input", result.replies[0][0]])
+    return "\n".join([*lines, "", f"Try it: {chat}"])
 
 
 def _printable(text: str) -> str:

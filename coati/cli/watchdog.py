@@ -31,13 +31,14 @@ class Watchdog(threading.Thread):
         own_connection = dist.TCPStore(*address, is_master=False, timeout=timedelta(seconds=self.patience))
         self.store = dist.PrefixStore(f"coati-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", own_connection)
         self.finished = threading.Event()
-        self.heard = time.monotonic()
+        self.silence = 0.0  # counted in polls, so that a job that was suspended whole can go on
 
     def run(self) -> None:
         threading.Thread(target=self._listen, daemon=True).start()
         # The store's own calls can block without end if its host is cut off, so they have a thread to themselves.
         while not self.finished.wait(POLL_SECONDS):
-            if time.monotonic() - self.heard > self.patience:
+            self.silence += POLL_SECONDS
+            if self.silence > self.patience:
                 self.fail(f"{self.name_of(self.next)} has been silent for {self.patience:g} s: it died or was cut off")
 
     def name_of(self, rank: int) -> str:
@@ -63,7 +64,7 @@ class Watchdog(threading.Thread):
                 if self.store.check(["failure"]):
                     self.fail(self.store.get("failure").decode())
                 if beats != (beats := self.store.add(f"beats-{self.next}", 0)):
-                    self.heard = time.monotonic()
+                    self.silence = 0.0
         except RuntimeError as error:
             if not self.finished.wait(4 * POLL_SECONDS):  # unless the first rank was only quicker to finish
                 self._exit(f"lost {self.name_of(0)} ({brief(error)})", 1)

@@ -118,8 +118,9 @@ def _whole_file_rows(value: Any) -> list[Any] | None:
 
 def _table_rows(text: str, label: str) -> Iterator[tuple[str, Any]]:
     csv.field_size_limit(2**31 - 1)
-    header_line, delimiter = _find_header(text)
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+    header_line, delimiter, spaced = _find_header(text)
+    # Unless the header has one too, a space after the delimiter belongs to the text: completions often start so.
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     header: list[str] = []
     line = 1
     try:
@@ -138,10 +139,11 @@ def _table_rows(text: str, label: str) -> Iterator[tuple[str, Any]]:
         raise UserError(f"{label}, line {line}: invalid CSV ({error}). {cure}.") from None
 
 
-def _find_header(text: str) -> tuple[int, str]:
-    """The first line that names a known column, below any title, and the delimiter with which it names most."""
+def _find_header(text: str) -> tuple[int, str, bool]:
+    """The first line that names a known column, below any title; its delimiter; and whether a space follows that."""
     for number, line in islice(_lines(text), 20):
         known = {mark: len(KNOWN & {canonical(name.strip(' \n"')) for name in line.split(mark)}) for mark in ",;\t|"}
         if any(known.values()):
-            return number, max(known, key=known.__getitem__)
-    return 1, ","
+            mark = max(known, key=known.__getitem__)
+            return number, mark, f"{mark} " in line
+    return 1, ",", False

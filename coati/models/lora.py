@@ -1,9 +1,11 @@
 """LoRA, through peft."""
 
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers import PreTrainedModel
@@ -23,6 +25,20 @@ def add_lora(
         task_type=task,
     )
     return get_peft_model(model, config)
+
+
+def base_of_adapter(adapter: Path) -> str:
+    beside = adapter.resolve().parent / "base"  # where a run keeps a base that exists nowhere else
+    named = json.loads((adapter / "adapter_config.json").read_text("utf-8"))["base_model_name_or_path"]
+    return str(beside) if Path(named).name == "base" and (beside / "config.json").exists() else named
+
+
+def merge_adapter(base: PreTrainedModel, adapter: Path) -> tuple[PreTrainedModel, list[str]]:
+    """The merged model, and the names of the heads that the adapter brought with it."""
+    config = PeftConfig.from_pretrained(adapter)
+    config.task_type = None  # a language model's adapter may start a reward model
+    adapted = PeftModel.from_pretrained(base, adapter, config=config, torch_device="cpu")
+    return adapted.merge_and_unload().requires_grad_(), list(config.modules_to_save or ())
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import copy
 import json
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -10,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -25,6 +25,7 @@ from transformers import (
 from coati.errors import CoatiError, UserError, brief
 from coati.models.colossalchat import StateDictFile
 from coati.models.families import Family, family_named, family_of
+from coati.models.lora import base_of_adapter, merge_adapter
 from coati.seeding import seeded
 
 log = logging.getLogger(__name__)
@@ -51,12 +52,13 @@ class Source:
         label, folder = f"{flag} {location}", Path(location)
         if folder.is_file():
             raise UserError(f"{label} is a file. Give the folder that holds config.json and the weights.")
-        if not folder.exists() and (folder.is_absolute() or str(location).startswith(".") or len(folder.parts) > 2):
+        is_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(location)) and folder.suffix not in (".pt", ".bin")
+        if not folder.exists() and not is_hub_name:
             raise UserError(f"{label}: there is no such folder. Check the path.")
         with _explained(label):
             weights, adapter = str(folder.resolve() if folder.exists() else location), None
             if (folder / "adapter_config.json").exists():
-                weights, adapter = _base_of(folder), folder
+                weights, adapter = base_of_adapter(folder), folder
             config = AutoConfig.from_pretrained(weights, trust_remote_code=trust_remote_code)
             own_tokenizer = (folder / "tokenizer_config.json").exists()
             tokenizer = AutoTokenizer.from_pretrained(
@@ -155,10 +157,8 @@ class Source:
             )
             drawn = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
             if self.adapter is not None:
-                adapted = PeftModel.from_pretrained(model, self.adapter, torch_device="cpu")
-                restored = tuple(f"{name}." for name in adapted.active_peft_config.modules_to_save or ())
-                drawn = {key for key in drawn if not key.startswith(restored)}
-                model = adapted.merge_and_unload().requires_grad_()
+                model, restored = merge_adapter(model, self.adapter)
+                drawn = {key for key in drawn if not key.startswith(tuple(f"{name}." for name in restored))}
         self._refuse_random_weights(model, drawn)
         return model
 
@@ -188,12 +188,6 @@ def head_names(model: PreTrainedModel) -> list[str]:
     if getattr(model.base_model, "pooler", None) is not None:
         names.append(f"{model.base_model_prefix}.pooler")
     return names
-
-
-def _base_of(adapter: Path) -> str:
-    beside = adapter.resolve().parent / "base"  # where a run keeps a base that exists nowhere else
-    named = json.loads((adapter / "adapter_config.json").read_text("utf-8"))["base_model_name_or_path"]
-    return str(beside) if Path(named).name == "base" and (beside / "config.json").exists() else named
 
 
 def _pad_apart_from_eos(tokenizer: PreTrainedTokenizerBase, embeddings: int) -> int:

@@ -49,8 +49,8 @@ def score(config: ScoreConfig) -> list[dict[str, float]]:
             parts = world.gather(reward.score(texts[world.rank :: world.size]))
             scores = (parts[index % world.size][index // world.size] for index in range(len(texts)))
             results += [{key: next(scores) for key in row} for row in rows[start : start + size]]
-        if shortened := sum(world.gather(reward.shortened)):
-            log.warning("%d texts were shortened to %s tokens.", shortened, reward.max_len)
+        if reward.shortened:
+            log.warning("%d texts were shortened.", reward.shortened)
         return results
 
 

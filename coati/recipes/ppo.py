@@ -10,7 +10,7 @@ from torch import Tensor
 
 from coati.batch import Row
 from coati.config import PPOConfig
-from coati.data import Codec, as_answer, as_prompt, encode_answers, encode_prompts
+from coati.data import Codec, Conversation, Prompt, as_answer, as_prompt, encode_answers, encode_prompts
 from coati.distributed import World
 from coati.embedded import helpdesk
 from coati.errors import UserError
@@ -38,6 +38,8 @@ from coati.trainer.ppo import optimizer_steps
 
 log = logging.getLogger(__name__)
 
+Rows = tuple[list[Prompt], list[Prompt], list[Conversation]]  # for training, for evaluation and for ptx
+
 
 def train_ppo(config: PPOConfig) -> Result:
     """Improve a policy against a reward model or function. Under torchrun, call it on every rank."""
@@ -53,13 +55,14 @@ def assemble(run: Run, config: PPOConfig) -> tuple[PPOTrainer, ModelSpec, ModelS
     world, strategy = run.world, run.strategy
     with world.together():
         _check(config)
+        rows = _rows(config)
         is_default = config.pretrain is None and config.model is None
         source = open_model(config, embedded_stage("sft") if is_default else config.pretrain, config.model)
         source = with_state_dict(config, source.as_language_model(), config.model_path, "--model_path")
         codec = codec_of(source)
         max_input_len, max_new_tokens = _lengths(config, source)
         run.chosen |= {"max_input_len": max_input_len, "max_new_tokens": max_new_tokens}
-        data = _data(config, codec, max_input_len, max_new_tokens)
+        data = _encoded(config, rows, codec, max_input_len, max_new_tokens)
         judge = _reward_source(config, source, is_default)
         if config.reward_fn is not None:
             columns = {name for item in (*data.prompts, *data.held_out) for name in item.prompt.columns}
@@ -117,11 +120,16 @@ def _lengths(config: PPOConfig, source: Source) -> tuple[int, int]:
     return prompt or total - reply, reply
 
 
-def _data(config: PPOConfig, codec: Codec, max_input_len: int, max_new_tokens: int) -> PPOData:
+def _rows(config: PPOConfig) -> Rows:
     embedded = partial(helpdesk.prompt_rows, held_out=True) if config.prompt_dataset is None else None
     prompts = read(config.prompt_dataset, "--prompt_dataset", as_prompt, config, helpdesk.prompt_rows)
     held_out = read(config.eval_dataset, "--eval_dataset", as_prompt, config, embedded, held_out=True)
     ptx = read(config.pretrain_dataset, "--pretrain_dataset", as_answer, replace(config, subset=None))
+    return prompts, held_out, ptx
+
+
+def _encoded(config: PPOConfig, rows: Rows, codec: Codec, max_input_len: int, max_new_tokens: int) -> PPOData:
+    prompts, held_out, ptx = rows
     codec.choose_template(config.template, [*(prompt.conversation for prompt in prompts), *ptx])
     ptx_len = config.max_seq_len or max_input_len + max_new_tokens
     return PPOData(

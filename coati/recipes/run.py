@@ -10,7 +10,7 @@ import torch
 
 from coati.config import RunConfig, TrainConfig
 from coati.distributed import World
-from coati.errors import TrainingError
+from coati.errors import TrainingError, UserError
 from coati.models import Network, Source, Tuning, export
 from coati.recipes.parts import start_strategy
 from coati.spec import ModelSpec, OptimizerConfig
@@ -25,14 +25,8 @@ log = logging.getLogger(__name__)
 RATES = {"sft": (2e-5, 2e-4, 5e-3), "reward": (1e-5, 1e-4, 1e-3), "ppo": (3e-6, 3e-5, 1e-4)}
 TINY_WIDTH = 256
 _INPUTS = (
-    "pretrain",
-    "model_path",
-    "rm_path",
-    "rm_pretrain",
-    "dataset",
-    "eval_dataset",
-    "prompt_dataset",
-    "pretrain_dataset",
+    *("pretrain", "model_path", "rm_path", "rm_pretrain", "plugin"),
+    *("dataset", "eval_dataset", "prompt_dataset", "pretrain_dataset"),
 )
 
 
@@ -93,10 +87,18 @@ class Run:
     def _save(self, spec: ModelSpec, engine: TrainingEngine, folder: Path) -> None:
         weights = {name: weight.cpu() for name, weight in engine.named_weights() if self.world.is_main}
         with self.world.together():
-            if self.world.is_main:
+            if not self.world.is_main:
+                return
+            try:
                 fresh = spec.build()
-                assert isinstance(fresh, Network)
-                export(fresh, weights, folder)
+            except UserError as error:  # the starting model was moved or deleted during the run
+                folder.mkdir(exist_ok=True)
+                torch.save(weights, rescue := folder / "trained_weights.pt")
+                raise TrainingError(
+                    f"The export needs the starting model. {error} The weights are in {rescue}."
+                ) from None
+            assert isinstance(fresh, Network)
+            export(fresh, weights, folder)
 
     def _finish(self, trainer: Trainer, history: list[dict[str, float]]) -> Result:
         stop = trainer.stop

@@ -1,10 +1,16 @@
+import logging
 from collections.abc import Sequence
+
+from jinja2 import TemplateError
 
 from coati.batch import Row
 from coati.data import Codec, Conversation
 from coati.data.codec import fit
+from coati.errors import UserError, brief
 from coati.rewards.base import Completion, Reward
 from coati.strategies import Engine
+
+log = logging.getLogger(__name__)
 
 
 class ModelReward(Reward):
@@ -20,9 +26,14 @@ class ModelReward(Reward):
         return self.score([completion.source.seen.answered(completion.text) for completion in completions])
 
     def score(self, conversations: Sequence[Conversation]) -> list[float]:
-        rows = []
-        for conversation in conversations:
-            seen, tokens = fit(conversation, self.codec.whole, self.max_len)
-            self.shortened += seen != conversation
-            rows.append(Row.scored(tokens))
-        return [score.item() for score in self.engine.infer(rows)]
+        with self.engine.world.together():
+            try:
+                fitted = [fit(conversation, self.codec.whole, self.max_len) for conversation in conversations]
+            except TemplateError as error:
+                problem = f"The chat template of --rm_path refuses a dialogue: {brief(error)}"
+                raise UserError(f"{problem}. Change the prompts to suit it.") from None
+        shortened = sum(seen != whole for (seen, _), whole in zip(fitted, conversations, strict=True))
+        if (shortened := sum(self.engine.world.gather(shortened))) and not self.shortened:
+            log.warning("The reward model reads at most %s tokens, so longer texts are shortened.", self.max_len)
+        self.shortened += shortened
+        return [score.item() for score in self.engine.infer([Row.scored(tokens) for _, tokens in fitted])]

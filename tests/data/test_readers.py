@@ -40,6 +40,7 @@ FILES = {
     "packed.csv.gz": gzip.compress(table(ROWS).encode()),
     "german.csv": ("sep=;\r\n" + table(ROWS, ";") + ";\r\n").encode("utf-8-sig"),
     "titled.csv": ("My data\r\n\r\n" + table(ROWS).replace("prompt,completion", "Prompt, COMPLETION ")).encode(),
+    "typed.csv": 'prompt, completion\n"Say ""é"", twice;\nplease", "é, é"\n007, NA'.encode(),
     "excel.tsv": table(ROWS, "\t").encode("utf-16"),
 }
 

@@ -1,6 +1,7 @@
 """What a run leaves loads in plain transformers and peft, and means the same there."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -75,6 +76,30 @@ def test_an_adapter_on_the_base_that_it_names_equals_the_merged_export(tiny, tmp
     assert (base(TOKENS).logits - merged).abs().max() > 0.01
     assert_close(PeftModel.from_pretrained(base, path / "adapter").eval()(TOKENS).logits, merged, atol=1e-4, rtol=0)
     assert_close(Source.open(path / "adapter", "--pretrain").load()(TOKENS).logits, merged, atol=1e-4, rtol=0)
+
+
+def test_a_language_models_adapter_starts_a_reward_model(tiny, tmp_path):
+    config = coati.SFTConfig(
+        pretrain=tiny.causal("gpt2"), dataset=ANSWERS, lora_rank=4, save_path=tmp_path / "a", **QUICK
+    )
+    sft = coati.train_sft(config).path
+    coati.train_reward_model(
+        coati.RewardConfig(pretrain=sft / "adapter", dataset=PAIRS, lr=0, save_path=tmp_path / "b")
+    )
+    assert_close(plain_classifier(tmp_path / "b").base_model.state_dict(), plain_lm(sft).base_model.state_dict())
+
+
+def test_the_weights_survive_if_the_starting_model_vanishes_during_the_run(tiny, tmp_path):
+    start = shutil.copytree(tiny.causal("gpt2"), tmp_path / "start")
+    sizes = {"num_episodes": 1, "experience_batch_size": 2, "max_new_tokens": 2, "prompt_dataset": PROMPTS}
+
+    def reward(prompts, completions):
+        shutil.rmtree(start)
+        return [0, 1]
+
+    with pytest.raises(coati.TrainingError, match=r"trained_weights\.pt"):
+        coati.train_ppo(coati.PPOConfig(pretrain=start, reward_fn=reward, save_path=tmp_path / "run", **sizes))
+    assert len(torch.load(tmp_path / "run/trained_weights.pt")) == len(list(plain_lm(tiny.causal("gpt2")).parameters()))
 
 
 def test_train_evaluate_save_train_equals_training_straight_through(tiny, tmp_path):

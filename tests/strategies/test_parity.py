@@ -42,7 +42,7 @@ def test_two_ranks_give_the_result_of_one_process(cases, on_two, case, label):
 def test_gemini_follows_plain_bf16(cases, on_two, case, label):
     runs = cases.path(case, f"{label} on 2"), cases.alone(case, "naive --precision bf16")
     gaps = []
-    for ours, theirs in zip(*(read_rows(run / "metrics.jsonl") for run in runs), strict=True):
+    for ours, theirs in zip(*(read_rows(path / "metrics.jsonl") for path in runs), strict=True):
         keys = ["ptx_loss"] if case.startswith("ppo") else ["loss"]
         # Rounding in bf16 can tip a draw, and the value losses of different replies say nothing.
         if case.startswith("ppo") and ours["entropy"] == pytest.approx(theirs["entropy"], rel=2e-4):
