@@ -86,7 +86,7 @@ def main(flags: argparse.Namespace) -> None:
             num_update_steps=1,
             lr=4e-5,
             lr_scheduler="linear",
-            kl_coef=0.14,
+            kl_coef=0.17,
             save_path=flags.save_path / "ppo",
             **shared,
         )

@@ -31,6 +31,7 @@ def success_and_form(folder):
 
 def assert_learned(start, end):
     (before, _), (after, well_formed) = success_and_form(start), success_and_form(end)
+    print(f"\nlearning | {end.name} | success {before:.3f} -> {after:.3f} | well-formed {well_formed:.3f}")
     assert after - before >= 0.3 and well_formed >= 0.9
     return after
 
@@ -46,6 +47,12 @@ def test_the_demo_learns_and_keeps_one_template(tmp_path):
     assert all(word in printed for word in ("BEFORE PPO", "AFTER PPO", HELD_OUT[0], "reward", "KL"))
     assert abs(json.loads((tmp_path / "run.json").read_text())["after"]["helpful"] - success) < 0.1
     assert len({(tmp_path / stage / "chat_template.jinja").read_text() for stage in ("sft", "reward", "ppo")}) == 1
+
+
+def test_the_demo_starts_from_a_given_model(tiny, tmp_path):
+    result = coati.demo(coati.DemoConfig(pretrain=tiny.causal("gpt2"), precision="fp32", save_path=tmp_path))
+    assert [plain_lm(tmp_path / stage).config.model_type for stage in ("sft", "ppo")] == ["gpt2", "gpt2"]
+    assert abs(result.before["kl"]) < 1e-4 < abs(result.after["kl"]) and len(result.replies) == len(HELD_OUT)
 
 
 def test_the_headline_command_learns_on_four_ranks_and_caches_the_earlier_stages(tmp_path):
