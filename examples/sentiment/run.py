@@ -86,7 +86,9 @@ def main(flags: argparse.Namespace) -> None:
             num_update_steps=1,
             lr=4e-5,
             lr_scheduler="linear",
-            kl_coef=0.17,
+            kl_coef=0.3,
+            kl_target=8,  # a fixed coefficient ends at a KL that varies with the reward model
+            kl_horizon=128,
             save_path=flags.save_path / "ppo",
             **shared,
         )
