@@ -69,7 +69,7 @@ class StateDictFile:
         if sum(other is weight for _, other in target.named_parameters(remove_duplicate=False)) > 1:
             layer.weight = weight = nn.Parameter(weight.clone())  # an adapter changes only one of two tied layers
             target.config.tie_word_embeddings = False  # type: ignore[union-attr]
-        weight += update
+        weight.add_(update)
 
     def _update(self, state: Mapping[str, Tensor], name: str) -> Tensor:
         down, up = state[f"{name}.lora_A"].float(), state.get(f"{name}.lora_B", torch.empty(0, 0)).float()

@@ -108,7 +108,9 @@ class Deberta(Family):
     lora_targets = ("in_proj", "query_proj", "key_proj", "value_proj", "output.dense", "intermediate.dense")
 
 
-FAMILIES = {family.name: family for family in (GPT2(), Bloom(), OPT(), Llama(), Roberta(), Deberta())}
+FAMILIES: dict[str, Family] = {
+    family.name: family for family in (GPT2(), Bloom(), OPT(), Llama(), Roberta(), Deberta())
+}
 
 
 def register_family(kind: type[Family]) -> type[Family]:

@@ -61,7 +61,8 @@ class _ChunkedLogProbs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         with torch._C.DisableTorchFunctionSubclass():  # or Gemini would take each chunk for a use of its own
-            hidden, weight, bias, targets = (t if t is None else t.detach() for t in ctx.saved_tensors)
+            saved: list[Any] = [tensor if tensor is None else tensor.detach() for tensor in ctx.saved_tensors]
+        hidden, weight, bias, targets = saved
         matrix, scale = weight.to(hidden.dtype), gradients[0][:, None] / ctx.temperature
         to_hidden = torch.empty_like(hidden)
         to_weight = hidden.new_zeros(matrix.shape, dtype=torch.float32) if ctx.needs_input_grad[1] else None
