@@ -31,15 +31,22 @@ class Watchdog(threading.Thread):
         own_connection = dist.TCPStore(*address, is_master=False, timeout=timedelta(seconds=self.patience))
         self.store = dist.PrefixStore(f"coati-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", own_connection)
         self.finished = threading.Event()
+        self.listener = threading.Thread(target=self._listen, daemon=True)
         self.silence = 0.0  # counted in polls, so that a job that was suspended whole can go on
 
     def run(self) -> None:
-        threading.Thread(target=self._listen, daemon=True).start()
+        self.listener.start()
         # The store's own calls can block without end if its host is cut off, so they have a thread to themselves.
         while not self.finished.wait(POLL_SECONDS):
             self.silence += POLL_SECONDS
             if self.silence > self.patience:
                 self.fail(f"{self.name_of(self.next)} has been silent for {self.patience:g} s: it died or was cut off")
+
+    def stop(self) -> None:
+        """A thread that is still inside the store when Python exits would abort the process."""
+        self.finished.set()
+        self.join()
+        self.listener.join(timeout=10)
 
     def name_of(self, rank: int) -> str:
         return f"rank {rank} on {self.hosts[rank]}"
@@ -95,4 +102,4 @@ def watched(world: World) -> Iterator[None]:
         what = "lost another rank, which died" if lost_a_peer else f"raised {type(error).__name__}"
         watchdog.fail(f"{watchdog.name_of(world.rank)} {what}: {brief(error)}")
     finally:
-        watchdog.finished.set()
+        watchdog.stop()

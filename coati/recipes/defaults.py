@@ -3,6 +3,8 @@
 import hashlib
 import logging
 import os
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from typing import Literal
@@ -10,31 +12,34 @@ from typing import Literal
 from filelock import FileLock
 
 import coati
-from coati.config import RewardConfig, SFTConfig
-from coati.distributed import World
 from coati.embedded import helpdesk
-from coati.errors import UserError, brief
+from coati.errors import TrainingError, UserError, brief
 
 log = logging.getLogger(__name__)
 
+_LAUNCHER = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "TORCHELASTIC_", "SLURM_", "ACCELERATE_")
+
 
 def embedded_stage(stage: Literal["sft", "reward"]) -> Path:
-    """Whichever process comes first trains it, alone, on the CPU and in fp32, so that it is the same for every run."""
-    from coati.recipes.supervised import reward_in, sft_in  # those recipes use this cache
-
+    """Whichever rank comes first has it trained, on the CPU and in fp32, so that it is the same for every run."""
     folder = _cache() / stage
     if not folder.exists():
-        sft = embedded_stage("sft") if stage == "reward" else None
+        start = ["--pretrain", str(embedded_stage("sft"))] if stage == "reward" else []
         with FileLock(f"{folder}.lock"), tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             if not folder.exists():
-                log.info("Training the embedded %s stage once, into %s.", stage, folder)
-                partial = Path(scratch) / stage
-                if sft is None:
-                    sft_in(World(), SFTConfig(save_path=partial, precision="fp32"))
-                else:
-                    reward_in(World(), RewardConfig(pretrain=sft, save_path=partial, precision="fp32"))
-                partial.rename(folder)
+                log.info("Training the embedded %s stage once, for %s.", stage, folder)
+                _run_alone([stage, *start, "--precision", "fp32", "--save_path", f"{scratch}/{stage}"])
+                Path(scratch, stage).rename(folder)
     return folder
+
+
+def _run_alone(arguments: list[str]) -> None:
+    """In a new process, because in this one transformers would save nothing unless it is the first rank."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCHER)}
+    environment |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": str(min(2, os.cpu_count() or 1))}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)  # so that it finds this very coati
+    if subprocess.run([sys.executable, "-m", "coati", *arguments], env=environment).returncode:
+        raise TrainingError(f"The embedded {arguments[0]} stage failed to train; its own message is above.")
 
 
 def _cache() -> Path:

@@ -13,7 +13,7 @@ from coati.recipes.console import console
 from coati.recipes.parts import start_strategy
 from coati.recipes.ppo import assemble
 from coati.recipes.run import Run, open_folder, settings_of
-from coati.recipes.supervised import reward_in, sft_in
+from coati.recipes.supervised import train_reward_model, train_sft
 from coati.seeding import derive
 from coati.trainer import PPOTrainer
 from coati.trainer.experience import summarize
@@ -53,8 +53,8 @@ def demo(config: DemoConfig) -> DemoResult:
         rate = 10 if config.lora_rank else 1
         short: dict[str, Any] = {"max_steps": 60, "batch_size": 8, "lr": 1e-4 * rate} if config.pretrain else {}
         gentle: dict[str, Any] = {"num_episodes": 12, "lr": 1e-5 * rate} if config.pretrain else {}
-        sft = sft_in(world, SFTConfig(**stage("sft", **short)))
-        reward = reward_in(world, RewardConfig(**stage("reward", pretrain=sft.path, **short)))
+        sft = train_sft(SFTConfig(**stage("sft", **short)))
+        reward = train_reward_model(RewardConfig(**stage("reward", pretrain=sft.path, **short)))
         ppo = PPOConfig(**stage("ppo", pretrain=sft.path, rm_path=reward.path, max_new_tokens=40, **gentle))
 
         run = Run(ppo, "ppo", world)

@@ -28,15 +28,7 @@ FEWEST_PAIRS_TO_SPLIT = 200
 
 def train_sft(config: SFTConfig) -> Result:
     """Fine-tune a language model on answers. Under torchrun, call it on every rank."""
-    return sft_in(World.join(), config)
-
-
-def train_reward_model(config: RewardConfig) -> Result:
-    """Train a reward model on preference pairs. Under torchrun, call it on every rank."""
-    return reward_in(World.join(), config)
-
-
-def sft_in(world: World, config: SFTConfig) -> Result:
+    world = World.join()
     with console(world):
         run = Run(config, "sft", world)
         with world.together():
@@ -51,7 +43,9 @@ def sft_in(world: World, config: SFTConfig) -> Result:
         return _train(run, config, SFTTrainer, source, spec_of(Actor, source, run.tuning), examples, checks)
 
 
-def reward_in(world: World, config: RewardConfig) -> Result:
+def train_reward_model(config: RewardConfig) -> Result:
+    """Train a reward model on preference pairs. Under torchrun, call it on every rank."""
+    world = World.join()
     with console(world):
         run = Run(config, "reward", world)
         with world.together():

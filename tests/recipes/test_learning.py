@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 
 import coati
 from coati.embedded import helpdesk
+from coati.recipes import defaults
 from coati.recipes.defaults import embedded_stage
 from tests.support.models import plain_lm
 from tests.support.runs import ROOT, run, torchrun
@@ -63,6 +64,13 @@ def test_the_headline_command_learns_on_four_ranks_and_caches_the_earlier_stages
     assert_learned(embedded_stage("sft"), policy)
     coati.train_ppo(coati.PPOConfig(num_episodes=1, save_path=tmp_path / "again"))
     assert len(stamps) == 2 and stamps == {file: file.stat().st_mtime for file in stamps}
+
+
+def test_the_embedded_stages_are_trained_outside_the_launchers_ranks(tmp_path, monkeypatch):
+    monkeypatch.setenv("RANK", "3")
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    defaults._run_alone(["sft", "--max_datasets_size", "2", "--save_path", str(tmp_path)])
+    assert plain_lm(tmp_path).config.model_type == "llama"
 
 
 def test_the_readme_example_runs(tmp_path, monkeypatch, capsys):
