@@ -1,5 +1,6 @@
 import logging
 import os
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -20,6 +21,13 @@ def private_folders(tmp_path_factory):
     os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("datasets"))
 
 
+@pytest.fixture(autouse=True)
+def environment_kept():
+    """Engines set launcher variables such as RANK, which later tests' subprocesses would inherit."""
+    with mock.patch.dict(os.environ):
+        yield
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     from tests.support.models import TinyModels
@@ -28,9 +36,10 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture
-def messages(caplog):
+def messages(caplog, monkeypatch):
     """What coati logs, as `messages.text`."""
     logger = logging.getLogger("coati")
+    monkeypatch.setattr(logger, "propagate", False)
     logger.addHandler(caplog.handler)
     caplog.set_level(logging.INFO, "coati")
     yield caplog

@@ -36,10 +36,8 @@ def embedded_stage(stage: Literal["sft", "reward"]) -> Path:
 def _run_alone(arguments: list[str]) -> None:
     """In a new process, because in this one transformers would save nothing unless it is the first rank."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCHER)}
-    environment |= {
-        "CUDA_VISIBLE_DEVICES": "",
-        "OMP_NUM_THREADS": "1",
-    }  # threads gain little here, and crawl on a busy host
+    environment["CUDA_VISIBLE_DEVICES"] = ""
+    environment["OMP_NUM_THREADS"] = "1"  # more gain little here, and crawl on a busy host
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)  # so that it finds this very coati
     if subprocess.run([sys.executable, "-m", "coati", *arguments], env=environment).returncode:
         raise TrainingError(f"The embedded {arguments[0]} stage failed to train; its own message is above.")
