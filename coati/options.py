@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import MISSING, Field, dataclass, field, fields
 from typing import Any, get_args
@@ -24,6 +25,11 @@ def option(
 
 def required(help: str) -> Any:
     return option(MISSING, help)
+
+
+def could_be_hub_name(location: object) -> bool:
+    """NAME or OWNER/NAME. Anything else that is not on disk is a mistyped path."""
+    return re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(location)) is not None
 
 
 def kind_of(setting: Field[Any]) -> type:

@@ -16,6 +16,7 @@ from typing import Any
 from coati.data.columns import KNOWN, canonical
 from coati.data.hub import hub_rows
 from coati.errors import UserError, brief
+from coati.options import could_be_hub_name
 
 _JSON, _TABLES, _TEXT = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv"), (".txt",)
 
@@ -53,10 +54,9 @@ def _rows(dataset: Any, label: str, subset: str | None, held_out: bool) -> Itera
         return _numbered(dataset)
     path = Path(dataset)
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if not path.exists():
-        is_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(dataset))
-        if not is_hub_name or suffix in (*_JSON, *_TABLES, *_TEXT, ".parquet"):
-            raise UserError(f"{label}: there is no such file or folder. Check the path.")
+    is_hub_name = could_be_hub_name(dataset) and suffix not in (*_JSON, *_TABLES, *_TEXT, ".parquet")
+    if not path.exists() and not is_hub_name:
+        raise UserError(f"{label}: there is no such file or folder. Check the path.")
     if not path.exists() or path.is_dir() or suffix == ".parquet":
         return _numbered(hub_rows(str(dataset), label, subset, held_out))
     text = read_text(path, label)

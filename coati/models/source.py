@@ -3,7 +3,6 @@
 import copy
 import json
 import logging
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -26,6 +25,7 @@ from coati.errors import CoatiError, UserError, brief
 from coati.models.colossalchat import StateDictFile
 from coati.models.families import Family, family_named, family_of
 from coati.models.lora import base_of_adapter, merge_adapter
+from coati.options import could_be_hub_name
 from coati.seeding import seeded
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class Source:
         label, folder = f"{flag} {location}", Path(location)
         if folder.is_file():
             raise UserError(f"{label} is a file. Give the folder that holds config.json and the weights.")
-        is_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(location)) and folder.suffix not in (".pt", ".bin")
+        is_hub_name = could_be_hub_name(location) and folder.suffix not in (".pt", ".bin")
         if not folder.exists() and not is_hub_name:
             raise UserError(f"{label}: there is no such folder. Check the path.")
         with _explained(label):

@@ -1,7 +1,6 @@
 """Use a trained model: score rows, or reply to a prompt."""
 
 import logging
-from pathlib import Path
 
 from jinja2 import TemplateError
 
@@ -36,7 +35,7 @@ def score(config: ScoreConfig) -> list[dict[str, float]]:
         with world.together():
             strategy = start_strategy(config, world)
             records = read_records(config.dataset, "--dataset", config.subset, held_out=True)
-            source = _reward_source(config)
+            source = open_reward_model(config, config.rm_path, base=config.rm_pretrain)
             max_len = config.max_len and within_context(config.max_len, "--max_len", source)
             rows = [_texts(record) for record in records]
         reward = model_reward(strategy, source, config.rm_label, max_len or trained_max_len(config.rm_path, source))
@@ -52,13 +51,6 @@ def score(config: ScoreConfig) -> list[dict[str, float]]:
         if reward.shortened:
             log.warning("%d texts were shortened.", reward.shortened)
         return results
-
-
-def _reward_source(config: ScoreConfig) -> Source:
-    if config.rm_pretrain is None or not Path(config.rm_path).is_file():
-        return open_reward_model(config, config.rm_path)
-    base = Source.open(config.rm_pretrain, "--rm_pretrain", trust_remote_code=config.trust_remote_code)
-    return with_state_dict(config, base.as_classifier(new_head=True), config.rm_path, "--rm_path")
 
 
 def _texts(record: Record) -> dict[str, Conversation]:

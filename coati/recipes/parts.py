@@ -40,12 +40,18 @@ def with_state_dict(config: ComputeConfig, source: Source, file: str | Path | No
     return source if file is None else source.with_state_dict(StateDictFile(file, flag, config.loralib_alpha))
 
 
-def open_reward_model(config: ComputeConfig, location: str | Path, flag: str = "--rm_path", seed: int = 0) -> Source:
-    if Path(location).is_file():
+def open_reward_model(
+    config: ComputeConfig, location: str | Path, flag: str = "--rm_path", seed: int = 0, base: str | Path | None = None
+) -> Source:
+    """A classifier's folder or hub name, or a state-dict file over the model at `base`."""
+    if not Path(location).is_file():
+        return Source.open(location, flag, seed, config.trust_remote_code).as_classifier()
+    if base is None:
         raise UserError(
             f"{flag} {location} is a state-dict file. Name the model that it belongs to with --rm_pretrain."
         )
-    return Source.open(location, flag, seed, config.trust_remote_code).as_classifier()
+    source = Source.open(base, "--rm_pretrain", seed, config.trust_remote_code)
+    return with_state_dict(config, source.as_classifier(new_head=True), location, flag)
 
 
 def start_strategy(config: ComputeConfig, world: World) -> Strategy:

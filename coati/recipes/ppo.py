@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from torch import Tensor
 
@@ -142,11 +141,9 @@ def _encoded(config: PPOConfig, rows: Rows, codec: Codec, max_input_len: int, ma
 def _reward_source(config: PPOConfig, actor: Source, is_default: bool) -> Source | None:
     if config.reward_fn is not None:
         return None
-    if config.rm_path is not None and config.rm_pretrain is not None and Path(config.rm_path).is_file():
-        base = open_model(config, config.rm_pretrain, config.rm_model, "rm_").as_classifier(new_head=True)
-        return with_state_dict(config, base, config.rm_path, "--rm_path")
     if config.rm_path is not None:
-        return open_reward_model(config, config.rm_path, seed=config.seed).expect_family(config.rm_model, "--rm_model")
+        source = open_reward_model(config, config.rm_path, seed=config.seed, base=config.rm_pretrain)
+        return source.expect_family(config.rm_model, "--rm_model")
     if is_default and config.rm_pretrain is None and config.rm_model is None:
         return open_reward_model(config, embedded_stage("reward"), seed=config.seed)
     log.warning("No --rm_path: the reward model has a random head, so its scores mean nothing.")
