@@ -10,6 +10,7 @@ FLOORS = [
     {"rewards", "rollout"},
     {"trainer"},
     {"recipes"},
+    {"tools"},
     {"cli", "extend", "__main__"},
 ]
 

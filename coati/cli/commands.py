@@ -4,18 +4,14 @@ import shlex
 import textwrap
 from collections.abc import Callable
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any
 
 import coati
-from coati.options import Options
+from coati.cli import data, experiments, serving
+from coati.cli.command import Command
 
 SHOWN_REPLIES = 5
 COLUMN = 56
-
-
-class Command(NamedTuple):
-    config: type[Options]
-    run: Callable[[Any], str | None]
 
 
 def _demo(config: coati.DemoConfig) -> str:
@@ -61,4 +57,7 @@ COMMANDS = {
     "ppo": Command(coati.PPOConfig, _recipe("train_ppo")),
     "score": Command(coati.ScoreConfig, _score),
     "chat": Command(coati.ChatConfig, lambda config: coati.chat(config)),
+    **data.COMMANDS,
+    **serving.COMMANDS,
+    **experiments.COMMANDS,
 }

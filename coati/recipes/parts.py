@@ -1,14 +1,14 @@
 """Flags -> the models, codecs and length limits that several recipes need."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from coati.config import ComputeConfig, Dataset, TrainConfig
-from coati.data import Codec, Record, read_records
+from coati.config import ComputeConfig, TrainConfig
+from coati.data import Codec
 from coati.distributed import World
 from coati.embedded.tokenizer import built_in_tokenizer
 from coati.errors import UserError
@@ -22,8 +22,6 @@ from coati.strategies import Strategy, StrategyOptions, create_strategy
 from coati.tracking.run_folder import read_record
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 
 def open_model(config: TrainConfig, location: str | Path | None, family: str | None, prefix: str = "") -> Source:
@@ -87,22 +85,3 @@ def within_context(length: int, flag: str, source: Source) -> int:
     if source.context is not None and length > source.context:
         raise UserError(f"{flag} is {length} tokens, but {source.label} has a context of {source.context}. Lower it.")
     return length
-
-
-def read(
-    dataset: Dataset | None,
-    flag: str,
-    recognise: Callable[[Record], T],
-    config: TrainConfig,
-    embedded: Callable[[], Iterable[dict[str, str]]] | None = None,
-    held_out: bool = False,
-) -> list[T]:
-    """The rows of `dataset`, else the `embedded` ones, else none."""
-    if dataset is None and embedded is None:
-        return []
-    if dataset is None and embedded is not None:
-        dataset = embedded()
-        if not held_out:
-            log.info("No %s: using the embedded help-desk data.", flag)
-    limit = None if held_out else config.max_datasets_size
-    return [recognise(record) for record in read_records(dataset, flag, config.subset, limit, held_out)]

@@ -9,35 +9,28 @@ from torch import Tensor
 
 from coati.batch import Row
 from coati.config import PPOConfig
-from coati.data import Codec, Conversation, Prompt, as_answer, as_prompt, encode_answers, encode_prompts
 from coati.distributed import World
-from coati.embedded import helpdesk
 from coati.errors import UserError
 from coati.models import Actor, Critic, Source
 from coati.recipes.console import console
 from coati.recipes.defaults import embedded_stage
 from coati.recipes.parts import (
     codec_of,
-    model_reward,
     open_model,
-    open_reward_model,
-    read,
     spec_of,
-    trained_max_len,
     with_state_dict,
     within_context,
 )
+from coati.recipes.rewards import RewardPlan, check_rewards
+from coati.recipes.rows import column_names, encoded_prompts, prompt_rows
 from coati.recipes.run import Result, Run
-from coati.rewards import FunctionReward, Reward
 from coati.rollout import NativeRollout, Sampling
 from coati.spec import ModelSpec
 from coati.strategies import Engine
-from coati.trainer import Collector, PPOData, PPOTrainer
+from coati.trainer import Collector, PPOTrainer
 from coati.trainer.ppo import optimizer_steps
 
 log = logging.getLogger(__name__)
-
-Rows = tuple[list[Prompt], list[Prompt], list[Conversation]]  # for training, for evaluation and for ptx
 
 
 def train_ppo(config: PPOConfig) -> Result:
@@ -54,22 +47,19 @@ def assemble(run: Run, config: PPOConfig) -> tuple[PPOTrainer, ModelSpec, ModelS
     world, strategy = run.world, run.strategy
     with world.together():
         _check(config)
-        rows = _rows(config)
+        check_rewards(config)
+        rows = prompt_rows(config)
         is_default = config.pretrain is None and config.model is None
         source = open_model(config, embedded_stage("sft") if is_default else config.pretrain, config.model)
         source = with_state_dict(config, source.as_language_model(), config.model_path, "--model_path")
         codec = codec_of(source)
         max_input_len, max_new_tokens = _lengths(config, source)
         run.chosen |= {"max_input_len": max_input_len, "max_new_tokens": max_new_tokens}
-        data = _encoded(config, rows, codec, max_input_len, max_new_tokens)
-        judge = _reward_source(config, source, is_default)
-        if config.reward_fn is not None:
-            columns = {name for item in (*data.prompts, *data.held_out) for name in item.prompt.columns}
-            reward: Reward = FunctionReward(config.reward_fn, columns, world)
-    if judge is not None:
-        reward = model_reward(strategy, judge, config.rm_label, trained_max_len(config.rm_path, judge))
+        data = encoded_prompts(config, rows, codec, max_input_len, max_new_tokens)
+        rewards = RewardPlan(config, source, column_names(data), world)
+    reward = rewards.build(strategy)
 
-    steps, start = optimizer_steps(config), _critic_source(source, judge)
+    steps, start = optimizer_steps(config), _critic_source(source, rewards.judge)
     actor_spec, critic_spec = spec_of(Actor, source, run.tuning), spec_of(Critic, start, run.tuning)
     actor = strategy.prepare(actor_spec, run.optimizer(source, steps))
     usual = actor.config.lr * (5 if config.lr is None else 1)
@@ -91,13 +81,6 @@ def _without_adapters(actor: Engine, rows: Sequence[Row], temperature: float) ->
 
 
 def _check(config: PPOConfig) -> None:
-    names_a_model = any(value is not None for value in (config.rm_path, config.rm_pretrain, config.rm_model))
-    if config.reward_fn is not None and names_a_model:
-        raise UserError(
-            "--reward_fn and a reward model (--rm_path, --rm_pretrain, --rm_model) are both given. Keep one."
-        )
-    if config.reward_fn is None and not names_a_model and config.pretrain is not None:
-        raise UserError("PPO needs a reward. Give --rm_path DIR (from `coati reward`) or --reward_fn FILE.py:NAME.")
     if config.temperature == 0:
         raise UserError("--temperature is 0, but PPO learns by sampling. Set it above 0.")
 
@@ -117,41 +100,6 @@ def _lengths(config: PPOConfig, source: Source) -> tuple[int, int]:
         raise UserError(f"--max_seq_len {total} leaves no room for a prompt and a reply within {given}. Raise it.")
     reply = reply or total - (prompt or total // 2)
     return prompt or total - reply, reply
-
-
-def _rows(config: PPOConfig) -> Rows:
-    embedded = partial(helpdesk.prompt_rows, held_out=True) if config.prompt_dataset is None else None
-    prompts = read(config.prompt_dataset, "--prompt_dataset", as_prompt, config, helpdesk.prompt_rows)
-    held_out = read(config.eval_dataset, "--eval_dataset", as_prompt, config, embedded, held_out=True)
-    ptx = read(config.pretrain_dataset, "--pretrain_dataset", as_answer, replace(config, subset=None))
-    return prompts, held_out, ptx
-
-
-def _encoded(config: PPOConfig, rows: Rows, codec: Codec, max_input_len: int, max_new_tokens: int) -> PPOData:
-    prompts, held_out, ptx = rows
-    codec.choose_template(config.template, [*(prompt.conversation for prompt in prompts), *ptx])
-    ptx_len = config.max_seq_len or max_input_len + max_new_tokens
-    return PPOData(
-        encode_prompts(prompts, codec, max_input_len, "--prompt_dataset"),
-        encode_prompts(held_out, codec, max_input_len, "--eval_dataset") if held_out else [],
-        encode_answers(ptx, codec, ptx_len, "--pretrain_dataset", "--max_seq_len") if ptx else [],
-    )
-
-
-def _reward_source(config: PPOConfig, actor: Source, is_default: bool) -> Source | None:
-    if config.reward_fn is not None:
-        return None
-    if config.rm_path is not None:
-        source = open_reward_model(config, config.rm_path, seed=config.seed, base=config.rm_pretrain)
-        return source.expect_family(config.rm_model, "--rm_model")
-    if is_default and config.rm_pretrain is None and config.rm_model is None:
-        return open_reward_model(config, embedded_stage("reward"), seed=config.seed)
-    log.warning("No --rm_path: the reward model has a random head, so its scores mean nothing.")
-    family = config.rm_model or (None if config.rm_pretrain else config.model)
-    source = open_model(config, config.rm_pretrain, family, "rm_").as_classifier(new_head=True)
-    if source.tokenizer.get_vocab() == actor.tokenizer.get_vocab():
-        source.tokenizer.chat_template = source.tokenizer.chat_template or actor.tokenizer.chat_template
-    return source
 
 
 def _critic_source(actor: Source, judge: Source | None) -> Source:

@@ -13,7 +13,8 @@ from coati.embedded import helpdesk
 from coati.models import Actor, RewardModel, Source
 from coati.recipes.console import console
 from coati.recipes.defaults import embedded_stage
-from coati.recipes.parts import codec_of, open_model, open_reward_model, read, spec_of, with_state_dict, within_context
+from coati.recipes.parts import codec_of, open_model, open_reward_model, spec_of, with_state_dict, within_context
+from coati.recipes.rows import read
 from coati.recipes.run import Result, Run
 from coati.seeding import permutation
 from coati.spec import ModelSpec

@@ -12,7 +12,16 @@ class Completion:
     tokens: list[int]  # in the actor's vocabulary
 
 
+@dataclass(frozen=True)
+class Score:
+    total: float
+    parts: dict[str, float]  # where several rewards add up: each one by name, before its weight
+
+
 class Reward(ABC):
     @abstractmethod
     def __call__(self, completions: Sequence[Completion]) -> list[float]:
         """One raw reward for each of this rank's completions. All ranks call this together."""
+
+    def scores(self, completions: Sequence[Completion]) -> list[Score]:
+        return [Score(total, {}) for total in self(completions)]

@@ -26,6 +26,7 @@ class Sample:
     reply: Reply
     text: str
     reward: float
+    reward_parts: dict[str, float]
     reference_log_probs: list[float]
     values: list[float]
 
@@ -79,10 +80,11 @@ class Collector:
                 prompt = prompts[index]
                 rows.append(Row.reply(prompt.tokens, reply.tokens))
                 completions.append(Completion(prompt, self.codec.reply_text(prompt.tokens, reply.tokens), reply.tokens))
-            texts, rewards = [completion.text for completion in completions], self.reward(completions)
+            texts, scores = [completion.text for completion in completions], self.reward.scores(completions)
+            rewards, parts = [score.total for score in scores], [score.parts for score in scores]
             reference = [row.tolist() for row in self.reference(rows, self.sampling.temperature)]
             values = [row.tolist() for row in critic(rows, 1.0)] if critic else [[] for _ in rows]
-            samples = list(map(Sample, mine, replies, texts, rewards, reference, values))
+            samples = list(map(Sample, mine, replies, texts, rewards, parts, reference, values))
             return sorted((sample for part in self.world.gather(samples) for sample in part), key=lambda s: s.index)
 
 
@@ -95,5 +97,7 @@ def summarize(samples: Sequence[Sample]) -> dict[str, float]:
         "response_length": [len(sample.reply.tokens) for sample in samples],
         "eos_rate": [sample.reply.ended for sample in samples],
     }
+    for name in samples[0].reward_parts:
+        columns[f"reward/{name}"] = [s.reward_parts[name] for s in sound if math.isfinite(s.reward_parts[name])]
     means = {key: fmean(values) if values else math.nan for key, values in columns.items()}
     return {**means, "non_finite_samples": len(samples) - len(sound)}

@@ -1,0 +1,9 @@
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from coati.options import Options
+
+
+class Command(NamedTuple):
+    config: type[Options]
+    run: Callable[[Any], str | None]

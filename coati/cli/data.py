@@ -1,0 +1,3 @@
+from coati.cli.command import Command
+
+COMMANDS: dict[str, Command] = {}

@@ -1,0 +1,21 @@
+"""Every setting. A field here is also the flag of the same name, and `None` means "choose for me"."""
+
+from coati.config.common import ComputeConfig, DemoConfig, RunConfig, TrainConfig
+from coati.config.data import Dataset
+from coati.config.inference import ChatConfig, ScoreConfig
+from coati.config.rl import PPOConfig
+from coati.config.supervised import RewardConfig, SFTConfig, SupervisedConfig
+
+__all__ = [
+    "ChatConfig",
+    "ComputeConfig",
+    "Dataset",
+    "DemoConfig",
+    "PPOConfig",
+    "RewardConfig",
+    "RunConfig",
+    "SFTConfig",
+    "ScoreConfig",
+    "SupervisedConfig",
+    "TrainConfig",
+]

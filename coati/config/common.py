@@ -1,0 +1,81 @@
+"""The settings that several commands share."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from coati.config.data import DataOptions, Dataset
+from coati.options import Options, option
+
+Location = str | Path
+
+SCHEDULES = ("constant", "linear", "cosine")
+FAMILY = "gpt2, bloom, opt, llama, roberta or deberta"
+_STRATEGIES = (
+    "naive, ddp, fsdp, colossalai_zero2, colossalai_zero2_cpu, colossalai_gemini, "
+    "deepspeed_zero1, deepspeed_zero2, deepspeed_zero3 or accelerate"
+)
+STATE_DICT = "a ColossalChat state-dict file to load over --pretrain"
+REWARD_MODEL = "a `coati reward` folder, any sequence classifier, or a ColossalChat state-dict file"
+LABEL = "the label to reward, where the classifier has several (default: the positive one)"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComputeConfig(Options):
+    precision: str = option("auto", "auto is bf16 where the processor has it", choices=("auto", "fp32", "bf16", "fp16"))
+    micro_batch_tokens: int | None = option(
+        None, "most tokens in one forward pass; lower it to save memory (default: 8192 on a GPU, else 2048)", least=1
+    )
+    trust_remote_code: bool = option(False, "let a model folder run its own Python code")
+    plugin: Location | None = option(None, "a Python file to import first, which registers strategies or families")
+    loralib_alpha: float = option(1.0, "the lora_alpha of unmerged loralib weights in a state-dict file", above=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig(ComputeConfig):
+    pretrain: Location | None = option(None, "the model to start from: a hub name, a model folder or an adapter folder")
+    strategy: str | None = option(None, f"{_STRATEGIES} (default: naive, or ddp for several processes)")
+    offload: bool = option(False, "keep the optimizer's state in host memory, and step it there")
+    frozen_models: str = option(
+        "replicate", "where the reference and the reward model live", choices=("replicate", "shard", "offload")
+    )
+    generation: str = option(
+        "auto", "a sharded actor decodes with a whole copy or through its shards", choices=("auto", "copy", "sharded")
+    )
+    lora_rank: int = option(0, "train LoRA adapters of this rank; 0 trains all weights", least=0)
+    grad_checkpoint: bool = option(False, "recompute activations in the backward pass, to save memory")
+    seed: int = option(0, "decides data order, new weights and sampling")
+    save_path: Location | None = option(None, "the folder for the run (default: runs/<command>-<time>)")
+    overwrite: bool = option(False, "replace an earlier run in --save_path instead of moving it aside")
+    log_with: str | None = option(None, "also log to wandb, tensorboard or wandb,tensorboard")
+    use_wandb: bool = option(False, "the same as --log_with wandb")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DemoConfig(RunConfig):
+    """All three stages on the embedded data, with replies before and after PPO."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(DataOptions, RunConfig):
+    model: str | None = option(None, f"{FAMILY}; inferred from --pretrain, and alone it builds a tiny random model")
+    template: str = option("auto", "none forces plain text, without a chat template", choices=("auto", "none"))
+    model_path: Location | None = option(None, STATE_DICT)
+    lora_alpha: float | None = option(None, "LoRA's scale is this over the rank (default: twice the rank)", above=0)
+    lr: float | None = option(None, "peak learning rate (default: by stage, higher for LoRA and tiny models)", least=0)
+    lr_scheduler: str = option("cosine", "how the rate decays after the warm-up", choices=SCHEDULES)
+    warmup_steps: int = option(0, "optimizer steps over which the rate rises", least=0)
+    weight_decay: float = option(0.0, "AdamW's decay, on matrices only", least=0)
+    adam_eps: float = option(1e-6, "AdamW's epsilon; its betas are 0.9 and 0.999", above=0)
+    max_grad_norm: float = option(1.0, "clip gradients to this norm; 0 turns clipping off", least=0)
+    max_datasets_size: int | None = option(None, "use only this many training rows, from the start", least=1)
+    eval_dataset: Dataset | None = option(None, "held-out rows, evaluated at the end")
+    eval_every: int | None = option(None, "also evaluate every so many steps (PPO: episodes)", least=1)
+    log_interval: int = option(1, "steps between reports to the bar, wandb and TensorBoard", least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingConfig(Options):
+    max_new_tokens: int | None = option(None, "most tokens in a reply (default: up to 128)", least=1)
+    temperature: float = option(1.0, "divides the logits; in chat, 0 is greedy", least=0)
+    top_k: int = option(0, "sample among the k likeliest tokens; 0 is all", least=0)
+    top_p: float = option(1.0, "sample among the likeliest tokens that hold this much probability", above=0, most=1)

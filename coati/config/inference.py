@@ -1,0 +1,31 @@
+"""Using a trained model."""
+
+from dataclasses import dataclass
+
+from coati.config.common import LABEL, REWARD_MODEL, STATE_DICT, ComputeConfig, Location, SamplingConfig
+from coati.config.data import DATA, DataOptions, Dataset
+from coati.options import option, required
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreConfig(DataOptions, ComputeConfig):
+    """Score texts or pairs with a reward model: a JSON line for each row."""
+
+    rm_path: Location = required(REWARD_MODEL)
+    rm_pretrain: Location | None = option(None, "the model under a state-dict --rm_path")
+    dataset: Dataset = required(DATA)
+    rm_label: str | None = option(None, LABEL)
+    batch_size: int = option(64, "rows scored at a time", least=1)
+    max_len: int | None = option(None, "most tokens in a text (default: as in training, else the context)", least=2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatConfig(SamplingConfig, ComputeConfig):
+    """Print a model's reply to one prompt."""
+
+    pretrain: Location = required("a hub name, a model folder or an adapter folder")
+    input: str = required("the prompt")
+    model_path: Location | None = option(None, STATE_DICT)
+    model: str | None = option(None, "the model's family; inferred from --pretrain")
+    template: str = option("auto", "none forces plain text, without a chat template", choices=("auto", "none"))
+    seed: int = option(0, "decides the sampling")

@@ -1,0 +1,47 @@
+"""Training on the policy's own samples."""
+
+from dataclasses import dataclass
+
+from coati.config.common import SCHEDULES, SamplingConfig
+from coati.config.data import DATA, Dataset
+from coati.config.rewards import RewardOptions
+from coati.options import option
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPOConfig(SamplingConfig, RewardOptions):
+    """Improve a policy against a reward, with PPO."""
+
+    lr_scheduler: str = option("constant", "how the rate decays after the warm-up", choices=SCHEDULES)
+    prompt_dataset: Dataset | None = option(None, f"{DATA} (default: the embedded prompts)")
+    max_input_len: int | None = option(None, "a longer prompt loses its oldest text (default: up to 512)", least=1)
+    max_seq_len: int | None = option(None, "most tokens in a prompt and its reply together", least=2)
+
+    normalize_rewards: bool = option(False, "standardize rewards by their running mean and deviation")
+    reward_scale: float = option(1.0, "then multiply them by this", above=0)
+    reward_clip: float | None = option(None, "then clip them to plus or minus this", above=0)
+    missing_eos_penalty: float = option(0.0, "then subtract this from replies that never end", least=0)
+
+    num_episodes: int = option(40, "collect-and-update cycles", least=1)
+    num_collect_steps: int = option(1, "experience batches in an episode", least=1)
+    experience_batch_size: int = option(32, "samples in an experience batch, for each rank", least=1)
+    num_update_steps: int = option(2, "passes over an episode's samples", least=1)
+    train_batch_size: int = option(16, "samples in an optimizer step, for each rank", least=1)
+
+    kl_coef: float = option(0.05, "the penalty for each nat of KL; 0 also turns --max_kl off", least=0)
+    kl_target: float | None = option(None, "adapt the penalty toward this KL, in nats a sequence", above=0)
+    kl_horizon: int = option(2000, "the penalty adapts by about a fifth over this many samples", least=1)
+    max_kl: float = option(100.0, "stop once KL is above this, in nats a sequence", above=0)
+
+    critic_lr: float | None = option(
+        None, "the critic's peak learning rate (default: --lr, or 5 times its default)", least=0
+    )
+    gamma: float = option(1.0, "the discount for each token", least=0, most=1)
+    gae_lambda: float = option(0.95, "GAE's trade of variance for bias", least=0, most=1)
+    whiten_advantages: bool = option(True, "standardize advantages over each episode")
+    clip_range: float = option(0.2, "how far the probability ratio may move from 1", above=0)
+    value_clip_range: float = option(0.2, "how far a value may move from the episode's estimate", above=0)
+
+    pretrain_dataset: Dataset | None = option(None, "text or SFT rows whose loss is mixed into the policy's")
+    ptx_coef: float = option(0.1, "c in (1 - c) * policy + c * ptx", least=0, most=1)
+    ptx_batch_size: int = option(4, "such rows in an optimizer step, for each rank", least=1)

@@ -1,0 +1,31 @@
+"""Training on fixed rows."""
+
+from dataclasses import dataclass
+
+from coati.config.common import STATE_DICT, Location, TrainConfig
+from coati.config.data import DATA, Dataset
+from coati.options import option
+
+
+@dataclass(frozen=True, kw_only=True)
+class SupervisedConfig(TrainConfig):
+    dataset: Dataset | None = option(None, f"{DATA} (default: the embedded data)")
+    max_epochs: int | None = option(None, "passes over the data (default: 1, or what --max_steps needs)", least=1)
+    max_steps: int | None = option(None, "stop after this many optimizer steps", least=1)
+    batch_size: int = option(16, "rows (or pairs) for each rank", least=1)
+    accumulation_steps: int = option(1, "batches in one optimizer step", least=1)
+    max_len: int | None = option(None, "most tokens in a row (default: the context, up to 1024)", least=2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SFTConfig(SupervisedConfig):
+    """Supervised fine-tuning on answers."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewardConfig(SupervisedConfig):
+    """Train a reward model on preference pairs."""
+
+    loss_fn: str = option("log_sig", "two names for -log sigmoid(chosen - rejected)", choices=("log_sig", "log_exp"))
+    test: bool = option(False, "a trial on 100 training and 10 evaluation rows")
+    model_path: Location | None = option(None, f"a reward model's folder to go on from, or {STATE_DICT}")

@@ -1,0 +1,1 @@
+"""Commands around training: they measure, plan, repeat and show runs."""
