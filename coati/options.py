@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import MISSING, Field, dataclass, field, fields
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from coati.errors import UserError
 
@@ -27,6 +27,11 @@ def required(help: str) -> Any:
     return option(MISSING, help)
 
 
+def positional(help: str, name: str = "FILE") -> Any:
+    """A required argument without a flag, shown as `name`. A `tuple[str, ...]` field takes one or more."""
+    return field(metadata={**required(help).metadata, "positional": name})
+
+
 def could_be_hub_name(location: object) -> bool:
     """NAME or OWNER/NAME. Anything else that is not on disk is a mistyped path."""
     return re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(location)) is not None
@@ -38,18 +43,52 @@ def kind_of(setting: Field[Any]) -> type:
     return next((kind for kind in (bool, int, float) if kind in kinds), str)
 
 
+def takes_several(setting: Field[Any]) -> bool:
+    """A field of type `tuple[X, ...]` always holds a tuple. One of `X | Sequence[X]` holds a lone value as it is."""
+    return any(get_origin(kind) in (tuple, Sequence) for kind in (setting.type, *get_args(setting.type)))
+
+
+def each(value: Any) -> tuple[Any, ...]:
+    """The values of a setting that takes several."""
+    if value is None:
+        return ()
+    return tuple(value) if isinstance(value, list | tuple) else (value,)
+
+
+def name_of(setting: Field[Any]) -> str:
+    """A setting as the command line spells it."""
+    return setting.metadata.get("positional") or f"--{setting.name}"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     def __post_init__(self) -> None:
         for setting in fields(self):
             value = getattr(self, setting.name)
-            if isinstance(value, os.PathLike):
-                value = os.fspath(value)
-            if isinstance(value, str) and value.startswith("~/") and setting.name != "input":
-                value = os.path.expanduser(value)
+            if takes_several(setting):
+                value = _checked_several(setting, each(value))
+            elif value is not None or setting.default is not None:
+                value = _checked(setting, value)
             object.__setattr__(self, setting.name, value)
-            if (value is not None or setting.default is not None) and (wanted := _unmet(setting, value)):
-                raise UserError(f"--{setting.name} is {value!r}, but must be {wanted}.")
+
+
+def _checked_several(setting: Field[Any], values: tuple[Any, ...]) -> Any:
+    if not values and setting.default is MISSING:
+        raise UserError(f"{name_of(setting)} is empty, but must be given a value.")
+    values = tuple(_checked(setting, value) for value in values)
+    if get_origin(setting.type) is tuple or len(values) > 1:
+        return values
+    return values[0] if values else None
+
+
+def _checked(setting: Field[Any], value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if isinstance(value, str) and value.startswith("~/") and setting.name != "input":
+        value = os.path.expanduser(value)
+    if wanted := _unmet(setting, value):
+        raise UserError(f"{name_of(setting)} is {value!r}, but must be {wanted}.")
+    return value
 
 
 def _unmet(setting: Field[Any], value: Any) -> str | None:

@@ -2,7 +2,7 @@
 
 import argparse
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import MISSING, Field, fields
 from pathlib import Path
 from typing import Any, NoReturn
@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import coati
 from coati.cli.commands import COMMANDS
 from coati.errors import UserError, brief
-from coati.options import Options, kind_of
+from coati.options import Options, each, kind_of, name_of, takes_several
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
@@ -27,12 +27,13 @@ def parse(arguments: Sequence[str]) -> tuple[str, Options]:
     command = given.pop("command")
     settings = {setting.name: setting for setting in fields(COMMANDS[command].config)}
     if unknown:
-        raise UserError(f"`coati {command}` does not take {unknown[0]}. {_hint(unknown[0], settings, command)}")
+        word = unknown[0].partition("=")[0]  # the value may be a secret
+        raise UserError(f"`coati {command}` does not take {word}. {_hint(word, _flags(settings), command)}")
     if file := given.pop("config", None):
         given = _from_file(file, settings, command) | given
     for name, setting in settings.items():
         if setting.default is MISSING and name not in given:
-            raise UserError(f"`coati {command}` needs --{name}: {setting.metadata['help']}.")
+            raise UserError(f"`coati {command}` needs {name_of(setting)}: {setting.metadata['help']}.")
     return command, COMMANDS[command].config(**{name: _convert(settings[name], text) for name, text in given.items()})
 
 
@@ -42,36 +43,56 @@ def _parser() -> _Parser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (config, _) in COMMANDS.items():
         about = config.__doc__
-        flags = commands.add_parser(name, help=about, description=about, allow_abbrev=False, usage="%(prog)s [flags]")
+        bare = [setting for setting in fields(config) if "positional" in setting.metadata]
+        usage = " ".join(
+            ["%(prog)s", *(name_of(setting) + "..." * takes_several(setting) for setting in bare), "[flags]"]
+        )
+        flags = commands.add_parser(name, help=about, description=about, allow_abbrev=False, usage=usage)
         flags.add_argument("--config", metavar="FILE", help="a YAML file that sets any flags; the command line wins")
         for setting in fields(config):
-            _add_flag(flags, setting)
+            (_add_positional if setting in bare else _add_flag)(flags, setting)
     return parser
+
+
+def _add_positional(parser: argparse.ArgumentParser, setting: Field[Any]) -> None:
+    options: dict[str, Any] = {"nargs": "+"} if takes_several(setting) else {}
+    help, metavar = setting.metadata["help"], name_of(setting)
+    argument = parser.add_argument(setting.name, help=help, metavar=metavar, default=argparse.SUPPRESS, **options)
+    argument.required = False  # --config may give it
 
 
 def _add_flag(parser: argparse.ArgumentParser, setting: Field[Any]) -> None:
     kind, choices, help = kind_of(setting), setting.metadata["choices"], setting.metadata["help"]
-    if setting.default not in (None, MISSING) and setting.default is not False:
+    if setting.default not in (None, MISSING, ()) and setting.default is not False:
         help += f" (default: {setting.default})"
     metavar = "|".join(choices) if choices else {bool: "True|False", int: "N", float: "X", str: "VALUE"}[kind]
     options: dict[str, Any] = {"dest": setting.name, "default": argparse.SUPPRESS, "metavar": metavar}
     if kind is bool:
         options |= {"nargs": "?", "const": "true"}
+    if takes_several(setting):
+        options |= {"nargs": "+", "action": "extend"}
     parser.add_argument(f"--{setting.name}", help=help, **options)
     if "_" in setting.name:
         parser.add_argument(f"--{setting.name.replace('_', '-')}", help=argparse.SUPPRESS, **options)
 
 
-def _convert(setting: Field[Any], text: str) -> Any:
-    """Text that does not convert is passed on, for the config to refuse with its own message."""
+def _convert(setting: Field[Any], given: Any) -> Any:
     kind = kind_of(setting)
+    if not takes_several(setting):
+        return _from_text(kind, given)
+    # Only numbers are split at commas: a path or a URL may hold one.
+    return [_from_text(kind, part) for text in each(given) for part in ([text] if kind is str else text.split(","))]
+
+
+def _from_text(kind: type, text: str) -> Any:
+    """Text that does not convert is passed on, for the config to refuse with its own message."""
     try:
         return _BOOLEANS.get(text.lower(), text) if kind is bool else kind(text)
     except ValueError:
         return text
 
 
-def _from_file(path: str, settings: Iterable[str], command: str) -> dict[str, str]:
+def _from_file(path: str, settings: Mapping[str, Field[Any]], command: str) -> dict[str, str | list[str]]:
     import yaml
 
     try:
@@ -89,13 +110,18 @@ def _from_file(path: str, settings: Iterable[str], command: str) -> dict[str, st
             raise UserError(f"--config {path}: `coati {command}` does not take {key}. {_hint(key, settings, command)}")
         if name == "log_with" and isinstance(value, list):
             value = ",".join(map(str, value))
-        if not isinstance(value, str):
-            raise UserError(f"--config {path}: {key} must be a single value.")
+        several = takes_several(settings[name])
+        if not all(isinstance(item, str) for item in (each(value) if several else [value])):
+            raise UserError(f"--config {path}: {key} must be a single value{' or a list of them' * several}.")
         if value not in ("", "~", "null"):
             values[name] = value
     return values
 
 
+def _flags(settings: Mapping[str, Field[Any]]) -> list[str]:
+    return [name for name, setting in settings.items() if "positional" not in setting.metadata]
+
+
 def _hint(flag: str, names: Iterable[str], command: str) -> str:
-    close = difflib.get_close_matches(flag.lstrip("-").partition("=")[0], list(names), n=1, cutoff=0.7)
+    close = difflib.get_close_matches(flag.lstrip("-"), list(names), n=1, cutoff=0.7)
     return f"Did you mean --{close[0]}?" if close else f"See `coati {command} --help`."

@@ -1,10 +1,15 @@
 import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
 import coati
+from coati.cli.command import Command
 from coati.cli.commands import COMMANDS
 from coati.cli.parser import parse
+from coati.options import Options, option, positional
 from tests.support.runs import run
 
 
@@ -32,3 +37,35 @@ def test_a_yaml_file_sets_flags_and_the_command_line_wins(tmp_path):
 def test_python_configs_are_checked_as_flags_are(settings):
     with pytest.raises(coati.UserError, match=f"--{next(iter(settings))} is "):
         coati.SFTConfig(**settings)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Copy(Options):
+    file: str = positional("what to copy")
+    folders: tuple[str, ...] = positional("where to", "DIR")
+    shares: float | Sequence[float] | None = option(None, "how much", least=0)
+
+
+@pytest.fixture
+def copy(monkeypatch):
+    monkeypatch.setitem(COMMANDS, "copy", Command(Copy, print))
+    return lambda line: parse(["copy", *line.split()])[1]
+
+
+def test_arguments_without_a_flag(copy, tmp_path):
+    assert copy("a b") == Copy(file="a", folders=[Path("b")]) and copy("a b").folders == ("b",)
+    assert copy("--shares=1 a b c,d") == Copy(file="a", folders=("b", "c,d"), shares=1.0)
+    (tmp_path / "a.yaml").write_text("file: x\nfolders: [y, z]\n")
+    assert copy(f"a --config {tmp_path}/a.yaml") == Copy(file="a", folders=("y", "z"))
+    with pytest.raises(coati.UserError, match="`coati copy` needs DIR: where to"):
+        copy("a")
+    with pytest.raises(coati.UserError, match="DIR is empty"):
+        Copy(file="a", folders=[])
+
+
+def test_a_flag_with_several_values(copy):
+    for line in ("--shares 1 2", "--shares 1,2", "--shares 1 --shares 2"):
+        assert copy(f"a b {line}").shares == (1.0, 2.0)
+    assert copy("a b --shares 1").shares == 1.0
+    with pytest.raises(coati.UserError, match=r"--shares is -2\.0, but must be at least 0"):
+        copy("a b --shares 1 -2")
