@@ -2,7 +2,7 @@
 
 import logging
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from transformers import PreTrainedTokenizerBase
 
@@ -55,16 +55,16 @@ class Codec:
             return tokens
         return tokens + self.closing
 
-    def answers(self, conversation: Conversation) -> Row:
-        """The whole conversation, with each assistant turn and the token that ends it marked as trained."""
+    def answers(self, conversation: Conversation, since: int = 0) -> Row:
+        """The whole conversation. Each assistant turn from turn `since` on is trained, with the token that ends it."""
         text = self._render(conversation)
         tokens = self._opened(conversation, text)
         trained: set[int] = set()
         for index, turn in enumerate(conversation.turns):
-            if turn.role != "assistant" or not turn.content.strip():
+            if index < since or turn.role != "assistant" or not turn.content.strip():
                 continue
             start, end = self._span(conversation, index, text)
-            first = _shared(self._opened(conversation, text[:start]), tokens)
+            first = common_start(self._opened(conversation, text[:start]), tokens)
             last = len(self._opened(conversation, text[:end]))
             stop = self._stop_near(tokens, last)
             if stop is None and index == len(conversation.turns) - 1:
@@ -137,8 +137,8 @@ def fit(
     return conversation.shortened(cut), encode(conversation.shortened(cut))
 
 
-def _shared(first: list[int], second: list[int]) -> int:
-    """The length of the common start."""
+def common_start(first: Sequence[object], second: Sequence[object]) -> int:
+    """How many items both begin with."""
     return next(
         (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
     )

@@ -2,29 +2,23 @@
 
 import logging
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
 from coati.config import RewardConfig, SFTConfig, SupervisedConfig
-from coati.data import Pair, as_answer, as_pair, encode_answers, encode_pairs
-from coati.data.hub import has_held_out_split
+from coati.data import as_answer, encode_answers, encode_pairs
 from coati.distributed import World
 from coati.embedded import helpdesk
 from coati.models import Actor, RewardModel, Source
 from coati.recipes.console import console
 from coati.recipes.defaults import embedded_stage
 from coati.recipes.parts import codec_of, open_model, open_reward_model, spec_of, with_state_dict, within_context
-from coati.recipes.rows import read
+from coati.recipes.rows import pair_rows, read
 from coati.recipes.run import Result, Run
-from coati.seeding import permutation
 from coati.spec import ModelSpec
 from coati.trainer import Batching, RewardTrainer, SFTTrainer
 from coati.trainer.supervised import Example, SupervisedTrainer
 
 log = logging.getLogger(__name__)
-
-TEST_ROWS = (100, 10)
-FEWEST_PAIRS_TO_SPLIT = 200
 
 
 def train_sft(config: SFTConfig) -> Result:
@@ -50,7 +44,7 @@ def train_reward_model(config: RewardConfig) -> Result:
     with console(world):
         run = Run(config, "reward", world)
         with world.together():
-            train, held_out = _pairs(config)
+            train, held_out = pair_rows(config)
             source = _reward_source(config).as_classifier(new_head=True)
             max_len, codec = _max_len(run, config, source), codec_of(source)
             codec.choose_template(config.template, (pair.chosen for pair in train))
@@ -88,22 +82,3 @@ def _reward_source(config: RewardConfig) -> Source:
     if config.model_path is not None:
         log.info("--model_path was trained on the mean over positions. From here on it is read as transformers does.")
     return with_state_dict(config, source, config.model_path, "--model_path")
-
-
-def _pairs(config: RewardConfig) -> tuple[list[Pair], list[Pair]]:
-    """Training and held-out pairs."""
-    train = read(config.dataset, "--dataset", as_pair, config, helpdesk.pair_rows)
-    embedded = partial(helpdesk.pair_rows, held_out=True) if config.dataset is None else None
-    held_out = read(config.eval_dataset, "--eval_dataset", as_pair, config, embedded, held_out=True)
-    if not held_out and has_held_out_split(config.dataset, "--dataset", config.subset):
-        held_out = read(config.dataset, "--dataset", as_pair, config, held_out=True)
-    if config.test:
-        kept = TEST_ROWS[0] if held_out else min(TEST_ROWS[0], len(train) - min(TEST_ROWS[1], len(train) // 5))
-        return train[:kept], (held_out or train[kept:])[: TEST_ROWS[1]]
-    if not held_out and len(train) >= FEWEST_PAIRS_TO_SPLIT:
-        apart = set(permutation(len(train), "held out")[: min(1000, len(train) // 20)])
-        log.info("No --eval_dataset: holding out %d of the pairs.", len(apart))
-        return [pair for i, pair in enumerate(train) if i not in apart], [train[i] for i in sorted(apart)]
-    if not held_out:
-        log.info("No --eval_dataset, and too few pairs to hold some out: there will be no held-out accuracy.")
-    return train, held_out

@@ -4,7 +4,18 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from coati import UserError
-from coati.data import Codec, Conversation, Pair, Prompt, Turn, encode_answers, encode_pairs, encode_prompts
+from coati.data import (
+    Codec,
+    Conversation,
+    Pair,
+    Prompt,
+    Turn,
+    encode_answers,
+    encode_pairs,
+    encode_preferences,
+    encode_prompts,
+    fingerprint,
+)
 from coati.embedded.tokenizer import built_in_tokenizer
 
 LLAMA_2_LIKE = (
@@ -116,3 +127,58 @@ def test_truncation_never_makes_a_pair_identical(messages):
         f"<s>User:\n{'q' * 10}\nAssistant:\n{x}</s>" for x in "xy"
     ]
     assert "1 dropped (chosen and rejected are identical within --max_len); 1 dropped" in messages.text
+
+
+def bare(text):
+    return Conversation((Turn("assistant", text),), "plain")
+
+
+@pytest.mark.parametrize(
+    ("chosen", "rejected", "wanted"),
+    [
+        (dialogue("q", "x", "r", "yes"), dialogue("q", "x", "r", "no"), ["yes</s>", "no</s>"]),
+        (dialogue("q", "x", "r", "yes"), dialogue("q", "y", "r", "no"), ["x</s>yes</s>", "y</s>no</s>"]),
+        (dialogue("q", "x", "r", "yes"), dialogue("q", "x", "s", "no"), ["yes</s>", "no</s>"]),
+        (bare("a good day"), bare("a bad day"), ["a good day</s>", "a bad day</s>"]),
+    ],
+)
+def test_preferences_train_the_answers_after_the_shared_turns(chosen, rejected, wanted):
+    codec = codec_with("built-in")
+    [rows] = encode_preferences([Pair(chosen, rejected)], codec, 99, "--dataset")
+    assert [trained_text(codec, row) for row in rows] == wanted
+    assert [row.tokens for row in rows] == [codec.whole(chosen), codec.whole(rejected)]
+
+
+@given(st.lists(texts, min_size=1, max_size=5).filter(lambda turns: len(turns) % 2), texts, texts, st.integers(26, 80))
+def test_both_sides_of_a_preference_lose_the_same_oldest_text(turns, good, bad, limit):
+    codec, answers = codec_with("built-in"), ["1" + good, "2" + bad]
+    [rows] = encode_preferences([Pair(*(dialogue(*turns, text) for text in answers))], codec, limit, "--dataset")
+    prompts = {codec.tokenizer.decode(row.tokens[: row.trained[0]]) for row in rows}
+    assert len(prompts) == 1 and prompts.pop().endswith(f"{turns[-1][-1]}\nAssistant:\n")
+    for row, answer in zip(rows, answers, strict=True):
+        whole = codec.tokenizer(answer + "</s>", add_special_tokens=False)["input_ids"]
+        kept = [row.tokens[index] for index in row.trained]
+        assert len(row.tokens) <= limit and kept == whole[: len(kept)] and len(kept) >= min(len(whole), limit // 2)
+
+
+def test_preferences_that_cannot_be_told_apart_are_counted(messages):
+    sides = [("q" * 50, "x", "y"), ("q", "z" * 50 + "x", "z" * 50 + "y"), ("q", "x", "x"), ("q", "x", "")]
+    pairs = [Pair(dialogue(q, a), dialogue(q, b)) for q, a, b in sides]
+    assert len(encode_preferences(pairs, codec_with("built-in"), 30, "--dataset")) == 1
+    for note in ("identical within --max_len)", "are identical)", "1 dropped (no answer)", "1 shortened"):
+        assert note in messages.text
+
+
+def test_a_fingerprint_follows_content_and_order():
+    codec, chats = codec_with("built-in"), [dialogue("q", "x"), dialogue("q", "y")]
+
+    def fingerprints(chats):
+        return [
+            fingerprint(encode_answers(chats, codec, 30, "--dataset")),
+            fingerprint(encode_pairs([Pair(*chats)], codec, 30, "--dataset")),
+            fingerprint(encode_preferences([Pair(*chats)], codec, 30, "--dataset")),
+            fingerprint(encode_prompts([Prompt(chat, "", {}) for chat in chats], codec, 30, "--dataset")),
+        ]
+
+    assert fingerprints(chats) == fingerprints(chats)
+    assert len({*fingerprints(chats), *fingerprints(chats[::-1]), fingerprint([])}) == 9
