@@ -1,3 +1,11 @@
 from coati.cli.command import Command
+from coati.config.experiments import ReportConfig
 
-COMMANDS: dict[str, Command] = {}
+
+def _report(config: ReportConfig) -> str:
+    from coati.tools.report import report
+
+    return str(report(config))
+
+
+COMMANDS = {"report": Command(ReportConfig, _report)}

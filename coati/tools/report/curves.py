@@ -1,0 +1,79 @@
+"""Which charts a stage gets, and the numbers in them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+from coati.tools.report.groups import Group
+
+MOST_POINTS = 300
+REWARD_AGAINST_KL = "reward_vs_kl"
+TITLES = {
+    "reward": "Reward",
+    "kl": "KL from the reference, nats a reply",
+    REWARD_AGAINST_KL: "Reward against KL",
+    "loss": "Loss",
+    "accuracy": "Accuracy",
+    "margin": "Margin",
+    "policy_loss": "Policy loss",
+    "value_loss": "Value loss",
+    "ptx_loss": "Pretraining loss",
+    "explained_variance": "Variance that the critic explains",
+    "entropy": "Entropy, nats a token",
+    "response_length": "Reply length, tokens",
+    "eos_rate": "Share of replies that end",
+    "reward_length_correlation": "Correlation of reward and length",
+    "grad_norm": "Gradient norm",
+    "time/generate": "Time to generate, seconds",
+    "time/score": "Time to score, seconds",
+    "time/update": "Time to update, seconds",
+}
+
+
+class Curve(NamedTuple):
+    """A group's mean, and its lowest and highest seed."""
+
+    x: list[float]
+    mean: list[float]
+    low: list[float]
+    high: list[float]
+
+
+def available(groups: Sequence[Group]) -> list[str]:
+    lines = (line for group in groups for run in group.runs for line in run.metrics)
+    keys = {key for line in lines for key, value in line.items() if math.isfinite(value)} - {"step"}
+    return sorted(keys | {REWARD_AGAINST_KL} if {"reward", "kl"} <= keys else keys)
+
+
+def usual(groups: Sequence[Group]) -> list[str]:
+    """An evaluation that ran only once makes no curve."""
+    keys = available(groups)
+    more = [key for key in keys if key.startswith(("reward/", "eval/"))]
+    return [key for key in TITLES if key in keys] + [k for k in more if any(len(curve(g, k).x) > 1 for g in groups)]
+
+
+def curve(group: Group, key: str) -> Curve:
+    if key != REWARD_AGAINST_KL:
+        return _over_steps(group, key)
+    kl, reward = _over_steps(group, "kl"), _over_steps(group, "reward")
+    kl_at = dict(zip(kl.x, kl.mean, strict=True))
+    return _curve([(kl_at[step], *values) for step, *values in zip(*reward, strict=True) if step in kl_at])
+
+
+def _over_steps(group: Group, key: str) -> Curve:
+    """Long runs are averaged over spans of steps. A seed counts for as far as it got."""
+    span = max(1, math.ceil(max(run.steps for run in group.runs) / MOST_POINTS))
+    steps: dict[float, list[float]] = defaultdict(list)
+    seeds: dict[float, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for index, run in enumerate(group.runs):
+        for step, value in run.curve(key).items():
+            steps[(step - 1) // span].append(step)
+            seeds[(step - 1) // span][index].append(value)
+    means = {place: [fmean(values) for values in seeds[place].values()] for place in sorted(seeds)}
+    return _curve([(max(steps[place]), fmean(values), min(values), max(values)) for place, values in means.items()])
+
+
+def _curve(points: Sequence[Sequence[float]]) -> Curve:
+    return Curve(*([point[column] for point in points] for column in range(4)))

@@ -1,0 +1,149 @@
+"""The HTML page. Jinja escapes all text, and the page's policy lets it run and fetch nothing."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+from jinja2 import Environment, StrictUndefined
+
+from coati.tools.report.charts import pen, svg
+from coati.tools.report.curves import available
+from coati.tools.report.groups import Group, Stage, compare_settings
+from coati.tools.report.samples import early_and_late
+
+_RESULTS = ("reward", "kl", "loss", "accuracy", "eval/reward", "eval/kl", "eval/loss", "eval/accuracy")
+
+_PAGE = """\
+<!DOCTYPE html>
+<html lang="en">
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>coati report</title>
+<style>
+body { font: 15px/1.45 system-ui, sans-serif; color: #222; background: #fff; }
+body { max-width: 76rem; margin: auto; padding: 1rem; overflow-wrap: break-word; }
+h2 { margin-top: 2.5rem; border-bottom: 2px solid #222; }
+table { display: block; overflow-x: auto; border-collapse: collapse; margin: .5rem 0; }
+th, td { text-align: left; vertical-align: top; padding: .3rem 1.2rem .3rem 0; border-bottom: 1px solid #ddd; }
+small, .note { color: #666; }
+.finding { border-left: 4px solid #d55e00; background: #fdf3ec; padding: .5rem .8rem; }
+.pen { display: inline-block; width: 1.5rem; margin-right: .4rem; vertical-align: middle; }
+.legend { position: sticky; top: 0; background: #fff; padding: .3rem 0; display: flex; flex-wrap: wrap; gap: 0 1.5rem; }
+.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(22rem, 100%), 1fr)); gap: .5rem; }
+.charts svg { width: 100%; height: auto; }
+.samples { display: table; table-layout: fixed; width: 100%; }
+.prompt, .completion { white-space: pre-wrap; max-height: 16rem; overflow: auto; }
+.prompt { color: #666; }
+</style>
+{% macro name(group, index) %}
+{% set colour, dashes = pen(index) %}
+<span><span class="pen" style="border-top: 3px {{ dashes }} {{ colour }}"></span>{{ group.label }}</span>
+{% endmacro %}
+{% macro heads(groups) %}
+<tr><th></th>{% for group in groups %}<th>{{ name(group, loop.index0) }}</th>{% endfor %}</tr>
+{% endmacro %}
+<h1>coati report</h1>
+
+<h2>Findings</h2>
+{% for run, step, finding in findings %}
+<p class="finding"><b>{{ run.name }}, step {{ step }}.</b> {{ finding.message }}</p>
+{% else %}
+<p>None.</p>
+{% endfor %}
+
+<h2>Runs</h2>
+<table class="runs">
+<tr><th>run</th><th>command</th><th>seed</th><th>steps</th><th>status</th></tr>
+{% for run in runs %}
+<tr><td>{{ run.name }}</td><td>{{ run.command }}</td><td>{{ run.settings.get("seed", "-") }}</td>
+<td>{{ run.steps }}</td><td>{{ run.status }}
+{%- if run.record.get("stop_reason") %}: {{ run.record.stop_reason }}{% endif %}
+{%- if not run.record %}: run.json is damaged{% endif %}
+{%- if run.damaged_lines %} (damaged lines left out of metrics.jsonl: {{ run.damaged_lines }}){% endif %}</td></tr>
+{% endfor %}
+</table>
+
+{% for title, groups, keys in stages %}
+<h2>{{ title }}</h2>
+{% set differing, shared = compare_settings(groups) %}
+{% set measured = results(groups) %}
+{% if measured %}
+<h3>Results</h3>
+<table class="results">
+{{ heads(groups) }}
+{% for key in measured %}
+<tr><th>{{ key }}</th>{% for group in groups %}<td>{{ result(group, key) }}</td>{% endfor %}</tr>
+{% endfor %}
+</table>
+<p class="note">The last evaluation, or the mean over the last tenth of the steps. In brackets, the seeds' range.</p>
+{% endif %}
+{% if differing %}
+<h3>Settings that differ</h3>
+<table class="differing">
+{{ heads(groups) }}
+{% for setting, values in differing.items() %}
+<tr><th>{{ setting }}</th>{% for value in values %}<td>{{ value }}</td>{% endfor %}</tr>
+{% endfor %}
+</table>
+{% endif %}
+<details><summary>Shared settings</summary><table class="shared">
+{% for setting, value in shared.items() %}
+<tr><th>{{ setting }}</th><td>{{ value }}</td></tr>
+{% endfor %}
+</table></details>
+
+{% if keys %}
+<h3>Curves</h3>
+<div>
+<div class="legend">{% for group in groups %}{{ name(group, loop.index0) }}{% endfor %}</div>
+<div class="charts">{% for key in keys %}{{ svg(groups, key) | safe }}{% endfor %}</div>
+</div>
+{% if groups | selectattr("runs.1", "defined") | list %}
+<p class="note">A line is the mean of the seeds that reached the step. Its band runs from the lowest to the highest.</p>
+{% endif %}
+{% endif %}
+
+{% for group in groups %}
+{% set run = group.runs | max(attribute="steps") %}
+{% set pairs = early_and_late(run) %}
+{% if pairs %}
+<h3>Samples from {{ run.name }}</h3>
+<table class="samples">
+<tr><th>early</th><th>late</th></tr>
+{% for pair in pairs %}
+<tr>{% for sample in pair %}<td>{% if sample %}
+<div class="prompt">{{ sample.prompt }}</div><div class="completion">{{ sample.completion }}</div>
+<small>step {{ sample.step }}, reward {{ number(sample.reward) }}</small>
+{% endif %}</td>{% endfor %}</tr>
+{% endfor %}
+</table>
+{% endif %}
+{% endfor %}
+{% endfor %}
+</html>
+"""
+
+
+def page(stages: Sequence[Stage]) -> str:
+    runs = [run for _, groups, _ in stages for group in groups for run in group.runs]
+    findings = [(run, step, finding) for run in runs for step, finding in run.findings()]
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    environment.globals.update(pen=pen, svg=svg, compare_settings=compare_settings, early_and_late=early_and_late)
+    environment.globals.update(results=_results, result=_result, number=_number)
+    return environment.from_string(_PAGE).render(stages=stages, runs=runs, findings=findings)
+
+
+def _results(groups: Sequence[Group]) -> list[str]:
+    keys = available(groups)
+    return [key for key in _RESULTS if key in keys]
+
+
+def _result(group: Group, key: str) -> str:
+    values = [value for run in group.runs if (value := run.result(key)) is not None]
+    spread = f" ({_number(min(values))} to {_number(max(values))})" if len(values) > 1 else ""
+    return _number(fmean(values) if values else None) + spread
+
+
+def _number(value: Any) -> str:
+    return f"{value:.3g}" if isinstance(value, int | float) else "-"
