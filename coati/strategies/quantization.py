@@ -1,0 +1,111 @@
+"""Frozen linear layers in 8 or 4 bits, in the formats of bitsandbytes.
+
+Only weights are rounded. LLM.int8 rounds activations too, by rules under which a row's result depends on its batch.
+"""
+
+from dataclasses import replace
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from coati.errors import UserError
+from coati.spec import ModelSpec
+from coati.strategies.loading import blocks
+
+BLOCK = 64  # weights that share a scale, in 4 bits
+SHARDING = ("fsdp", "colossalai_gemini", "deepspeed_zero3")
+
+
+def check_quantization(strategy: str, frozen_models: str, frozen: bool) -> None:
+    _bitsandbytes()
+    if frozen and frozen_models == "shard":
+        raise UserError("--frozen_models shard cannot split quantized weights. Set it to replicate or offload.")
+    if not frozen and strategy in SHARDING:
+        cure = "Choose ddp or a ZeRO stage below 3, or leave --quantize out"
+        raise UserError(f"--strategy {strategy} cannot split quantized weights. {cure}.")
+
+
+def quantized(model: ModelSpec, width: str, device: torch.device, frozen: bool) -> ModelSpec:
+    """`model` itself still builds the exact weights, so an export merges adapters into those."""
+    return replace(model, build=partial(_build, model, width, device, frozen))
+
+
+def _build(model: ModelSpec, width: str, device: torch.device, frozen: bool) -> nn.Module:
+    module = model.build()
+    places = [
+        (parent, name)
+        for block in blocks(module)
+        for parent in block.modules()
+        for name, layer in parent.named_children()
+        if isinstance(layer, nn.Linear | Conv1D) and (frozen or not layer.weight.requires_grad)
+    ]
+    if not places:
+        raise UserError(f"The model's blocks have no frozen linear layer to hold in {width}. Do not quantize it.")
+    for parent, name in dict.fromkeys(places):
+        setattr(parent, name, QuantizedLinear(getattr(parent, name), width, device))
+    return module
+
+
+class QuantizedLinear(nn.Module):
+    """Its codes are buffers, which engines neither round nor optimize."""
+
+    codes: Tensor
+    scales: Tensor
+
+    def __init__(self, layer: nn.Linear, width: str, device: torch.device) -> None:
+        super().__init__()
+        weight = layer.weight.detach()
+        weight = (weight.T if isinstance(layer, Conv1D) else weight).contiguous()
+        self.width, self.shape, self.bias = width, weight.shape, layer.bias
+        if width == "8bit":  # on the host, because the GPU's kernel takes only fp16
+            codes, scales, _ = _bitsandbytes().int8_vectorwise_quant(weight)
+        else:  # in whole blocks, because any other shape misses the CPU's kernel
+            flat = nn.functional.pad(weight.to(device).flatten(), (0, -weight.numel() % BLOCK))
+            codes, state = _bitsandbytes().quantize_4bit(flat.view(-1, BLOCK), blocksize=BLOCK, quant_type="nf4")
+            scales = state.absmax
+        self.register_buffer("codes", codes.cpu(), persistent=False)
+        self.register_buffer("scales", scales.cpu(), persistent=False)
+
+    @property
+    def weight(self) -> Tensor:
+        """For the few models that read a layer's weight instead of calling it."""
+        return self.unpacked(torch.float32)
+
+    def unpacked(self, dtype: torch.dtype) -> Tensor:
+        """[out, in]"""
+        bnb = _bitsandbytes()
+        if self.width == "8bit":
+            return bnb.int8_vectorwise_dequant(self.codes, self.scales).to(dtype)
+        state = bnb.QuantState(self.scales, (len(self.scales), BLOCK), blocksize=BLOCK, quant_type="nf4", dtype=dtype)
+        return bnb.dequantize_4bit(self.codes, state).flatten()[: self.shape.numel()].view(self.shape)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        kind = inputs.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else inputs.dtype
+        return _Product.apply(inputs.to(dtype), self)
+
+
+class _Product(torch.autograd.Function):
+    """Unpacks the weight again for the backward pass. Autograd would keep every layer's until then."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, layer: QuantizedLinear) -> Tensor:
+        ctx.layer = layer
+        bias = None if layer.bias is None else layer.bias.to(inputs.dtype)
+        return nn.functional.linear(inputs, layer.unpacked(inputs.dtype), bias)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return gradients[0] @ ctx.layer.unpacked(gradients[0].dtype), None
+
+
+def _bitsandbytes() -> ModuleType:
+    try:
+        from bitsandbytes import functional
+    except ImportError:
+        raise UserError("Quantized weights need bitsandbytes. Install it with: pip install bitsandbytes") from None
+    return functional
