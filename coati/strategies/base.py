@@ -10,6 +10,7 @@ from coati.strategies.compute import Compute, StrategyOptions
 from coati.strategies.engine import Engine
 from coati.strategies.frozen import frozen_engine
 from coati.strategies.precision import DTYPES, cast, choose_precision
+from coati.strategies.quantization import check_quantization, quantized
 from coati.strategies.training import TrainingEngine
 
 
@@ -37,6 +38,10 @@ class Strategy(ABC):
 
     def prepare(self, model: ModelSpec, optimizer: OptimizerConfig | None = None) -> Engine:
         """Build the model and wrap it. Without an optimizer it is frozen."""
+        if self.options.quantize:
+            with self.world.together():
+                check_quantization(self.name, self.options.frozen_models, frozen=optimizer is None)
+            model = quantized(model, self.options.quantize, self.world.device, frozen=optimizer is None)
         if optimizer is None:
             return frozen_engine(model, self.compute, self.options.frozen_models, self.loads_once)
         return self.wrap(model, optimizer)

@@ -20,6 +20,7 @@ class StrategyOptions:
     offload: bool = False
     frozen_models: str = "replicate"
     generation: str = "auto"
+    quantize: str | None = None
 
 
 @dataclass(frozen=True)
