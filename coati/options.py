@@ -32,6 +32,11 @@ def positional(help: str, name: str = "FILE") -> Any:
     return field(metadata={**required(help).metadata, "positional": name})
 
 
+def secret(help: str) -> Any:
+    """An optional setting that may hold credentials, so that a printed config leaves it out."""
+    return field(default=None, repr=False, metadata=option(None, help).metadata)
+
+
 def could_be_hub_name(location: object) -> bool:
     """NAME or OWNER/NAME. Anything else that is not on disk is a mistyped path."""
     return re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(location)) is not None

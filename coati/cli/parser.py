@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import MISSING, Field, fields
 from pathlib import Path
@@ -27,7 +28,7 @@ def parse(arguments: Sequence[str]) -> tuple[str, Options]:
     command = given.pop("command")
     settings = {setting.name: setting for setting in fields(COMMANDS[command].config)}
     if unknown:
-        word = unknown[0].partition("=")[0]  # the value may be a secret
+        word = re.sub("(?s)=.*|(?<=://).*", "", unknown[0])  # a value or a URL may be a secret
         raise UserError(f"`coati {command}` does not take {word}. {_hint(word, _flags(settings), command)}")
     if file := given.pop("config", None):
         given = _from_file(file, settings, command) | given

@@ -1,3 +1,11 @@
 from coati.cli.command import Command
+from coati.config.serving import ServeConfig
 
-COMMANDS: dict[str, Command] = {}
+
+def _serve(config: ServeConfig) -> None:
+    from coati.tools.serve import serve
+
+    serve(config)
+
+
+COMMANDS = {"serve": Command(ServeConfig, _serve)}

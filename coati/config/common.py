@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from coati.config.data import DataOptions, Dataset
+from coati.config.quantization import QuantizationOptions
 from coati.options import Options, option
 
 Location = str | Path
@@ -20,7 +21,7 @@ LABEL = "the label to reward, where the classifier has several (default: the pos
 
 
 @dataclass(frozen=True, kw_only=True)
-class ComputeConfig(Options):
+class ComputeConfig(QuantizationOptions):
     precision: str = option("auto", "auto is bf16 where the processor has it", choices=("auto", "fp32", "bf16", "fp16"))
     micro_batch_tokens: int | None = option(
         None, "most tokens in one forward pass; lower it to save memory (default: 8192 on a GPU, else 2048)", least=1

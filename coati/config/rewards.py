@@ -4,15 +4,25 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from coati.config.common import FAMILY, LABEL, REWARD_MODEL, Location, TrainConfig
-from coati.options import option
+from coati.config.quantization import WIDTHS
+from coati.options import option, secret
 
-RewardFunction = Callable[..., Sequence[float]]
+RewardFunction = Callable[..., Sequence[float | None]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class RewardOptions(TrainConfig):
-    rm_path: Location | None = option(None, REWARD_MODEL)
-    rm_label: str | None = option(None, LABEL)
+    rm_path: Location | Sequence[Location] | None = option(None, f"{REWARD_MODEL}; several rewards add up")
+    rm_label: str | Sequence[str] | None = option(None, LABEL)
     rm_pretrain: Location | None = option(None, "the model under a state-dict --rm_path; alone, under a random head")
     rm_model: str | None = option(None, f"the reward model's family: {FAMILY}")
-    reward_fn: str | RewardFunction | None = option(None, "FILE.py:NAME of fn(prompts, completions, **columns)")
+    rm_quantize: str | None = option(None, "hold the reward models' weights in fewer bits", choices=WIDTHS)
+    reward_fn: str | RewardFunction | Sequence[str | RewardFunction] | None = option(
+        None, "exact_match, final_number, or FILE.py:NAME of fn(prompts, completions, **columns)"
+    )
+    reward_url: str | Sequence[str] | None = secret("a reward server: `coati serve`, or any that OpenRLHF can use")
+    reward_timeout: float = option(180.0, "seconds that a reward server may stay silent", above=0, most=86400)
+    reward_retries: int = option(4, "further tries when a reward server is down or busy", least=0)
+    reward_weights: float | Sequence[float] | None = option(
+        None, "one for each reward: first the models, then the functions, then the URLs (default: all 1)"
+    )

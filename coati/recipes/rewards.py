@@ -1,28 +1,40 @@
 """Flags -> the reward of an RL run."""
 
+import copy
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from types import ModuleType
 
 from coati.config.rewards import RewardOptions
 from coati.distributed import World
 from coati.errors import UserError
 from coati.models import Source
+from coati.options import each
 from coati.recipes.defaults import embedded_stage
 from coati.recipes.parts import model_reward, open_model, open_reward_model, trained_max_len
-from coati.rewards import FunctionReward, Reward
+from coati.rewards import CHECKS, AnswerCheck, FunctionReward, RemoteReward, Reward, WeightedSum
 from coati.strategies import Strategy
 
 log = logging.getLogger(__name__)
 
 
 def check_rewards(config: RewardOptions) -> None:
-    names_a_model = any(value is not None for value in (config.rm_path, config.rm_pretrain, config.rm_model))
-    if config.reward_fn is not None and names_a_model:
-        raise UserError(
-            "--reward_fn and a reward model (--rm_path, --rm_pretrain, --rm_model) are both given. Keep one."
-        )
-    if config.reward_fn is None and not names_a_model and config.pretrain is not None:
-        raise UserError("PPO needs a reward. Give --rm_path DIR (from `coati reward`) or --reward_fn FILE.py:NAME.")
+    models, others = _counts(config)
+    if not models + others:
+        algorithm = type(config).__name__.removesuffix("Config")
+        cure = "Give --rm_path DIR (from `coati reward`), --reward_fn FILE.py:NAME or --reward_url URL"
+        raise UserError(f"{algorithm} needs a reward. {cure}.")
+    if config.rm_quantize and not models:
+        raise UserError("--rm_quantize is given, but no reward model. Give --rm_path, or leave it out.")
+    weights = each(config.reward_weights)
+    if weights and len(weights) != models + others:
+        cure = "Give one for each: first the models, then the functions, then the URLs"
+        raise UserError(f"--reward_weights has {len(weights)} weights for {models + others} rewards. {cure}.")
+    if weights and not any(weights):
+        raise UserError("--reward_weights are all 0, which leaves nothing to learn. Change one.")
 
 
 class RewardPlan:
@@ -30,29 +42,81 @@ class RewardPlan:
 
     def __init__(self, config: RewardOptions, actor: Source, columns: Iterable[str], world: World) -> None:
         self.config = config
-        self.judge = _reward_source(config, actor, config.pretrain is None and config.model is None)
-        self.function = None if config.reward_fn is None else FunctionReward(config.reward_fn, columns, world)
+        self.models = _models(config, actor)
+        self.labels = _labels(config, [source for _, source in self.models])
+        self.others = list(_functions_and_servers(config, actor, set(columns), world))
+
+    @property
+    def judge(self) -> Source | None:
+        """The model that may start the critic."""
+        return self.models[0][1] if self.models else None
 
     def build(self, strategy: Strategy) -> Reward:
-        if self.judge is None:
-            assert self.function is not None
-            return self.function
-        return model_reward(
-            strategy, self.judge, self.config.rm_label, trained_max_len(self.config.rm_path, self.judge)
-        )
+        strategy = copy.copy(strategy)  # reward models follow --rm_quantize, and not the policy's --quantize
+        strategy.options = replace(strategy.options, quantize=self.config.rm_quantize)
+        rewards: dict[str, Reward] = {}
+        for (location, source), label in zip(self.models, self.labels, strict=True):
+            name = Path(location).absolute().name if location else "model"
+            rewards[_unused(name, rewards)] = model_reward(strategy, source, label, trained_max_len(location, source))
+        for name, reward in self.others:
+            rewards[_unused(name, rewards)] = reward
+        if len(rewards) == 1 and self.config.reward_weights is None:
+            return next(iter(rewards.values()))
+        weights = each(self.config.reward_weights) or (1.0,) * len(rewards)
+        log.info("The reward is %s.", " + ".join(f"{w:g} * {name}" for w, name in zip(weights, rewards, strict=True)))
+        return WeightedSum(rewards, weights)
 
 
-def _reward_source(config: RewardOptions, actor: Source, is_default: bool) -> Source | None:
-    if config.reward_fn is not None:
-        return None
-    if config.rm_path is not None:
-        source = open_reward_model(config, config.rm_path, seed=config.seed, base=config.rm_pretrain)
-        return source.expect_family(config.rm_model, "--rm_model")
-    if is_default and config.rm_pretrain is None and config.rm_model is None:
-        return open_reward_model(config, embedded_stage("reward"), seed=config.seed)
+def _counts(config: RewardOptions) -> tuple[int, int]:
+    """How many rewards are models, and how many are not."""
+    others = len(each(config.reward_fn)) + len(each(config.reward_url))
+    implied = config.rm_pretrain or config.rm_model or (config.pretrain is None and not others)
+    return len(each(config.rm_path)) or int(bool(implied)), others
+
+
+def _models(config: RewardOptions, actor: Source) -> list[tuple[str | None, Source]]:
+    """Each with its --rm_path."""
+    if paths := each(config.rm_path):
+        sources = {path: open_reward_model(config, path, seed=config.seed, base=config.rm_pretrain) for path in paths}
+        return [(path, sources[path].expect_family(config.rm_model, "--rm_model")) for path in paths]
+    if not _counts(config)[0]:
+        return []
+    if not (config.pretrain or config.model or config.rm_pretrain or config.rm_model):
+        return [(None, open_reward_model(config, embedded_stage("reward"), seed=config.seed))]
     log.warning("No --rm_path: the reward model has a random head, so its scores mean nothing.")
     family = config.rm_model or (None if config.rm_pretrain else config.model)
     source = open_model(config, config.rm_pretrain, family, "rm_").as_classifier(new_head=True)
     if source.tokenizer.get_vocab() == actor.tokenizer.get_vocab():
         source.tokenizer.chat_template = source.tokenizer.chat_template or actor.tokenizer.chat_template
-    return source
+    return [(None, source)]
+
+
+def _labels(config: RewardOptions, sources: list[Source]) -> list[str | None]:
+    """The labels go, in order, to the models that have a choice."""
+    labels = list(each(config.rm_label))
+    if not labels or not sources:
+        return [None] * len(sources)
+    chooses = [source.config.num_labels > 1 or len(sources) == 1 for source in sources]
+    if len(labels) != sum(chooses):
+        counts = f"{len(labels)} labels for {sum(chooses)} reward models that have several"
+        raise UserError(f"--rm_label has {counts}. Give one for each, in the order of --rm_path.")
+    return [labels.pop(0) if choice else None for choice in chooses]
+
+
+def _functions_and_servers(
+    config: RewardOptions, actor: Source, columns: set[str], world: World
+) -> Iterator[tuple[str, Reward]]:
+    imported: dict[str, ModuleType] = {}
+    for function in each(config.reward_fn):
+        if isinstance(function, str) and function in CHECKS:
+            yield function, AnswerCheck(function, columns)
+        else:
+            reward = FunctionReward(function, columns, world, imported)
+            yield reward.name, reward
+    for url in each(config.reward_url):
+        yield "remote", RemoteReward(url, actor.tokenizer, world, config.reward_timeout, config.reward_retries)
+
+
+def _unused(name: str, taken: Iterable[str]) -> str:
+    names = (name if number == 1 else f"{name}_{number}" for number in count(1))
+    return next(name for name in names if name not in taken)

@@ -1,3 +1,4 @@
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,8 +21,8 @@ class Score:
 
 class Reward(ABC):
     @abstractmethod
-    def __call__(self, completions: Sequence[Completion]) -> list[float]:
-        """One raw reward for each of this rank's completions. All ranks call this together."""
+    def __call__(self, completions: Sequence[Completion]) -> Sequence[float | None]:
+        """A raw reward for each of this rank's completions, or None for no opinion. All ranks call this together."""
 
     def scores(self, completions: Sequence[Completion]) -> list[Score]:
-        return [Score(total, {}) for total in self(completions)]
+        return [Score(math.nan if total is None else total, {}) for total in self(completions)]

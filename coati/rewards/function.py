@@ -1,22 +1,34 @@
 """A reward that is the user's own function, called as TRL calls it."""
 
 import inspect
-import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 from coati.distributed import World
 from coati.errors import UserError
 from coati.plugins import import_file, located
 from coati.rewards.base import Completion, Reward
+from coati.rewards.checks import CHECKS
 
 _SIGNATURE = "fn(prompts, completions, **other_columns)"
 
 
 class FunctionReward(Reward):
-    def __init__(self, function: str | Callable[..., Any], columns: Iterable[str], world: World) -> None:
-        self.label = f"--reward_fn {getattr(function, '__name__', function)}"
-        self.function = _load(function, self.label) if isinstance(function, str) else function
+    def __init__(
+        self, function: str | Callable[..., Any], columns: Iterable[str], world: World, imported: dict[str, ModuleType]
+    ) -> None:
+        """Functions that share `imported` run their file once, and share what it sets up."""
+        if isinstance(function, str):
+            self.name, self.label = function.rpartition(":")[2], f"--reward_fn {function}"
+            function = _load(function, self.label, imported)
+        elif callable(function):
+            named = getattr(function, "func", function)  # inside a functools.partial
+            self.name = getattr(named, "__name__", type(named).__name__)
+            self.label = f"--reward_fn {self.name}"
+        else:
+            raise UserError(f"--reward_fn is {function!r:.80}, but must be a function or the name of one.")
+        self.function = function
         self.world = world
         signature = inspect.signature(self.function)
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
@@ -33,7 +45,7 @@ class FunctionReward(Reward):
             found = ", ".join(columns) or "none"
             raise UserError(f"{self.label} must be {_SIGNATURE}: {error}. The data's other columns: {found}.") from None
 
-    def __call__(self, completions: Sequence[Completion]) -> list[float]:
+    def __call__(self, completions: Sequence[Completion]) -> list[float | None]:
         with self.world.together():
             rewards = self._checked(completions) if completions else []
         return rewards
@@ -52,19 +64,51 @@ class FunctionReward(Reward):
         others = {name: column for name, column in values.items() if name not in ("prompts", "completions")}
         return function(given["prompts"], given["completions"], **others)
 
-    def _checked(self, completions: Sequence[Completion]) -> list[float]:
+    def _checked(self, completions: Sequence[Completion]) -> list[float | None]:
         try:
-            result = self._call(self.function, completions)
+            result = self._result(completions)
         except Exception as error:
-            raise UserError(f"{self.label} raised {located(error)}. Fix the function.") from error
+            culprit = next((item for item in completions if self._fails_alone(item, error)), None)
+            where = f"for {_described(culprit)}" if culprit else _batch_of(completions)
+            raise UserError(f"{self.label} raised {located(error)}, {where}. Fix the function.") from error
         try:
-            rewards = [math.nan if reward is None else float(reward) for reward in result]
-        except (TypeError, ValueError):
-            raise UserError(f"{self.label} must return a list of numbers, not {result!r:.80}.") from None
-        if len(rewards) != len(completions):
-            counts = f"{len(rewards)} rewards for {len(completions)} completions"
+            values = list(result)
+        except TypeError:
+            values = None
+        if values is None or isinstance(result, str | Mapping):
+            raise UserError(
+                f"{self.label} must return a list of numbers, not {result!r:.80}, {_batch_of(completions)}."
+            )
+        if len(values) != len(completions):
+            counts = f"{len(values)} rewards for {len(completions)} completions, {_batch_of(completions)}"
             raise UserError(f"{self.label} returned {counts}. Return one number for each.")
-        return rewards
+        return list(map(self._number, values, completions))
+
+    def _result(self, completions: Sequence[Completion]) -> Any:
+        result = self._call(self.function, completions)
+        return list(result) if isinstance(result, Iterator) else result  # a generator fails only when it is read
+
+    def _fails_alone(self, completion: Completion, error: Exception) -> bool:
+        try:
+            self._result([completion])
+        except Exception as again:
+            return located(again) == located(error)
+        return False
+
+    def _number(self, value: Any, completion: Completion) -> float | None:
+        try:
+            return None if value is None else float(value)
+        except (TypeError, ValueError, OverflowError, RuntimeError):
+            problem = f"{self.label} must return a list of numbers, but gave {value!r:.80}"
+            raise UserError(f"{problem} for {_described(completion)}. Fix the function.") from None
+
+
+def _described(completion: Completion) -> str:
+    return f"the prompt {completion.source.prompt.original!r:.200} and the completion {completion.text!r:.200}"
+
+
+def _batch_of(completions: Sequence[Completion]) -> str:
+    return f"in the batch that starts with {_described(completions[0])}"
 
 
 def _like_its_prompt(completion: Completion) -> str | list[dict[str, str]]:
@@ -73,11 +117,11 @@ def _like_its_prompt(completion: Completion) -> str | list[dict[str, str]]:
     return [{"role": "assistant", "content": completion.text}]
 
 
-def _load(address: str, label: str) -> Callable[..., Any]:
+def _load(address: str, label: str, imported: dict[str, ModuleType]) -> Callable[..., Any]:
     file, _, name = address.rpartition(":")
     if not file or not name.isidentifier():
-        raise UserError(f"{label} must have the form FILE.py:NAME.")
-    module = import_file(file, label)
+        raise UserError(f"{label} must be {', '.join(CHECKS)} or FILE.py:NAME. Put spaces between several.")
+    module = imported[file] = imported.get(file) or import_file(file, label)
     if not callable(getattr(module, name, None)):
         raise UserError(f"{label}: {file} has no function {name!r}. Define it as {_SIGNATURE}.")
     return getattr(module, name)

@@ -1,5 +1,5 @@
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from jinja2 import TemplateError
 
@@ -25,10 +25,12 @@ class ModelReward(Reward):
     def __call__(self, completions: Sequence[Completion]) -> list[float]:
         return self.score([completion.source.seen.answered(completion.text) for completion in completions])
 
-    def score(self, conversations: Sequence[Conversation]) -> list[float]:
+    def score(
+        self, conversations: Sequence[Conversation], encode: Callable[[Conversation], list[int]] | None = None
+    ) -> list[float]:
         with self.engine.world.together():
             try:
-                fitted = [fit(conversation, self.codec.whole, self.max_len) for conversation in conversations]
+                fitted = [fit(conversation, encode or self.codec.whole, self.max_len) for conversation in conversations]
             except TemplateError as error:
                 problem = f"The chat template of --rm_path refuses a dialogue: {brief(error)}"
                 raise UserError(f"{problem}. Change the prompts to suit it.") from None

@@ -1,0 +1,98 @@
+"""OpenRLHF's remote-reward JSON: `query`, `prompts` and `labels` go out, and `rewards` come back.
+
+`query` is in the actor's template, which a reward model may not share. So coati adds `conversations`, the same texts
+turn by turn. Its own server prefers those, and others ignore them.
+"""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from coati.data import Conversation, Turn
+from coati.rewards.base import Completion
+from coati.rewards.checks import gold_of
+
+PATH = "/get_reward"
+
+
+class Malformed(ValueError):
+    """The message says what is wrong, and quotes nothing."""
+
+
+def write_request(completions: Sequence[Completion], tokenizer: PreTrainedTokenizerBase) -> bytes:
+    templated = bool(tokenizer.chat_template)
+
+    def text(tokens: list[int]) -> str:
+        return tokenizer.decode(tokens, skip_special_tokens=not templated, clean_up_tokenization_spaces=False)
+
+    prompts = [text(completion.source.tokens) for completion in completions]
+    replies = [text(completion.tokens) if templated else completion.text for completion in completions]
+    conversations = [completion.source.seen.answered(completion.text) for completion in completions]
+    request = {
+        "query": [prompt + reply for prompt, reply in zip(prompts, replies, strict=True)],
+        "prompts": prompts,
+        "labels": ["" if gold is None else gold for gold in map(gold_of, completions)],
+        "conversations": [{"messages": item.messages, "style": item.style} for item in conversations],
+    }
+    return json.dumps(request, default=str).encode()
+
+
+def read_request(body: bytes) -> list[Conversation]:
+    request = _object(body)
+    queries, conversations = request.get("query"), request.get("conversations")
+    if not isinstance(queries, list) or not all(map(_is_text, queries)):
+        raise Malformed('"query" must be a list of texts')
+    if conversations is None:
+        return [Conversation((Turn("assistant", query),), "plain") for query in queries]
+    if not isinstance(conversations, list) or len(conversations) != len(queries):
+        raise Malformed('"conversations" must be a list as long as "query"')
+    return list(map(_conversation, conversations))
+
+
+def write_reply(rewards: Sequence[float]) -> dict[str, Any]:
+    values = [reward if math.isfinite(reward) else None for reward in rewards]
+    return {"rewards": values, "scores": values, "extra_logs": {}}
+
+
+def read_reply(body: bytes, count: int) -> list[float | None]:
+    rewards = _object(body).get("rewards")
+    if count == 1 and isinstance(rewards, float):  # servers that are written for one sample at a time
+        return [rewards]
+    if not isinstance(rewards, list):
+        raise Malformed('it has no list named "rewards"')
+    if len(rewards) != count:
+        raise Malformed(f"it has {len(rewards)} rewards for {count} texts")
+    for index, reward in enumerate(rewards):
+        if not isinstance(reward, float | None):
+            raise Malformed(f"reward {index + 1} is a {type(reward).__name__}, not a number")
+    return rewards
+
+
+def _object(body: bytes) -> dict[str, Any]:
+    try:
+        value = json.loads(body, parse_int=float)
+    except (ValueError, RecursionError):
+        raise Malformed("it is not JSON") from None
+    if not isinstance(value, dict):
+        raise Malformed("it is not a JSON object")
+    return value
+
+
+def _conversation(item: Any) -> Conversation:
+    try:
+        turns, style = tuple(Turn(said["role"], said["content"]) for said in item["messages"]), item["style"]
+    except (KeyError, TypeError):
+        raise Malformed('a conversation needs "style", and "messages" with "role" and "content"') from None
+    if not turns or not all(_is_text(text) for turn in turns for text in turn):
+        raise Malformed("a conversation needs at least one message, and each must hold text")
+    if style not in ("plain", "dialogue", "transcript"):
+        raise Malformed('"style" must be plain, dialogue or transcript')
+    return Conversation(turns, style)
+
+
+def _is_text(value: Any) -> bool:
+    """JSON allows half of a surrogate pair, which no tokenizer takes."""
+    return isinstance(value, str) and value.encode(errors="replace").decode() == value

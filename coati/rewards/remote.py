@@ -1,0 +1,106 @@
+"""A reward that an HTTP server computes."""
+
+import base64
+import logging
+import re
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from http import HTTPStatus
+from http.client import HTTPConnection, HTTPException, HTTPSConnection, responses
+from itertools import count
+from urllib.parse import SplitResult, unquote_to_bytes, urlsplit
+
+from transformers import PreTrainedTokenizerBase
+
+from coati.distributed import World
+from coati.errors import UserError
+from coati.rewards import protocol
+from coati.rewards.base import Completion, Reward
+
+log = logging.getLogger(__name__)
+
+LONGEST_REPLY = 2**26  # bytes
+LONGEST_PAUSE = 30  # seconds
+_CURES = {
+    400: "See the server's log",
+    401: "Check the credentials in the URL",
+    403: "Check the credentials in the URL",
+    413: "Raise the server's limit (`coati serve --max_request_mb`), or collect fewer samples at a time",
+}
+
+
+class RemoteReward(Reward):
+    """Any part of a URL but its host may be a secret, and a server may echo it. So messages quote neither."""
+
+    def __init__(
+        self, url: str, tokenizer: PreTrainedTokenizerBase, world: World, timeout: float, retries: int
+    ) -> None:
+        self.url = _parsed(url)
+        self.label = f"--reward_url {self.url.scheme}://{self.url.netloc.rpartition('@')[2]}"
+        self.tokenizer, self.world, self.timeout, self.retries = tokenizer, world, timeout, retries
+
+    def __call__(self, completions: Sequence[Completion]) -> list[float | None]:
+        with self.world.together():
+            rewards = self._ask(completions) if completions else []
+        return rewards
+
+    def _ask(self, completions: Sequence[Completion]) -> list[float | None]:
+        reply = self._post_patiently(protocol.write_request(completions, self.tokenizer))
+        try:
+            return protocol.read_reply(reply, len(completions))
+        except protocol.Malformed as error:
+            cure = 'The server must answer {"rewards": [...]}, with a number for each text in "query"'
+            raise UserError(f"{self.label} gave a bad reply: {error}. {cure}.") from None
+
+    def _post_patiently(self, body: bytes) -> bytes:
+        failures = count(1)
+        while True:
+            try:
+                status, reply = self._post(body)
+            except TimeoutError:
+                problem, cure = f"was silent for {self.timeout:g} s", "Check the server, or raise --reward_timeout"
+            except (OSError, HTTPException) as error:
+                cause = getattr(error, "strerror", None) or type(error).__name__
+                problem, cure = f"cannot be reached ({cause})", "Check the address, and that the server is running"
+            else:
+                if 200 <= status < 300:
+                    return reply
+                problem, cure = f"answered {status} {responses.get(status, '')}".strip(), "See the server's log"
+                if status < 500 and status not in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS):
+                    cure = _CURES.get(status, f"Check the URL's path, which is usually {protocol.PATH}")
+                    raise UserError(f"{self.label} {problem}. {cure}.")
+            if (tries := next(failures)) > self.retries:
+                raise UserError(f"{self.label} {problem}, on try {tries} of {tries}. {cure}.")
+            pause = min(2 ** (tries - 1), LONGEST_PAUSE)
+            log.warning("%s %s. Trying again in %d s.", self.label, problem, pause)
+            time.sleep(pause)
+
+    def _post(self, body: bytes) -> tuple[int, bytes]:
+        """Straight to the host that was named: through no proxy, and following no redirect."""
+        url, headers = self.url, {"Content-Type": "application/json"}
+        if url.username is not None:
+            credentials = unquote_to_bytes(f"{url.username}:{url.password or ''}")
+            headers["Authorization"] = f"Basic {base64.b64encode(credentials).decode()}"
+        target = (url.path or protocol.PATH) + (url.query and f"?{url.query}")
+        kind = HTTPSConnection if url.scheme == "https" else HTTPConnection
+        with closing(kind(str(url.hostname), url.port or kind.default_port, timeout=self.timeout)) as connection:
+            connection.request("POST", target, body, headers)
+            with connection.getresponse() as response:
+                reply = response.read(LONGEST_REPLY)
+                if response.length and len(reply) < LONGEST_REPLY:  # a read with a limit ends quietly when cut off
+                    raise ConnectionResetError
+                return response.status, reply
+
+
+def _parsed(url: str) -> SplitResult:
+    try:
+        parts = urlsplit(str(url))
+        # An @ after the host means that a / ? or # in the password has ended the host early.
+        sound = re.fullmatch("[!-~]+", str(url)) and "@" not in parts.path + parts.query + parts.fragment
+        if sound and parts.scheme in ("http", "https") and (parts.hostname or "").encode("idna") and parts.port != 0:
+            return parts
+    except ValueError:
+        pass
+    form = "http[s]://[USER:PASSWORD@]HOST[:PORT][/PATH]"
+    raise UserError(f"--reward_url must have the form {form}. Percent-encode any special characters.")

@@ -1,0 +1,24 @@
+import math
+from collections.abc import Mapping, Sequence
+
+from coati.rewards.base import Completion, Reward, Score
+
+
+class WeightedSum(Reward):
+    """As in TRL, a reward that gives `None` adds nothing. A sample that none of them judges has no reward."""
+
+    def __init__(self, rewards: Mapping[str, Reward], weights: Sequence[float]) -> None:
+        self.rewards = rewards
+        self.weights = weights
+
+    def __call__(self, completions: Sequence[Completion]) -> list[float]:
+        return [score.total for score in self.scores(completions)]
+
+    def scores(self, completions: Sequence[Completion]) -> list[Score]:
+        columns = [reward(completions) for reward in self.rewards.values()]
+        return [self._score(values) for values in zip(*columns, strict=True)]
+
+    def _score(self, values: Sequence[float | None]) -> Score:
+        terms = [w * value for w, value in zip(self.weights, values, strict=True) if w and value is not None]
+        parts = {name: math.nan if value is None else value for name, value in zip(self.rewards, values, strict=True)}
+        return Score(sum(terms) if terms else math.nan, parts)
