@@ -5,17 +5,32 @@ The names in `__all__` are the public interface. Everything in the sub-packages 
 
 from typing import TYPE_CHECKING, Any
 
-from coati.config import ChatConfig, DemoConfig, PPOConfig, RewardConfig, ScoreConfig, SFTConfig
+from coati.config import ChatConfig, DemoConfig, DPOConfig, GRPOConfig, PPOConfig, RewardConfig, ScoreConfig, SFTConfig
 from coati.errors import TrainingError, UserError
 
 if TYPE_CHECKING:
-    from coati.recipes import DemoResult, Result, chat, demo, score, train_ppo, train_reward_model, train_sft
+    from coati.recipes import (
+        Callback,
+        DemoResult,
+        Result,
+        chat,
+        demo,
+        score,
+        train_dpo,
+        train_grpo,
+        train_ppo,
+        train_reward_model,
+        train_sft,
+    )
 
 __version__ = "0.1.0"
 __all__ = [
+    "Callback",
     "ChatConfig",
+    "DPOConfig",
     "DemoConfig",
     "DemoResult",
+    "GRPOConfig",
     "PPOConfig",
     "Result",
     "RewardConfig",
@@ -26,6 +41,8 @@ __all__ = [
     "chat",
     "demo",
     "score",
+    "train_dpo",
+    "train_grpo",
     "train_ppo",
     "train_reward_model",
     "train_sft",

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from coati.errors import CoatiError
 from coati.slurm import is_one_of_several
+from coati.threads import share_threads
 
 T = TypeVar("T")
 
@@ -41,7 +42,9 @@ class World:
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
             torch.cuda.set_device(device)
         _start_process_group(device)
-        return World(dist.get_rank(), dist.get_world_size(), device)
+        world = World(dist.get_rank(), dist.get_world_size(), device)
+        share_threads(world.local_size)
+        return world
 
     @property
     def is_main(self) -> bool:
@@ -71,6 +74,14 @@ class World:
             dist.broadcast_object_list(values, 0)
         return values[0]
 
+    def broadcast(self, tensor: torch.Tensor | None) -> torch.Tensor:
+        """The first rank's fp32 tensor, on every rank's device."""
+        shape = self.from_main(None if tensor is None else tensor.shape)
+        tensor = torch.empty(shape, device=self.device) if tensor is None else tensor.to(self.device)
+        if self.size > 1:
+            dist.broadcast(tensor := tensor.contiguous(), 0)
+        return tensor
+
     def concatenate(self, shard: torch.Tensor) -> torch.Tensor:
         """[n] on each rank -> [ranks * n] on this rank's device."""
         whole = shard.new_empty(self.size, len(shard), device=self.device)
@@ -78,8 +89,9 @@ class World:
         return whole.flatten()
 
     def share(self, items: Sequence[T], cost: Callable[[T], int]) -> list[T]:
-        """This rank's part of `items`, which all ranks hold. Dealt costliest first, so that the parts are even."""
-        return sorted(items, key=cost, reverse=True)[self.rank :: self.size]
+        """This rank's part of `items`, which all ranks hold. Dealt costliest first, to and fro, so that it is even."""
+        turns = (self.rank, 2 * self.size - 1 - self.rank)
+        return [item for i, item in enumerate(sorted(items, key=cost, reverse=True)) if i % (2 * self.size) in turns]
 
     @contextmanager
     def together(self) -> Iterator[None]:

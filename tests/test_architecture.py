@@ -5,7 +5,19 @@ import coati
 from tests.support.runs import ROOT, run
 
 FLOORS = [
-    {"__init__", "batch", "config", "distributed", "errors", "options", "plugins", "seeding", "slurm", "spec"},
+    {
+        "__init__",
+        "batch",
+        "config",
+        "distributed",
+        "errors",
+        "options",
+        "plugins",
+        "seeding",
+        "slurm",
+        "spec",
+        "threads",
+    },
     {"data", "embedded", "models", "objectives", "strategies", "tracking"},
     {"rewards", "rollout"},
     {"trainer"},
@@ -36,6 +48,7 @@ def test_each_engine_is_imported_in_one_package():
         "deepspeed": "strategies",
         "colossalai": "strategies",
         "wandb": "tracking",
+        "triton": "rollout",
         "datasets": "data",
         "peft": "models",
     }

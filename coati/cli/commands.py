@@ -55,6 +55,8 @@ COMMANDS = {
     "sft": Command(coati.SFTConfig, _recipe("train_sft")),
     "reward": Command(coati.RewardConfig, _recipe("train_reward_model")),
     "ppo": Command(coati.PPOConfig, _recipe("train_ppo")),
+    "dpo": Command(coati.DPOConfig, _recipe("train_dpo")),
+    "grpo": Command(coati.GRPOConfig, _recipe("train_grpo")),
     "score": Command(coati.ScoreConfig, _score),
     "chat": Command(coati.ChatConfig, lambda config: coati.chat(config)),
     **data.COMMANDS,

@@ -3,15 +3,18 @@
 from coati.config.common import ComputeConfig, DemoConfig, RunConfig, TrainConfig
 from coati.config.data import Dataset
 from coati.config.inference import ChatConfig, ScoreConfig
-from coati.config.rl import PPOConfig
-from coati.config.supervised import RewardConfig, SFTConfig, SupervisedConfig
+from coati.config.rl import GRPOConfig, PPOConfig, RLConfig
+from coati.config.supervised import DPOConfig, RewardConfig, SFTConfig, SupervisedConfig
 
 __all__ = [
     "ChatConfig",
     "ComputeConfig",
+    "DPOConfig",
     "Dataset",
     "DemoConfig",
+    "GRPOConfig",
     "PPOConfig",
+    "RLConfig",
     "RewardConfig",
     "RunConfig",
     "SFTConfig",

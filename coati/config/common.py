@@ -44,6 +44,7 @@ class RunConfig(ComputeConfig):
     )
     lora_rank: int = option(0, "train LoRA adapters of this rank; 0 trains all weights", least=0)
     grad_checkpoint: bool = option(False, "recompute activations in the backward pass, to save memory")
+    compile: bool | None = option(None, "compile the models' blocks (default: on a GPU, if the run is long)")
     seed: int = option(0, "decides data order, new weights and sampling")
     save_path: Location | None = option(None, "the folder for the run (default: runs/<command>-<time>)")
     overwrite: bool = option(False, "replace an earlier run in --save_path instead of moving it aside")
@@ -70,7 +71,11 @@ class TrainConfig(DataOptions, RunConfig):
     max_grad_norm: float = option(1.0, "clip gradients to this norm; 0 turns clipping off", least=0)
     max_datasets_size: int | None = option(None, "use only this many training rows, from the start", least=1)
     eval_dataset: Dataset | None = option(None, "held-out rows, evaluated at the end")
-    eval_every: int | None = option(None, "also evaluate every so many steps (PPO: episodes)", least=1)
+    eval_every: int | None = option(None, "also evaluate every so many steps (RL: episodes)", least=1)
+    save_every: int | None = option(None, "write a checkpoint every so many steps (RL: episodes)", least=1)
+    keep_checkpoints: int = option(2, "how many of the newest are kept", least=1)
+    need_optim_ckpt: bool = option(False, "write a checkpoint at the end too, so that the run can be taken further")
+    resume: bool = option(False, "go on from the newest checkpoint in --save_path, or start afresh if there is none")
     log_interval: int = option(1, "steps between reports to the bar, wandb and TensorBoard", least=1)
 
 

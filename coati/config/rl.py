@@ -9,9 +9,7 @@ from coati.options import option
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPOConfig(SamplingConfig, RewardOptions):
-    """Improve a policy against a reward, with PPO."""
-
+class RLConfig(SamplingConfig, RewardOptions):
     lr_scheduler: str = option("constant", "how the rate decays after the warm-up", choices=SCHEDULES)
     prompt_dataset: Dataset | None = option(None, f"{DATA} (default: the embedded prompts)")
     max_input_len: int | None = option(None, "a longer prompt loses its oldest text (default: up to 512)", least=1)
@@ -33,15 +31,32 @@ class PPOConfig(SamplingConfig, RewardOptions):
     kl_horizon: int = option(2000, "the penalty adapts by about a fifth over this many samples", least=1)
     max_kl: float = option(100.0, "stop once KL is above this, in nats a sequence", above=0)
 
+    clip_range: float = option(0.2, "how far the probability ratio may move from 1", above=0)
+
+    pretrain_dataset: Dataset | None = option(None, "text or SFT rows whose loss is mixed into the policy's")
+    ptx_coef: float = option(0.1, "c in (1 - c) * policy + c * ptx", least=0, most=1)
+    ptx_batch_size: int = option(4, "such rows in an optimizer step, for each rank", least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPOConfig(RLConfig):
+    """Improve a policy against a reward, with PPO."""
+
     critic_lr: float | None = option(
         None, "the critic's peak learning rate (default: --lr, or 5 times its default)", least=0
     )
     gamma: float = option(1.0, "the discount for each token", least=0, most=1)
     gae_lambda: float = option(0.95, "GAE's trade of variance for bias", least=0, most=1)
     whiten_advantages: bool = option(True, "standardize advantages over each episode")
-    clip_range: float = option(0.2, "how far the probability ratio may move from 1", above=0)
     value_clip_range: float = option(0.2, "how far a value may move from the episode's estimate", above=0)
 
-    pretrain_dataset: Dataset | None = option(None, "text or SFT rows whose loss is mixed into the policy's")
-    ptx_coef: float = option(0.1, "c in (1 - c) * policy + c * ptx", least=0, most=1)
-    ptx_batch_size: int = option(4, "such rows in an optimizer step, for each rank", least=1)
+
+@dataclass(frozen=True, kw_only=True)
+class GRPOConfig(RLConfig):
+    """Improve a policy by comparing its replies to each prompt, with no critic."""
+
+    group_size: int = option(8, "samples for each prompt; the batch flags count samples", least=2)
+    advantage: str = option(
+        "group", "standardize in the group, or subtract the others' mean (RLOO)", choices=("group", "leave_one_out")
+    )
+    num_update_steps: int = option(1, "passes over an episode's samples", least=1)

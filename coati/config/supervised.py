@@ -29,3 +29,12 @@ class RewardConfig(SupervisedConfig):
     loss_fn: str = option("log_sig", "two names for -log sigmoid(chosen - rejected)", choices=("log_sig", "log_exp"))
     test: bool = option(False, "a trial on 100 training and 10 evaluation rows")
     model_path: Location | None = option(None, f"a reward model's folder to go on from, or {STATE_DICT}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DPOConfig(SupervisedConfig):
+    """Tune a language model on preference pairs, with no reward model."""
+
+    loss_fn: str = option("sigmoid", "DPO's own loss, or IPO's squared one", choices=("sigmoid", "ipo"))
+    beta: float = option(0.1, "how strongly the policy is held to the model that it starts from", above=0)
+    label_smoothing: float = option(0.0, "the share of pairs that are taken to be labelled wrong", least=0, most=0.5)

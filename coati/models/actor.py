@@ -1,6 +1,9 @@
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 
+import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from coati.batch import Row, TokenBatch
 from coati.models.heads import VocabularyHead
@@ -41,6 +44,20 @@ class Actor(Network):
     def as_reference(self) -> AbstractContextManager[None]:
         """Under LoRA, be the policy that the run started from."""
         return adapters_off(self)
+
+    @contextmanager
+    def rounded_once(self) -> Iterator[None]:
+        """Give each linear layer its weight as autocast would round it, so that decoding reads half the bytes."""
+        kind = next(self.parameters()).device.type
+        layers = [part for part in self.modules() if type(part) in (nn.Linear, Conv1D, VocabularyHead)]
+        exact = {layer: layer.weight for layer in layers} if torch.is_autocast_enabled(kind) and not self.pads else {}
+        try:
+            for layer, weight in exact.items():
+                layer.weight = nn.Parameter(weight.to(torch.get_autocast_dtype(kind)), requires_grad=False)
+            yield
+        finally:
+            for layer, weight in exact.items():
+                layer.weight = weight
 
     def _all_logits(self, batch: TokenBatch[Row]) -> Tensor:
         tokens, mask = batch.padded(0)

@@ -23,6 +23,7 @@ IMPLEMENTATION = "coati"
 Attend = Callable[[Tensor, Tensor, Tensor, float | None], Tensor]
 
 
+@torch.compiler.disable  # so that a compiled block knows nothing of the rows' lengths
 def _dispatch(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:

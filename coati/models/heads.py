@@ -6,10 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function
 
+KEPT_LOGITS = 2**26  # the backward pass makes the others again
 
-def rows_per_head_call(vocabulary: int, device: torch.device) -> int:
-    """Bounds the logits that exist at any one time: 256 MiB of them on a GPU, 64 MiB on a CPU."""
-    return max(1, 2 ** (26 if device.type == "cuda" else 24) // vocabulary)
+
+def tile_width(rows: int, device: torch.device) -> int:
+    """How much of the vocabulary is scored at a time: 256 MiB of logits on a GPU, and what stays in a CPU's cache."""
+    return max(256, 2 ** (26 if device.type == "cuda" else 20) // max(1, rows) // 64 * 64)
 
 
 class ScalarHead(nn.Linear):
@@ -24,66 +26,92 @@ class ScalarHead(nn.Linear):
 class VocabularyHead(nn.Linear):
     def forward(self, hidden: Tensor, targets: Tensor | None = None, temperature: float = 1.0) -> Tensor:
         """[N, H] -> logits [N, V]; or, given `targets` [N], only their log-probabilities [N], in fp32."""
-        if targets is None:
-            return super().forward(hidden)
-        return _log_probs(hidden, self.weight, self.bias, targets, temperature)
+        if targets is not None:
+            return _log_probs(hidden, self.weight, self.bias, targets, temperature)
+        if _suits_onednn(hidden, self.weight):
+            return torch.ops.mkldnn._linear_pointwise(hidden, self.weight, self.bias, "none", [], "")
+        return super().forward(hidden)
+
+
+def _suits_onednn(hidden: Tensor, weight: Tensor) -> bool:
+    """For a few rows against a large vocabulary, oneDNN is over twice as fast as the default matmul."""
+    is_plain = type(weight) is nn.Parameter and not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+    is_fp32 = hidden.is_cpu and hidden.dtype == weight.dtype == torch.float32
+    return is_plain and is_fp32 and weight.numel() >= 2**22 and torch.backends.mkldnn.is_available()
 
 
 def _log_probs(hidden: Tensor, weight: Tensor, *rest: Any) -> Tensor:
     if has_torch_function((weight,)):  # Gemini's parameters gather themselves when a torch function meets them
-        return handle_torch_function(_chunked, (weight,), hidden, weight, *rest)
-    return _chunked(hidden, weight, *rest)
+        return handle_torch_function(_tiled, (weight,), hidden, weight, *rest)
+    return _tiled(hidden, weight, *rest)
 
 
-def _chunked(hidden: Tensor, *rest: Any) -> Tensor:
+def _tiled(hidden: Tensor, *rest: Any) -> Tensor:
     kind = hidden.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
-    return _ChunkedLogProbs.apply(hidden.to(dtype), *rest)
+    return _TiledLogProbs.apply(hidden.to(dtype), *rest, KEPT_LOGITS * torch.is_grad_enabled())
 
 
-class _ChunkedLogProbs(torch.autograd.Function):
-    """Holds the logits of one chunk of rows at a time. The backward pass makes them again, but for the last chunk's."""
+class _TiledLogProbs(torch.autograd.Function):
+    """Goes through the vocabulary in tiles, so that each weight is read once and its gradient is written once."""
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, temperature: float
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, temperature: float, keep: int
     ) -> Tensor:
-        ctx.save_for_backward(hidden, weight, bias, targets)
-        ctx.temperature, size = temperature, rows_per_head_call(len(weight), hidden.device)
-        ctx.chunks = [slice(start, start + size) for start in range(0, len(hidden), size)]
-        matrix, picked = weight.to(hidden.dtype), hidden.new_empty(len(hidden), dtype=torch.float32)
-        for rows in ctx.chunks:
-            ctx.last = None
-            ctx.last = _log_softmax(hidden[rows], matrix, bias, temperature)
-            picked[rows] = ctx.last.gather(1, targets[rows, None]).squeeze(1)
-        return picked
+        width = tile_width(len(hidden), hidden.device)
+        ctx.tiles = [slice(start, start + width) for start in range(0, len(weight), width)]
+        ctx.temperature, ctx.kept = temperature, {}
+        picked, totals = hidden.new_zeros(len(hidden), 1, dtype=torch.float32), []
+        for tile in ctx.tiles:
+            logits = _logits(hidden, weight, bias, tile, temperature)
+            columns, inside = _places(targets, tile.start, logits.shape[1])
+            picked = torch.where(inside, logits.gather(1, columns), picked)
+            top = logits.amax(1, keepdim=True).clamp_(min=-1e30)
+            shares = logits.sub_(top).exp_()
+            totals.append(shares.sum(1, keepdim=True).log_().add_(top))
+            if len(hidden) * min(tile.stop, len(weight)) <= keep:
+                ctx.kept[tile.start] = shares, top
+        total = torch.cat(totals, 1).logsumexp(1, keepdim=True)
+        ctx.save_for_backward(hidden, weight, bias, targets, total)
+        return (picked - total).squeeze(1)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        with torch._C.DisableTorchFunctionSubclass():  # or Gemini would take each chunk for a use of its own
+        with torch._C.DisableTorchFunctionSubclass():  # or Gemini would take each tile for a use of its own
             saved: list[Any] = [tensor if tensor is None else tensor.detach() for tensor in ctx.saved_tensors]
-        hidden, weight, bias, targets = saved
-        matrix, scale = weight.to(hidden.dtype), gradients[0][:, None] / ctx.temperature
-        to_hidden = torch.empty_like(hidden)
-        to_weight = hidden.new_zeros(matrix.shape, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        to_bias = hidden.new_zeros(len(matrix), dtype=torch.float32) if ctx.needs_input_grad[2] else None
-        for rows in reversed(ctx.chunks):
-            log_probs = _log_softmax(hidden[rows], matrix, bias, ctx.temperature) if ctx.last is None else ctx.last
-            ctx.last = None
+        hidden, weight, bias, targets, total = saved
+        scale = gradients[0][:, None] / ctx.temperature
+        to_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        to_weight = hidden.new_empty(weight.shape, dtype=weight.dtype) if ctx.needs_input_grad[1] else None
+        to_bias = hidden.new_empty(len(weight), dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        for tile in ctx.tiles:
             # d log p(target) / d logits = one_hot(target) - p
-            to_logits = log_probs.exp_().mul_(-scale[rows]).scatter_add_(1, targets[rows, None], scale[rows])
+            if tile.start in ctx.kept:
+                shares, top = ctx.kept.pop(tile.start)
+                to_logits = shares.mul_((top - total).exp_().mul_(-scale))
+            else:
+                to_logits = _logits(hidden, weight, bias, tile, ctx.temperature).sub_(total).exp_().mul_(-scale)
+            columns, inside = _places(targets, tile.start, to_logits.shape[1])
+            to_logits.scatter_add_(1, columns, scale * inside)
             if to_bias is not None:
-                to_bias += to_logits.sum(0)
+                to_bias[tile] = to_logits.sum(0)
             to_logits = to_logits.to(hidden.dtype)
-            to_hidden[rows] = to_logits @ matrix
-            if to_weight is not None and hidden.dtype == torch.float32:
-                to_weight.addmm_(to_logits.T, hidden[rows])
-            elif to_weight is not None:
-                to_weight += to_logits.T @ hidden[rows]
-            del log_probs, to_logits  # before the next chunk's are made
-        return to_hidden, to_weight, to_bias, None, None
+            to_hidden += to_logits @ weight[tile].to(hidden.dtype)
+            if to_weight is not None:
+                to_weight[tile] = to_logits.T @ hidden
+        return to_hidden, to_weight, to_bias, None, None, None
 
 
-def _log_softmax(hidden: Tensor, weight: Tensor, bias: Tensor | None, temperature: float) -> Tensor:
-    logits = nn.functional.linear(hidden, weight, None if bias is None else bias.to(hidden.dtype)).float()
-    return (logits if temperature == 1 else logits.div_(temperature)).log_softmax(-1)
+def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, tile: slice, temperature: float) -> Tensor:
+    """[N, tile], fp32"""
+    bias = None if bias is None else bias[tile].to(hidden.dtype)
+    logits = nn.functional.linear(hidden, weight[tile].to(hidden.dtype), bias).float()
+    return logits if temperature == 1 else logits.div_(temperature)
+
+
+def _places(targets: Tensor, start: int, width: int) -> tuple[Tensor, Tensor]:
+    """Each target's column in a tile, and whether it is in that tile at all. Both [N, 1]."""
+    offsets = targets[:, None] - start
+    columns = offsets.clamp(0, width - 1)
+    return columns, columns == offsets

@@ -28,3 +28,12 @@ def whiten(rows: Sequence[Tensor]) -> list[Tensor]:
     """Shift and scale all the rows together to mean 0 and variance 1."""
     variance, mean = torch.var_mean(torch.cat(list(rows)), correction=0)
     return [(row - mean) * torch.rsqrt(variance + 1e-8) for row in rows]
+
+
+def group_advantages(scores: Tensor, leave_one_out: bool) -> Tensor:
+    """One prompt's scores [G] -> [G]: each less the mean of the others, or else standardized. Ties give exactly 0."""
+    offsets = scores - scores[0]
+    if not offsets.any():
+        return offsets
+    centred = offsets - offsets.mean()
+    return centred * len(scores) / (len(scores) - 1) if leave_one_out else centred / (offsets.std() + 1e-4)

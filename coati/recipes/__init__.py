@@ -2,9 +2,23 @@
 
 from coati.recipes.chatting import chat
 from coati.recipes.demonstration import DemoResult, demo
-from coati.recipes.ppo import train_ppo
-from coati.recipes.run import Result
+from coati.recipes.dpo import train_dpo
+from coati.recipes.ppo import train_grpo, train_ppo
 from coati.recipes.scoring import score
+from coati.recipes.session import Result
 from coati.recipes.supervised import train_reward_model, train_sft
+from coati.trainer import Callback
 
-__all__ = ["DemoResult", "Result", "chat", "demo", "score", "train_ppo", "train_reward_model", "train_sft"]
+__all__ = [
+    "Callback",
+    "DemoResult",
+    "Result",
+    "chat",
+    "demo",
+    "score",
+    "train_dpo",
+    "train_grpo",
+    "train_ppo",
+    "train_reward_model",
+    "train_sft",
+]

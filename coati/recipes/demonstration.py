@@ -1,5 +1,6 @@
 """All three stages on the embedded data, with the policy judged before and after PPO."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass, fields
 from pathlib import Path
 from statistics import fmean
@@ -11,8 +12,10 @@ from coati.embedded import helpdesk
 from coati.models import Source
 from coati.recipes.console import console
 from coati.recipes.parts import start_strategy
+from coati.recipes.policy import open_task
 from coati.recipes.ppo import assemble
-from coati.recipes.run import Run, open_folder, settings_of
+from coati.recipes.run import open_folder, running
+from coati.recipes.settings import settings_of
 from coati.recipes.supervised import train_reward_model, train_sft
 from coati.seeding import derive
 from coati.trainer import PPOTrainer
@@ -34,8 +37,10 @@ class DemoResult:
 def demo(config: DemoConfig) -> DemoResult:
     """Train into `sft/`, `reward/` and `ppo/` under `config.save_path`."""
     world = World.join()
-    with console(world):
+    with console(world), ExitStack() as stack:
         folder, path = open_folder(config, "demo", world)
+        if folder:
+            stack.callback(folder.release)
         with world.together():  # find mistakes before an earlier demo is moved aside
             start_strategy(config, world)
             if config.pretrain is not None:
@@ -57,10 +62,10 @@ def demo(config: DemoConfig) -> DemoResult:
         reward = train_reward_model(RewardConfig(**stage("reward", pretrain=sft.path, **short)))
         ppo = PPOConfig(**stage("ppo", pretrain=sft.path, rm_path=reward.path, max_new_tokens=40, **gentle))
 
-        run = Run(ppo, "ppo", world)
-        trainer, actor, critic = assemble(run, ppo)
+        run = stack.enter_context(running(ppo, "ppo"))
+        trainer, exports = assemble(run, ppo, open_task(run, ppo))
         before, old = _judge(trainer)
-        run.train(trainer, {"": (actor, trainer.actor), "critic": (critic, trainer.critic)})
+        run.train(trainer, exports)
         after, new = _judge(trainer)
         if folder:
             folder.note(status="finished", before=before, after=after)

@@ -1,105 +1,43 @@
-"""PPO: an actor, a critic, a reference and a reward."""
+"""PPO and GRPO."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
-from torch import Tensor
-
-from coati.batch import Row
-from coati.config import PPOConfig
-from coati.distributed import World
+from coati.config import GRPOConfig, PPOConfig
 from coati.errors import UserError
-from coati.models import Actor, Critic, Source
-from coati.recipes.console import console
-from coati.recipes.defaults import embedded_stage
-from coati.recipes.parts import (
-    codec_of,
-    open_model,
-    spec_of,
-    with_state_dict,
-    within_context,
-)
-from coati.recipes.rewards import RewardPlan, check_rewards
-from coati.recipes.rows import column_names, encoded_prompts, prompt_rows
-from coati.recipes.run import Result, Run
-from coati.rollout import NativeRollout, Sampling
-from coati.spec import ModelSpec
-from coati.strategies import Engine
-from coati.trainer import Collector, PPOTrainer
-from coati.trainer.ppo import optimizer_steps
-
-log = logging.getLogger(__name__)
+from coati.models import Critic, Source
+from coati.recipes.parts import spec_of
+from coati.recipes.policy import Task, open_task, start_actor
+from coati.recipes.run import Run, running
+from coati.recipes.session import Exports, Result
+from coati.trainer import Callback, GRPOTrainer, PPOTrainer
 
 
-def train_ppo(config: PPOConfig) -> Result:
+def train_ppo(config: PPOConfig, callbacks: Sequence[Callback] = ()) -> Result:
     """Improve a policy against a reward model or function. Under torchrun, call it on every rank."""
-    world = World.join()
-    with console(world):
-        run = Run(config, "ppo", world)
-        trainer, actor, critic = assemble(run, config)
-        return run.train(trainer, {"": (actor, trainer.actor), "critic": (critic, trainer.critic)})
+    with running(config, "ppo", callbacks) as run:
+        return run.train(*assemble(run, config, open_task(run, config)))
 
 
-def assemble(run: Run, config: PPOConfig) -> tuple[PPOTrainer, ModelSpec, ModelSpec]:
-    """The trainer, and the specs of its actor and its critic."""
-    world, strategy = run.world, run.strategy
-    with world.together():
-        _check(config)
-        check_rewards(config)
-        rows = prompt_rows(config)
-        is_default = config.pretrain is None and config.model is None
-        source = open_model(config, embedded_stage("sft") if is_default else config.pretrain, config.model)
-        source = with_state_dict(config, source.as_language_model(), config.model_path, "--model_path")
-        codec = codec_of(source)
-        max_input_len, max_new_tokens = _lengths(config, source)
-        run.chosen |= {"max_input_len": max_input_len, "max_new_tokens": max_new_tokens}
-        data = encoded_prompts(config, rows, codec, max_input_len, max_new_tokens)
-        rewards = RewardPlan(config, source, column_names(data), world)
-    reward = rewards.build(strategy)
-
-    steps, start = optimizer_steps(config), _critic_source(source, rewards.judge)
-    actor_spec, critic_spec = spec_of(Actor, source, run.tuning), spec_of(Critic, start, run.tuning)
-    actor = strategy.prepare(actor_spec, run.optimizer(source, steps))
-    usual = actor.config.lr * (5 if config.lr is None else 1)
-    run.chosen["critic_lr"] = usual if config.critic_lr is None else config.critic_lr
-    critic = strategy.prepare(critic_spec, replace(actor.config, lr=run.chosen["critic_lr"]))
-    reference = (
-        partial(_without_adapters, actor) if config.lora_rank else strategy.prepare(spec_of(Actor, source)).infer
-    )
-    sampling = Sampling(max_new_tokens, codec.stop_tokens, config.temperature, config.top_k, config.top_p)
-    collector = Collector(world, codec, NativeRollout(actor), sampling, reward, reference)
-    return PPOTrainer(config, actor, critic, collector, data), actor_spec, critic_spec
+def train_grpo(config: GRPOConfig, callbacks: Sequence[Callback] = ()) -> Result:
+    """Improve a policy by comparing its replies to each prompt, with no critic. Under torchrun, call it on every rank."""
+    with running(config, "grpo", callbacks) as run:
+        with run.world.together():
+            if (samples := config.num_collect_steps * config.experience_batch_size * run.ranks) % config.group_size:
+                problem = f"--group_size {config.group_size} does not divide an episode's {samples} samples"
+                raise UserError(f"{problem}. Change it, or --experience_batch_size.")
+        task = open_task(run, config)
+        spec, actor, collector = start_actor(run, config, task)
+        return run.train(GRPOTrainer(config, actor, collector, task.data, run.ranks), {"": (spec, actor)})
 
 
-def _without_adapters(actor: Engine, rows: Sequence[Row], temperature: float) -> list[Tensor]:
-    """Under LoRA the reference is the actor's own base weights."""
-    assert isinstance(actor.module, Actor)
-    with actor.module.as_reference():
-        return actor.infer(rows, temperature)
-
-
-def _check(config: PPOConfig) -> None:
-    if config.temperature == 0:
-        raise UserError("--temperature is 0, but PPO learns by sampling. Set it above 0.")
-
-
-def _lengths(config: PPOConfig, source: Source) -> tuple[int, int]:
-    """The most tokens in a prompt and in a reply."""
-    prompt, reply = config.max_input_len, config.max_new_tokens
-    given = " plus ".join(flag for flag, value in (("--max_input_len", prompt), ("--max_new_tokens", reply)) if value)
-    least = (prompt or 1) + (reply or 1)
-    if config.max_seq_len is None:
-        within_context(least, given + (", with room for the other," if not (prompt and reply) else ""), source)
-        total = source.context or least + 1024
-        reply = reply or min(128, total - (prompt or total // 2))
-        return prompt or min(512, total - reply), reply
-    total = within_context(config.max_seq_len, "--max_seq_len", source)
-    if least > total:
-        raise UserError(f"--max_seq_len {total} leaves no room for a prompt and a reply within {given}. Raise it.")
-    reply = reply or total - (prompt or total // 2)
-    return prompt or total - reply, reply
+def assemble(run: Run, config: PPOConfig, task: Task) -> tuple[PPOTrainer, Exports]:
+    actor_spec, actor, collector = start_actor(run, config, task)
+    critic_spec = spec_of(Critic, _critic_source(task.source, task.judge), run.tuning)
+    rate = run.choose("critic_lr", actor.config.lr * (5 if config.lr is None else 1))
+    critic = run.strategy.prepare(critic_spec, replace(actor.config, lr=rate))
+    trainer = PPOTrainer(config, actor, critic, collector, task.data, run.ranks)
+    return trainer, {"": (actor_spec, actor), "critic": (critic_spec, critic)}
 
 
 def _critic_source(actor: Source, judge: Source | None) -> Source:

@@ -1,8 +1,9 @@
-"""What every training recipe does before and after its trainer."""
+"""What every training recipe starts with: a strategy, a folder, and what an earlier run left there."""
 
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,46 +11,69 @@ import torch
 
 from coati.config import RunConfig, TrainConfig
 from coati.distributed import World
-from coati.errors import TrainingError, UserError
-from coati.models import Network, Source, Tuning, export
-from coati.recipes.parts import start_strategy
-from coati.spec import ModelSpec, OptimizerConfig
-from coati.strategies import TrainingEngine
-from coati.tracking import RunFolder, Tracker
+from coati.models import Source, Tuning
+from coati.recipes.console import console
+from coati.recipes.parts import start_strategy, within_context
+from coati.recipes.session import Exports, Result, Session
+from coati.recipes.settings import batch_ranks, conflicts, refuse, settings_of
+from coati.spec import OptimizerConfig
+from coati.tracking import RunFolder
+from coati.tracking.checkpoints import Checkpoint, Checkpoints
 from coati.tracking.dashboards import dashboard_names
-from coati.trainer import Trainer
+from coati.tracking.run_folder import read_record
+from coati.trainer import Callback, Trainer
+from coati.trainer.stages import stage
 
 log = logging.getLogger(__name__)
 
 # Default learning rates: for all weights, for LoRA, and for a tiny model.
-RATES = {"sft": (2e-5, 2e-4, 5e-3), "reward": (1e-5, 1e-4, 1e-3), "ppo": (3e-6, 3e-5, 1e-4)}
+RATES = {
+    "sft": (2e-5, 2e-4, 5e-3),
+    "reward": (1e-5, 1e-4, 1e-3),
+    "dpo": (1e-6, 1e-5, 1e-4),
+    "ppo": (3e-6, 3e-5, 1e-4),
+    "grpo": (3e-6, 3e-5, 1e-4),
+}
 TINY_WIDTH = 256
 _INPUTS = (
     *("pretrain", "model_path", "rm_path", "rm_pretrain", "plugin"),
     *("dataset", "eval_dataset", "prompt_dataset", "pretrain_dataset"),
 )
+_OPEN = (None, "auto")
 
 
-@dataclass(frozen=True)
-class Result:
-    """A finished run. `path` can be the `pretrain` or `rm_path` of the next."""
-
-    path: Path
-    metrics: list[dict[str, float]]  # the lines of metrics.jsonl
-    stopped: str | None = None  # why the run ended early, if it did
+@contextmanager
+def running(config: TrainConfig, command: str, callbacks: Sequence[Callback] = ()) -> Iterator["Run"]:
+    world = World.join()
+    with console(world), closing(Run(config, command, world, callbacks)) as run, stage("load"):
+        yield run
 
 
 class Run:
-    """Making one checks the flags that all trainers share, and writes nothing."""
+    """Making one checks the flags that all trainers share, and holds the folder until `close`, but changes nothing."""
 
-    def __init__(self, config: TrainConfig, command: str, world: World) -> None:
-        self.config, self.command, self.world = config, command, world
+    def __init__(self, config: TrainConfig, command: str, world: World, callbacks: Sequence[Callback] = ()) -> None:
+        self.config, self.command, self.world, self.callbacks = config, command, world, callbacks
         self.tuning = Tuning(config.lora_rank, config.lora_alpha, config.grad_checkpoint)
-        self.chosen: dict[str, Any] = {}  # the values of settings that were left open
-        with world.together():
-            self.strategy = start_strategy(config, world)
-            self.dashboards = dashboard_names(config.log_with, config.use_wandb)
+        self.ranks = world.size  # that the batch flags count for
+        self.earlier: dict[str, Any] = {}  # with --resume: the run.json that was there
+        self.saved: dict[str, Any] | None = None  # and the state of its newest checkpoint,
+        self.checkpoint: Checkpoint | None = None  # which the first rank holds
         self.folder, self.path = open_folder(config, command, world)
+        try:
+            config = self._resumed() if config.resume else config
+            with world.together():
+                self.strategy = strategy = start_strategy(config, world)
+                self.dashboards = dashboard_names(config.log_with, config.use_wandb)
+                strategy.check_compiling(config.compile)
+        except BaseException:
+            self.close()
+            raise
+        # The values of settings that were left open.
+        self.chosen: dict[str, Any] = {"strategy": strategy.name, "precision": strategy.precision}
+        self.chosen |= {"micro_batch_tokens": strategy.compute.micro_batch_tokens, "offload": strategy.compute.offload}
+        may_compile = world.device.type == "cuda" or config.compile
+        self.chosen |= {"save_path": str(self.path), "compile": config.compile if may_compile else False}
         if world.size > 1 and world.device.type == "cpu" and torch.cuda.is_available():
             log.warning("There are fewer GPUs than processes, so ALL run on the CPU. Lower --nproc_per_node.")
 
@@ -58,61 +82,64 @@ class Run:
         full, lora, tiny = RATES[self.command]
         if source.config.get_text_config().hidden_size <= TINY_WIDTH:
             full, lora = tiny, min(1e-2, tiny * 5)
-        default = lora if config.lora_rank else full
-        rate = self.chosen["lr"] = default if config.lr is None else config.lr
+        rate = self.choose("lr", lora if config.lora_rank else full)
         decay, clip = config.weight_decay, config.max_grad_norm
         return OptimizerConfig(
             rate, total_steps, config.lr_scheduler, config.warmup_steps, decay, clip, config.adam_eps
         )
 
-    def train(self, trainer: Trainer, exports: Mapping[str, tuple[ModelSpec, TrainingEngine]]) -> Result:
-        """`exports` maps sub-folders to the models that are saved in them."""
-        strategy, world = self.strategy, self.world
-        self.chosen |= {"strategy": strategy.name, "precision": strategy.precision, "save_path": str(self.path)}
-        self.chosen |= {"micro_batch_tokens": strategy.compute.micro_batch_tokens, "offload": strategy.compute.offload}
+    def max_len(self, source: Source) -> int:
+        return within_context(self.choose("max_len", min(1024, source.context or 1024)), "--max_len", source)
+
+    def choose(self, name: str, default: Any) -> Any:
+        """A setting's value: as it was given, else as the resumed run chose it, else `default`."""
+        value = getattr(self.config, name)
+        if value is None:
+            value = self.saved["settings"].get(name, default) if self.saved else default
+        self.chosen[name] = value
+        return value
+
+    def session(self, trainer: Trainer, exports: Exports) -> Session:
+        strategy, world, trainer.callbacks = self.strategy, self.world, self.callbacks
         how = f"{strategy.name}, {strategy.precision}, {world.size} x {world.device.type}, lr {self.chosen['lr']:g}"
         log.info("Training for %d steps (%s).", trainer.total_steps, how)
+        return Session(self, trainer, exports)
+
+    def train(self, trainer: Trainer, exports: Exports) -> Result:
+        with closing(self), self.session(trainer, exports) as session:
+            while not trainer.done:
+                session.record(trainer.advance())
+            return session.finish()
+
+    def conflicts(self, settings: Mapping[str, Any], before: Mapping[str, Any]) -> list[str]:
+        return conflicts(settings, before["settings"], self.ranks, before.get("batch_ranks", before["world_size"]))
+
+    def close(self) -> None:
+        if self.folder:
+            self.folder.release()
+
+    def _resumed(self) -> TrainConfig:
+        """Find the checkpoint, and return the config with the automatic choices that it stores."""
+        config, world = self.config, self.world
         with world.together():
             if self.folder:
-                self.folder.note(settings=settings_of(self.config) | self.chosen, world_size=world.size)
-            tracker = Tracker(self.folder, trainer.total_steps, self.dashboards, self.config.log_interval)
-        try:
-            trainer.fit(tracker)
-        finally:
-            tracker.close()
-        for name, (spec, engine) in exports.items():
-            self._save(spec, engine, self.path / name)
-        return self._finish(trainer, tracker.history)
-
-    def _save(self, spec: ModelSpec, engine: TrainingEngine, folder: Path) -> None:
-        weights = {name: weight.cpu() for name, weight in engine.named_weights() if self.world.is_main}
-        with self.world.together():
-            if not self.world.is_main:
-                return
-            try:
-                fresh = spec.build()
-            except UserError as error:  # the starting model was moved or deleted during the run
-                folder.mkdir(exist_ok=True)
-                torch.save(weights, rescue := folder / "trained_weights.pt")
-                raise TrainingError(
-                    f"The export needs the starting model. {error} The weights are in {rescue}."
-                ) from None
-            assert isinstance(fresh, Network)
-            export(fresh, weights, folder)
-
-    def _finish(self, trainer: Trainer, history: list[dict[str, float]]) -> Result:
-        stop = trainer.stop
-        if held_out := [f"{key} {value:.4g}" for key, value in history[-1].items() if key.startswith("eval/")]:
-            log.info("Held out: %s.", ", ".join(held_out))
-        with self.world.together():
-            if self.folder:
-                self.folder.note(status="stopped" if stop else "finished", stop_reason=stop and stop.reason)
-            if stop and stop.failed:
-                raise TrainingError(f"{stop.reason} The last finite weights are in {self.path}.")
-        if stop:
-            log.warning("Stopped early, at step %d. %s", len(history), stop.reason)
-        log.info("Saved to %s.", self.path)
-        return Result(self.path, history, stop.reason if stop else None)
+                self.earlier, self.checkpoint = read_record(self.path), Checkpoints(self.path).newest()
+        self.earlier, self.saved = world.from_main((self.earlier, self.checkpoint and self.checkpoint.state))
+        if self.saved is None:
+            log.info("--resume: there is no checkpoint in %s.", self.path)
+            return config
+        before, now = self.saved["settings"], settings_of(config)
+        self.ranks = batch_ranks(now, before, world.size, self.saved["batch_ranks"])
+        if self.ranks != world.size:
+            log.info("The run keeps its global batch: the batch flags count for %d ranks.", self.ranks)
+        with world.together():  # before any model loads; what was left open is compared once it has been chosen
+            other = [f"it is a `coati {self.saved['command']}` run"] * (self.saved["command"] != self.command)
+            given = {name: value for name, value in now.items() if value not in _OPEN or name == "pretrain_dataset"}
+            refuse(other or self.conflicts(given, self.saved), self.path)
+        if self.folder:
+            self.folder.carry_over(self.earlier, self.saved)
+        automatic = ("precision", "micro_batch_tokens", "compile")
+        return replace(config, **{name: before[name] for name in automatic if now[name] in _OPEN})
 
 
 def open_folder(config: RunConfig, command: str, world: World) -> tuple[RunFolder | None, Path]:
@@ -123,12 +150,3 @@ def open_folder(config: RunConfig, command: str, world: World) -> tuple[RunFolde
             inputs = {name: getattr(config, name, None) for name in _INPUTS}
             folder = RunFolder(config.save_path, command, config.overwrite, inputs)
     return folder, world.from_main(folder and folder.path)
-
-
-def settings_of(config: RunConfig) -> dict[str, Any]:
-    """Rows and functions that were passed from Python are only named."""
-    values = {setting.name: getattr(config, setting.name) for setting in fields(config)}
-    return {
-        name: value if isinstance(value, str | int | float | None) else f"<{getattr(value, '__name__', 'rows')}>"
-        for name, value in values.items()
-    }

@@ -6,47 +6,42 @@ from pathlib import Path
 
 from coati.config import RewardConfig, SFTConfig, SupervisedConfig
 from coati.data import as_answer, encode_answers, encode_pairs
-from coati.distributed import World
 from coati.embedded import helpdesk
 from coati.models import Actor, RewardModel, Source
-from coati.recipes.console import console
 from coati.recipes.defaults import embedded_stage
 from coati.recipes.parts import codec_of, open_model, open_reward_model, spec_of, with_state_dict, within_context
 from coati.recipes.rows import pair_rows, read
-from coati.recipes.run import Result, Run
+from coati.recipes.run import Run, running
+from coati.recipes.session import Result
 from coati.spec import ModelSpec
-from coati.trainer import Batching, RewardTrainer, SFTTrainer
+from coati.trainer import Batching, Callback, RewardTrainer, SFTTrainer
 from coati.trainer.supervised import Example, SupervisedTrainer
 
 log = logging.getLogger(__name__)
 
 
-def train_sft(config: SFTConfig) -> Result:
+def train_sft(config: SFTConfig, callbacks: Sequence[Callback] = ()) -> Result:
     """Fine-tune a language model on answers. Under torchrun, call it on every rank."""
-    world = World.join()
-    with console(world):
-        run = Run(config, "sft", world)
-        with world.together():
+    with running(config, "sft", callbacks) as run:
+        with run.world.together():
             train = read(config.dataset, "--dataset", as_answer, config, helpdesk.sft_rows)
             held_out = read(config.eval_dataset, "--eval_dataset", as_answer, config, held_out=True)
             source = open_model(config, config.pretrain, config.model).as_language_model()
             source = with_state_dict(config, source, config.model_path, "--model_path")
-            max_len, codec = _max_len(run, config, source), codec_of(source)
+            max_len, codec = run.max_len(source), codec_of(source)
             codec.choose_template(config.template, train)
             examples = [[row] for row in encode_answers(train, codec, max_len, "--dataset")]
             checks = [[row] for row in encode_answers(held_out, codec, max_len, "--eval_dataset")] if held_out else []
         return _train(run, config, SFTTrainer, source, spec_of(Actor, source, run.tuning), examples, checks)
 
 
-def train_reward_model(config: RewardConfig) -> Result:
+def train_reward_model(config: RewardConfig, callbacks: Sequence[Callback] = ()) -> Result:
     """Train a reward model on preference pairs. Under torchrun, call it on every rank."""
-    world = World.join()
-    with console(world):
-        run = Run(config, "reward", world)
-        with world.together():
+    with running(config, "reward", callbacks) as run:
+        with run.world.together():
             train, held_out = pair_rows(config)
             source = _reward_source(config).as_classifier(new_head=True)
-            max_len, codec = _max_len(run, config, source), codec_of(source)
+            max_len, codec = run.max_len(source), codec_of(source)
             codec.choose_template(config.template, (pair.chosen for pair in train))
             examples = encode_pairs(train, codec, max_len, "--dataset")
             checks = encode_pairs(held_out, codec, max_len, "--eval_dataset") if held_out else []
@@ -62,14 +57,9 @@ def _train(
     examples: Sequence[Example],
     held_out: Sequence[Example],
 ) -> Result:
-    batching = Batching(config, len(examples), run.world.size)
+    batching = Batching(config, len(examples), run.ranks)
     engine = run.strategy.prepare(spec, run.optimizer(source, batching.total_steps))
     return run.train(kind(engine, batching, examples, held_out), {"": (spec, engine)})
-
-
-def _max_len(run: Run, config: SupervisedConfig, source: Source) -> int:
-    run.chosen["max_len"] = within_context(config.max_len or min(1024, source.context or 1024), "--max_len", source)
-    return run.chosen["max_len"]
 
 
 def _reward_source(config: RewardConfig) -> Source:

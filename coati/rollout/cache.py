@@ -2,12 +2,11 @@
 
 from itertools import count
 
-import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from coati.batch import Row, TokenBatch
 from coati.models.attention import Attend, PackedAttention
+from coati.rollout.token_attention import TokenAttention
 
 
 class KVCache:
@@ -36,25 +35,15 @@ class KVCache:
 
     def step(self, positions: Tensor, width: int) -> Attend:
         """Store one token for each row at `positions` [B], and attend within the first `width` columns."""
-        rows = torch.arange(self.rows, device=positions.device)
-        visible = (torch.arange(width, device=positions.device) <= positions[:, None])[:, None, None]
-        layers = iter(self.layers)
+        layers, attention = iter(self.layers), TokenAttention(positions, width)
 
         def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-            keys, values = next(layers)
-            keys[rows, :, positions] = key[:, :, 0]
-            values[rows, :, positions] = value[:, :, 0]
-            # Heads that share keys pose as several queries of one head, so the cache is never copied.
-            grouped = query.reshape(self.rows, keys.shape[1], -1, query.shape[-1])
-            output = scaled_dot_product_attention(
-                grouped, keys[:, :, :width], values[:, :, :width], visible, scale=scale
-            )
-            return output.reshape(self.rows, 1, query.shape[1], -1)
+            return attention(query[:, :, 0], key[:, :, 0], value[:, :, 0], *next(layers), scale=scale)[:, None]
 
         return attend
 
     def keep(self, rows: Tensor, width: int) -> None:
-        """Drop all other rows, in place. Only the first `width` columns are in use."""
+        """Keep these rows in this order, in place. Only the first `width` columns are in use."""
         self.rows = len(rows)
         for index, layer in enumerate(self.layers):
             for stored in layer:

@@ -57,16 +57,19 @@ class Decoder:
         return record.replies(self.sampling.stop_tokens)
 
     def _prefill(self, budget: int) -> Draw:
-        """Fill the cache, and draw each row's first token."""
-        draws, order = [], []
-        for rows in cut_by_budget([[len(prompt)] for prompt in self.prompts], budget):
+        """Fill the cache, and draw each row's first token. A prompt that repeats is read once."""
+        firsts: dict[tuple[int, ...], int] = {}
+        origins = [firsts.setdefault(tuple(prompt), row) for row, prompt in enumerate(self.prompts)]
+        distinct, newest = list(firsts.values()), {}
+        for part in cut_by_budget([[len(prompt)] for prompt in firsts], budget):
+            rows = [distinct[index] for index in part]
             batch = TokenBatch([Row.scored(self.prompts[row]) for row in rows], self.seeds.device)
             hidden = self.actor.run_backbone(batch.tokens[None], batch.positions[None], self.cache.prefill(batch, rows))
-            logits = self.actor.logits(hidden[0, batch.trained])
-            draws.append(sample(logits, self.seeds[rows], self.positions[rows] + 1, self.sampling))
-            order += rows
-        places = self.seeds.new_tensor(order).argsort()
-        return Draw(*(torch.cat(parts)[places] for parts in zip(*draws, strict=True)))
+            newest.update(zip(rows, hidden[0, batch.trained], strict=True))
+        if len(distinct) < len(origins):
+            self.cache.keep(self.seeds.new_tensor(origins), self.width)
+        logits = self.actor.logits(torch.stack([newest[row] for row in origins]))
+        return sample(logits, self.seeds, self.positions + 1, self.sampling)
 
     def _step(self) -> Draw:
         attend = self.cache.step(self.positions, self.cache.capacity if self.graphs.enabled else self.width)

@@ -1,7 +1,6 @@
 """Generate in this process, with the actor's own weights."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -10,7 +9,6 @@ import torch
 from torch import nn
 
 from coati.models import Actor
-from coati.models.heads import rows_per_head_call
 from coati.rollout.base import Reply, Rollout, Sampling
 from coati.rollout.decoder import Decoder
 from coati.rollout.graph import Graphs
@@ -35,7 +33,7 @@ class NativeRollout(Rollout):
             graphs = Graphs(enabled=False) if in_step else self.graphs  # a graph cannot gather shards
             idle_pass = partial(self._decode, actor, [[0]], [0], replace(sampling, max_new_tokens=1), graphs)
             replies: dict[int, Reply] = {}
-            with in_lockstep(actor, self.engine.world, idle_pass) if in_step else nullcontext():
+            with in_lockstep(actor, self.engine.world, idle_pass) if in_step else actor.rounded_once():
                 for wave in self._waves(actor, [len(prompt) for prompt in prompts], sampling.max_new_tokens):
                     results = self._decode(
                         actor, [prompts[i] for i in wave], [seeds[i] for i in wave], sampling, graphs
@@ -58,11 +56,12 @@ class NativeRollout(Rollout):
         may_mix = not actor.pads or tolerates_left_padding(actor)
         cache_bytes = self.engine.compute.free_bytes() // 2 if self.device.type == "cuda" else CPU_CACHE_BYTES
         cache_tokens = cache_bytes // self._bytes_per_token(actor)
+        most_logits = 2 ** (26 if self.device.type == "cuda" else 24)
         for _, alike in groupby(order, key=lambda i: may_mix or lengths[i]):
             waiting = list(alike)
             while waiting:
                 longest = lengths[waiting[0]]
-                rows = min(cache_tokens // (longest + new_tokens), rows_per_head_call(actor.vocabulary, self.device))
+                rows = min(cache_tokens // (longest + new_tokens), most_logits // actor.vocabulary)
                 if actor.pads:  # `generate` reads all the prompts in one pass
                     rows = min(rows, self.engine.compute.micro_batch_tokens // longest)
                 wave, waiting = waiting[: max(1, rows)], waiting[max(1, rows) :]

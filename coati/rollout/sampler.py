@@ -35,7 +35,7 @@ def sample(logits: Tensor, seeds: Tensor, positions: Tensor, sampling: Sampling)
     logits = logits.float()
     log_probs = (logits if sampling.temperature in (0, 1) else logits / sampling.temperature).log_softmax(-1)
     probs = log_probs.exp()
-    entropies = -(probs * log_probs).nansum(-1)
+    entropies = -torch.linalg.vecdot(probs, log_probs.clamp(min=-1e30))
     if sampling.temperature == 0:
         tokens = logits.argmax(-1)
     else:
@@ -47,11 +47,19 @@ def _truncated(probs: Tensor, top_k: int, top_p: float) -> Tensor:
     """Zero the tokens outside the top k, then those outside the top p of what is left."""
     if not top_k and top_p == 1:
         return probs
-    best = probs.topk(min(top_k or probs.shape[1], probs.shape[1])).values
+    best = probs.topk(min(top_k, probs.shape[1])).values if top_k else _likeliest(probs, top_p)
     if top_p < 1:
         mass = best.cumsum(-1)
-        best = best.masked_fill(mass - best >= top_p * mass[:, -1:], math.inf)
+        best = best.masked_fill(mass - best >= top_p * (mass[:, -1:] if top_k else 1), math.inf)
     return probs.masked_fill(probs < best.amin(-1, keepdim=True), 0)
+
+
+def _likeliest(probs: Tensor, mass: float) -> Tensor:
+    """In descending order, at least enough to hold `mass`. A GPU sorts them all, because asking means waiting."""
+    for count in (256, 4096) if probs.is_cpu and probs.shape[1] > 4096 else ():
+        if ((best := probs.topk(count).values).sum(-1) > mass + 1e-4).all():
+            return best
+    return probs.sort(descending=True).values
 
 
 def _gumbel_max(weights: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from coati.distributed import World
+from coati.errors import UserError
 from coati.spec import ModelSpec, OptimizerConfig
 from coati.strategies.compute import Compute, StrategyOptions
 from coati.strategies.engine import Engine
@@ -19,6 +20,7 @@ class Strategy(ABC):
 
     name: ClassVar[str]
     loads_once: ClassVar[bool] = False  # only the first rank reads a model's weights into host memory
+    compiles: ClassVar[bool] = True  # not where weights are gathered from inside a block
 
     def __init__(self, world: World, options: StrategyOptions) -> None:
         on_gpu = world.device.type == "cuda"
@@ -27,6 +29,7 @@ class Strategy(ABC):
         self.precision = choose_precision(options.precision, world.device)
         budget = options.micro_batch_tokens or (8192 if on_gpu else 2048)
         self.compute = Compute(world, DTYPES[self.precision], budget, options.offload, options.generation)
+        self._engines: list[Engine] = []
         if on_gpu:
             torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN attention plans anew for every length
 
@@ -43,8 +46,18 @@ class Strategy(ABC):
                 check_quantization(self.name, self.options.frozen_models, frozen=optimizer is None)
             model = quantized(model, self.options.quantize, self.world.device, frozen=optimizer is None)
         if optimizer is None:
-            return frozen_engine(model, self.compute, self.options.frozen_models, self.loads_once)
-        return self.wrap(model, optimizer)
+            self._engines.append(frozen_engine(model, self.compute, self.options.frozen_models, self.loads_once))
+        else:
+            self._engines.append(self.wrap(model, optimizer))
+        return self._engines[-1]
+
+    def compile(self) -> bool:
+        """Compile every model that has been prepared. Whether any now is."""
+        return self.compiles and sum(engine.compile() for engine in self._engines) > 0
+
+    def check_compiling(self, asked: bool | None) -> None:
+        if asked and not self.compiles:
+            raise UserError(f"--strategy {self.name} cannot run compiled blocks. Leave --compile out, or choose fsdp.")
 
     @abstractmethod
     def wrap(self, model: ModelSpec, optimizer: OptimizerConfig) -> TrainingEngine:

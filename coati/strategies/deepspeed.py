@@ -20,7 +20,7 @@ from coati.strategies.compute import Compute, StrategyOptions, require
 from coati.strategies.loading import WeightStream
 from coati.strategies.precision import bucket_size, buffers_kept
 from coati.strategies.sharded import Root, ShardedTrainingEngine
-from coati.strategies.training import TrainingEngine, set_lr
+from coati.strategies.training import MOMENTS, TrainingEngine, set_lr
 
 SERIES = "0.20"
 
@@ -35,8 +35,8 @@ class DeepSpeedEngine(TrainingEngine):
                 model=Root(self.module), optimizer=self.adamw(), config=settings, dist_init_required=False
             )
         if self.compute.dtype != torch.float32:
-            for name, weight in self.trainable.items():
-                deepspeed.utils.safe_set_full_fp32_param(weight, exact(name))
+            for name in self.trainable:
+                self.set_weight(name, exact(name))
 
     def accumulating(self, last: bool) -> AbstractContextManager[Callable[[TokenBatch[Row]], Tensor]]:
         self.engine.set_gradient_accumulation_boundary(last)
@@ -57,6 +57,19 @@ class DeepSpeedEngine(TrainingEngine):
 
     def named_weights(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, self.deepspeed.utils.safe_get_full_fp32_param(w)) for name, w in self.trainable.items())
+
+    def set_weight(self, name: str, whole: Tensor) -> None:
+        self.deepspeed.utils.safe_set_full_fp32_param(self.trainable[name], whole)
+
+    def moments(self, name: str) -> dict[str, Tensor]:
+        read, [state, *_] = self.deepspeed.utils.safe_get_full_optimizer_state, self.optimizer.state.values()
+        return {key: read(self.trainable[name], key) for key in MOMENTS} | {"step": state["step"]}
+
+    def set_moments(self, name: str, moments: Mapping[str, Tensor]) -> None:
+        for key in MOMENTS:
+            self.deepspeed.utils.safe_set_full_optimizer_state(self.trainable[name], moments[key], key)
+        for state in self.optimizer.state.values():  # weights are stepped together, in a few flat tensors
+            state["step"].copy_(moments["step"])
 
 
 class Zero3Engine(ShardedTrainingEngine, DeepSpeedEngine):
@@ -100,7 +113,7 @@ class DeepSpeedZero2Strategy(DeepSpeedStrategy):
 
 
 class DeepSpeedZero3Strategy(DeepSpeedStrategy):
-    name, stage, loads_once = "deepspeed_zero3", 3, True
+    name, stage, loads_once, compiles = "deepspeed_zero3", 3, True, False
 
     def wrap(self, model: ModelSpec, optimizer: OptimizerConfig) -> TrainingEngine:
         stream = WeightStream(model, self.compute)

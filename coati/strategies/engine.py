@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from coati.batch import Row, RowT, TokenBatch, cut_by_budget
+from coati.strategies.compiling import compile_checked
 from coati.strategies.compute import Compute
 
 T = TypeVar("T")
@@ -79,6 +80,10 @@ class Engine:
                 return self.run(lambda module: decode(module, self.sharded))
         finally:
             self.module.train(was_training)
+
+    def compile(self) -> bool:
+        rows = [Row.reply([5, 9, 4], [7, 11, 6]), Row.reply([8], [10, 3])]
+        return compile_checked(self.module, lambda: self.outputs([TokenBatch(rows, self.world.device)])[0], self.world)
 
     def topped_up(self, batches: Sequence[TokenBatch[Row]], passes: int) -> list[TokenBatch[Row]]:
         """A rank with less work than others must still take part in their collectives."""

@@ -28,7 +28,16 @@ class FSDPEngine(ShardedTrainingEngine, NaiveEngine):
         return sharded_norm((gradient.to_local() for gradient in gradients), self.world)
 
     def gather(self, weights: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
-        return ((name, weight.detach().to(self.world.device).full_tensor()) for name, weight in weights.items())
+        return ((name, self.whole(name, weight)) for name, weight in weights.items())
+
+    def whole(self, name: str, part: Any) -> Tensor:
+        return part.detach().to(self.world.device).full_tensor()
+
+    def part(self, name: str, whole: Tensor) -> Tensor:
+        from torch.distributed.tensor import distribute_tensor
+
+        shard: Any = self.master(name)
+        return distribute_tensor(whole, shard.device_mesh, shard.placements, src_data_rank=None)
 
 
 class FSDPStrategy(Strategy):

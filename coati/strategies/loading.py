@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from coati.spec import ModelSpec
@@ -52,7 +51,6 @@ class WeightStream:
         self.skeleton: Skeleton = self.world.from_main(skeleton)
         self.module = self.skeleton.hollow().train(not frozen)
         self._names = {weight: name for name, weight in self.module.named_parameters()}
-        self._shapes = {name: weight.shape for weight, name in self._names.items()}
         move_buffers(self.module, self.world.device)
 
     def parts(self, trainable_dtype: torch.dtype) -> Iterator[nn.Module]:
@@ -63,13 +61,7 @@ class WeightStream:
 
     def exact(self, name: str) -> Tensor:
         """One weight, whole and in fp32, on every rank."""
-        device = self.world.device
-        weight = (
-            self._weights[name].to(device) if self.world.is_main else torch.empty(self._shapes[name], device=device)
-        )
-        if self.world.size > 1:
-            dist.broadcast(weight := weight.contiguous(), 0)
-        return weight
+        return self.world.broadcast(self._weights.get(name))
 
     def _fill(self, weights: Iterable[nn.Parameter], trainable_dtype: torch.dtype) -> None:
         for weight in weights:

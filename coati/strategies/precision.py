@@ -76,17 +76,17 @@ class LossScale:
     def __init__(self, dtype: torch.dtype) -> None:
         self.dynamic = dtype == torch.float16
         self.value = 2.0**14 if self.dynamic else 1.0
-        self._clean_steps = 0
+        self.clean_steps = 0
 
     def shrink(self) -> bool:
         """Halve the scale after an overflow. False if it is as low as it goes."""
         if self.value <= 1:
             return False
         self.value /= 2
-        self._clean_steps = 0
+        self.clean_steps = 0
         return True
 
     def count_clean_step(self) -> None:
-        self._clean_steps += 1
-        if self.dynamic and self._clean_steps % self.GROWTH_INTERVAL == 0:
+        self.clean_steps += 1
+        if self.dynamic and self.clean_steps % self.GROWTH_INTERVAL == 0:
             self.value *= 2

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from coati.strategies.compiling import compile_blocks
 from coati.strategies.engine import Engine
 from coati.strategies.loading import Skeleton, move_buffers
 from coati.strategies.training import TrainingEngine
@@ -68,6 +69,11 @@ class ShardedTrainingEngine(ShardedEngine, TrainingEngine, ABC):
         finally:
             for slot in slots.values():
                 slot.data = slot.data.new_empty(0)
+
+    def compile(self) -> bool:
+        if compiled := super().compile():
+            compile_blocks(self._copy)
+        return compiled
 
     @cached_property
     def _copy(self) -> nn.Module:

@@ -3,7 +3,7 @@
 import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
@@ -18,6 +18,8 @@ from coati.strategies.precision import LossScale
 
 log = logging.getLogger(__name__)
 
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
 
 @dataclass(frozen=True)
 class StepStats:
@@ -31,6 +33,9 @@ class StepStats:
     def skipped(self) -> bool:
         return not math.isfinite(self.grad_norm)
 
+    def summary(self) -> dict[str, float]:
+        return {**self.metrics, "lr": self.lr, "grad_norm": self.grad_norm}
+
 
 class TrainingEngine(Engine, ABC):
     """A subclass says how its gradients are reduced and applied."""
@@ -43,6 +48,8 @@ class TrainingEngine(Engine, ABC):
         self.steps = 0
         self.loss_scale = LossScale(compute.dtype)
         self.trainable = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+        self.adam: torch.optim.AdamW | None = None
+        self._stand_ins: dict[str, Tensor] = {}  # what that steps in place of each weight
 
     def step(self, micro_batches: Sequence[TokenBatch[Row]], loss_fn: LossFunction) -> StepStats:
         """Accumulate, clip and step. Each rank may bring any number of micro-batches."""
@@ -58,6 +65,11 @@ class TrainingEngine(Engine, ABC):
             if not (math.isfinite(metrics["loss"]) and self.loss_scale.shrink()):
                 log.warning("Skipped optimizer step %d: non-finite loss (%g) or gradient.", self.steps, metrics["loss"])
                 return stats
+
+    def idle_step(self) -> None:
+        """Go through the motions of a step, with no rows and a rate of 0."""
+        self._accumulate([], lambda output, batch: Loss(output.sum() * 0))
+        self.update(0.0)
 
     def _accumulate(self, micro_batches: Sequence[TokenBatch[Row]], loss_fn: LossFunction) -> dict[str, float]:
         own = len(micro_batches)
@@ -76,11 +88,13 @@ class TrainingEngine(Engine, ABC):
     def adamw(self, weights: Iterable[Tensor] | None = None, kind: type = torch.optim.AdamW) -> torch.optim.AdamW:
         """The run's optimizer over the trainable weights, or over `weights` that stand for them one by one."""
         groups: dict[float, list[Tensor]] = {}
-        for own, weight in zip(self.trainable.values(), weights or self.trainable.values(), strict=True):
+        self._stand_ins = dict(zip(self.trainable, weights or self.trainable.values(), strict=True))
+        for own, weight in zip(self.trainable.values(), self._stand_ins.values(), strict=True):
             is_matrix = len(getattr(own, "ds_shape", own.shape)) > 1  # ZeRO-3 leaves a parameter itself empty
             groups.setdefault(self.config.weight_decay * is_matrix, []).append(weight)
         settings = [{"params": group, "weight_decay": decay} for decay, group in groups.items()]
-        return kind(settings, eps=self.config.eps, fused=True)
+        self.adam = optimizer = kind(settings, eps=self.config.eps, fused=True)
+        return optimizer
 
     def divisor(self, norm: float) -> float:
         """What gradients of this norm are divided by, to undo the loss scale and to clip them."""
@@ -105,6 +119,42 @@ class TrainingEngine(Engine, ABC):
     @abstractmethod
     def named_weights(self) -> Iterator[tuple[str, Tensor]]:
         """The trained weights, whole and in fp32, one at a time. All ranks must run through it."""
+
+    # For checkpoints, which hold whole tensors. An engine that shards its optimizer says how, in these three.
+
+    def master(self, name: str) -> Tensor:
+        """What Adam steps for this weight, on this rank."""
+        return self._stand_ins[name]
+
+    def whole(self, name: str, part: Tensor) -> Tensor:
+        """Each rank's tensor of its master's shape -> one of the weight's shape."""
+        return part
+
+    def part(self, name: str, whole: Tensor) -> Tensor:
+        """The way back."""
+        return whole
+
+    def set_weight(self, name: str, whole: Tensor) -> None:
+        self.master(name).copy_(self.part(name, whole))
+
+    def moments(self, name: str) -> dict[str, Tensor]:
+        """Adam's state for one weight: `MOMENTS` and `step`."""
+        assert self.adam is not None
+        state = self.adam.state.get(self.master(name)) or fresh_moments(self.master(name))
+        return {key: self.whole(name, state[key]) for key in MOMENTS} | {"step": state["step"]}
+
+    def set_moments(self, name: str, moments: Mapping[str, Tensor]) -> None:
+        assert self.adam is not None
+        state = self.adam.state[self.master(name)] = self.adam.state[self.master(name)] or fresh_moments(
+            self.master(name)
+        )
+        for key in MOMENTS:
+            state[key].copy_(self.part(name, moments[key]))
+        state["step"].copy_(moments["step"])
+
+
+def fresh_moments(weight: Tensor) -> dict[str, Tensor]:
+    return {key: torch.zeros_like(weight) for key in MOMENTS} | {"step": torch.zeros((), device=weight.device)}
 
 
 def set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:

@@ -16,17 +16,21 @@ class Dashboard(Protocol):
 
 
 class Wandb:
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, start: int) -> None:
         import wandb
 
         settings = folder.record["settings"]
         project = None if "WANDB_PROJECT" in os.environ else "coati"
+        earlier = {"id": folder.record["wandb_id"], "resume": "allow"} if "wandb_id" in folder.record else {}
         try:
-            self.run = wandb.init(project=project, name=folder.path.name, config=settings, reinit="create_new")
-        except wandb.Error as error:
+            self.run = wandb.init(
+                project=project, name=folder.path.name, config=settings, reinit="create_new", **earlier
+            )
+        except (wandb.errors.UsageError, wandb.errors.AuthenticationError) as error:
             raise UserError(
                 f"wandb cannot start: {brief(error)}. Run `wandb login`, or set WANDB_MODE=offline."
             ) from None
+        folder.note(wandb_id=self.run.id)
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         self.run.log(dict(metrics), step=step)
@@ -36,14 +40,14 @@ class Wandb:
 
 
 class TensorBoard:
-    def __init__(self, folder: RunFolder) -> None:
-        self.path = folder.path / "tensorboard"
+    def __init__(self, folder: RunFolder, start: int) -> None:
+        self.path, self.start = folder.path / "tensorboard", start
         self.writer: Any = None  # opened late, once the folder is this run's
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self.writer = self.writer or SummaryWriter(str(self.path))
+        self.writer = self.writer or SummaryWriter(str(self.path), purge_step=self.start + 1)
         for key, value in metrics.items():
             self.writer.add_scalar(key, value, step)
 

@@ -1,53 +1,89 @@
-import json
-import math
+import logging
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, cast
 
 from tqdm import tqdm
 
+from coati.errors import UserError, brief
+from coati.tracking.checkpoints import flush
 from coati.tracking.dashboards import DASHBOARDS, Dashboard
+from coati.tracking.findings import findings
+from coati.tracking.lines import Lines
 from coati.tracking.run_folder import RunFolder
 
-_ON_THE_BAR = ("loss", "reward", "kl", "eval/accuracy")
+log = logging.getLogger(__name__)
+
+_ON_THE_BAR = ("loss", "reward_smoothed", "kl", "eval/accuracy", "time/tokens_per_second")
+_FILES = ("metrics", "samples", "eval_samples")
+
+Rows = Sequence[Mapping[str, Any]]
 
 
 class Tracker:
-    """Records a run's steps. Without a folder, as on all ranks but the first, it writes nothing."""
+    """Records a run's steps after `start`. Without a folder, as on all ranks but the first, it writes nothing."""
 
-    def __init__(self, folder: RunFolder | None, total: int, dashboards: Sequence[str] = (), interval: int = 1) -> None:
-        self.folder = folder
-        self.total = total
-        self.interval = interval
-        self.history: list[dict[str, float]] = []
-        self.dashboards: list[Dashboard] = [DASHBOARDS[name](folder) for name in dashboards] if folder else []
-        name = folder.record["command"] if folder else None
-        self.bar = tqdm(total=total, desc=name, disable=not folder, mininterval=0.2 if sys.stderr.isatty() else 10)
+    def __init__(
+        self, folder: RunFolder | None, start: int, total: int, dashboards: Sequence[str], interval: int
+    ) -> None:
+        self.folder, self.total, self.interval = folder, total, interval
+        self.files = {name: Lines(folder.path / f"{name}.jsonl") for name in _FILES} if folder else {}
+        earlier = {name: file.rewind(start) for name, file in self.files.items() if start}
+        self.history: list[dict[str, float]] = earlier.get("metrics", [])
+        self.dashboards: dict[str, Dashboard] = {}
+        self.reported: set[str] = set()
+        for kind in dashboards if folder else ():
+            with self._may_fail(kind):
+                self.dashboards[kind] = DASHBOARDS[kind](cast(RunFolder, folder), start)
+        name, pace = folder and folder.record["command"], 0.2 if sys.stderr.isatty() else 10
+        self.bar = tqdm(total=total, initial=start, desc=name, disable=not folder, mininterval=pace)
 
-    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+    def log(self, step: int, metrics: Mapping[str, float], samples: Rows = (), held_out_samples: Rows = ()) -> None:
         self.history.append({"step": step, **metrics})
-        self._append("metrics.jsonl", self.history[-1:])
+        if self.folder is None:
+            return
+        self.folder.claim()
+        for file, rows in zip(self.files.values(), ([metrics], samples, held_out_samples), strict=True):
+            file.append({"step": step, **row} for row in rows)
         if step % self.interval == 0 or step == self.total or any(key.startswith("eval/") for key in metrics):
-            self.bar.set_postfix({key: metrics[key] for key in _ON_THE_BAR if key in metrics}, refresh=False)
-            for dashboard in self.dashboards:
-                dashboard.log(step, metrics)
+            shown = {key.removeprefix("time/"): metrics[key] for key in _ON_THE_BAR if key in metrics}
+            self.bar.set_postfix(shown, refresh=False)
+            self._tell_dashboards(lambda dashboard: dashboard.log(step, metrics))
         self.bar.update()
+        for finding in findings(self.history, self.folder.record["settings"]):
+            self._warn_once(finding.key, f"Episode {step}: {finding.message}")
 
-    def log_samples(self, step: int, samples: Iterable[Mapping[str, Any]]) -> None:
-        self._append("samples.jsonl", ({"step": step, **sample} for sample in samples))
+    def flush(self) -> None:
+        """Before a checkpoint, whose steps must all be on record. Raises `OSError` if they are not."""
+        for file in self.files.values():
+            file.append()
+            if file.waiting:
+                raise OSError(f"{file.path.name} is behind")
+            flush(file.path)
 
     def close(self) -> None:
         self.bar.close()
-        for dashboard in self.dashboards:
-            dashboard.close()
+        for file in self.files.values():
+            if file.waiting:
+                file.append()
+        self._tell_dashboards(lambda dashboard: dashboard.close())
 
-    def _append(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
-        if self.folder is not None:
-            self.folder.claim()
-            with open(self.folder.path / name, "a", encoding="utf-8") as file:
-                file.writelines(json_line(row) + "\n" for row in rows)
+    def _tell_dashboards(self, tell: Callable[[Dashboard], None]) -> None:
+        for name, dashboard in self.dashboards.items():
+            with self._may_fail(name):
+                tell(dashboard)
 
+    @contextmanager
+    def _may_fail(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except UserError:
+            raise
+        except Exception as error:
+            self._warn_once(name, f"{name} failed ({brief(error)}). Training goes on, and so does metrics.jsonl.")
 
-def json_line(row: Mapping[str, Any]) -> str:
-    """Strict JSON, which has no NaN: a number that is not finite becomes null."""
-    return json.dumps({k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()})
+    def _warn_once(self, key: str, message: str) -> None:
+        if key not in self.reported:
+            self.reported.add(key)
+            log.warning("%s", message)

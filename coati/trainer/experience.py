@@ -1,20 +1,21 @@
 """Generate replies and score them. Each rank does its part, and then every rank knows the whole."""
 
 import math
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import StatisticsError, correlation, fmean
+from typing import Any
 
 from torch import Tensor
 
 from coati.batch import Row
 from coati.data import Codec, EncodedPrompt
 from coati.distributed import World
-from coati.rewards import Completion, Reward
+from coati.rewards import Completion, Reward, Score
 from coati.rollout import Reply, Rollout, Sampling
 from coati.seeding import derive
+from coati.trainer.stages import Stopwatch
 
 # Rows and a temperature -> for each row, a number for each trained token.
 TokenScorer = Callable[[Sequence[Row], float], list[Tensor]]
@@ -22,13 +23,13 @@ TokenScorer = Callable[[Sequence[Row], float], list[Tensor]]
 
 @dataclass(frozen=True)
 class Sample:
-    index: int  # into the prompts
+    index: int  # into the episode's prompts
+    row: Row
     reply: Reply
+    prompt: str | list[dict[str, str]]
     text: str
-    reward: float
-    reward_parts: dict[str, float]
+    score: Score
     reference_log_probs: list[float]
-    values: list[float]
 
     @property
     def kl(self) -> float:
@@ -37,19 +38,10 @@ class Sample:
 
     @property
     def is_finite(self) -> bool:
-        return math.isfinite(self.reward + sum(self.reply.log_probs) + sum(self.reference_log_probs) + sum(self.values))
+        return math.isfinite(self.score.total + sum(self.reply.log_probs) + sum(self.reference_log_probs))
 
-
-class Stopwatch:
-    def __init__(self) -> None:
-        self.seconds: dict[str, float] = {}
-
-    @contextmanager
-    def __call__(self, phase: str) -> Iterator[None]:
-        # Each phase ends by reading its results, so the GPU has finished too.
-        start = time.perf_counter()
-        yield
-        self.seconds[f"time/{phase}"] = time.perf_counter() - start
+    def shown(self) -> dict[str, Any]:
+        return {"prompt": self.prompt, "completion": self.text, "reward": self.score.total}
 
 
 @dataclass(frozen=True)
@@ -58,46 +50,59 @@ class Collector:
     codec: Codec
     rollout: Rollout
     sampling: Sampling
-    reward: Reward
+    reward: Reward | None  # None: the user's own loop brings the rewards
     reference: TokenScorer
 
     def collect(
-        self,
-        prompts: Sequence[EncodedPrompt],
-        seed: int,
-        critic: TokenScorer | None = None,
-        watch: Stopwatch | None = None,
+        self, prompts: Sequence[EncodedPrompt], seed: int, watch: Stopwatch | None = None, group_size: int = 1
     ) -> list[Sample]:
         """One sample for each prompt, in their order, whatever the number of ranks."""
         watch = watch or Stopwatch()
-        mine = self.world.share(range(len(prompts)), lambda index: len(prompts[index].tokens))
+        mine = self._mine(prompts, group_size)
         with watch("generate"):
             seeds = [derive(seed, index) for index in mine]
             replies = self.rollout.generate([prompts[index].tokens for index in mine], seeds, self.sampling)
         with watch("score"):
-            rows, completions = [], []
-            for index, reply in zip(mine, replies, strict=True):
-                prompt = prompts[index]
-                rows.append(Row.reply(prompt.tokens, reply.tokens))
-                completions.append(Completion(prompt, self.codec.reply_text(prompt.tokens, reply.tokens), reply.tokens))
-            texts, scores = [completion.text for completion in completions], self.reward.scores(completions)
-            rewards, parts = [score.total for score in scores], [score.parts for score in scores]
-            reference = [row.tolist() for row in self.reference(rows, self.sampling.temperature)]
-            values = [row.tolist() for row in critic(rows, 1.0)] if critic else [[] for _ in rows]
-            samples = list(map(Sample, mine, replies, texts, rewards, parts, reference, values))
-            return sorted((sample for part in self.world.gather(samples) for sample in part), key=lambda s: s.index)
+            completions = [self.completion(prompts[i], reply.tokens) for i, reply in zip(mine, replies, strict=True)]
+            return self.samples(mine, completions, replies, self.scores(completions))
+
+    def completion(self, prompt: EncodedPrompt, reply: list[int]) -> Completion:
+        return Completion(prompt, self.codec.reply_text(prompt.tokens, reply), reply)
+
+    def scores(self, completions: Sequence[Completion]) -> list[Score]:
+        assert self.reward is not None
+        return self.reward.scores(completions)
+
+    def samples(
+        self, indices: Sequence[int], completions: list[Completion], replies: list[Reply], scores: list[Score]
+    ) -> list[Sample]:
+        """This rank's scored replies -> the samples of all ranks."""
+        rows = [Row.reply(completion.source.tokens, completion.tokens) for completion in completions]
+        reference = [row.tolist() for row in self.reference(rows, self.sampling.temperature)]
+        prompts, texts = [c.source.prompt.original for c in completions], [c.text for c in completions]
+        own = list(map(Sample, indices, rows, replies, prompts, texts, scores, reference))
+        return sorted((sample for part in self.world.gather(own) for sample in part), key=lambda s: s.index)
+
+    def _mine(self, prompts: Sequence[EncodedPrompt], group_size: int) -> list[int]:
+        """A group stays on one rank, which then reads its prompt once, unless that would leave the ranks uneven."""
+        size = math.gcd(group_size, len(prompts) // self.world.size)
+        starts = self.world.share(range(0, len(prompts), size), lambda index: len(prompts[index].tokens))
+        return [start + offset for start in starts for offset in range(size)]
 
 
 def summarize(samples: Sequence[Sample]) -> dict[str, float]:
     sound = [sample for sample in samples if sample.is_finite]
+    rewards = [sample.score.total for sample in sound]
     columns: dict[str, Sequence[float]] = {
-        "reward": [sample.reward for sample in sound],
+        "reward": rewards,
         "kl": [sample.kl for sample in sound],
         "entropy": [entropy for sample in sound for entropy in sample.reply.entropies],
         "response_length": [len(sample.reply.tokens) for sample in samples],
         "eos_rate": [sample.reply.ended for sample in samples],
     }
-    for name in samples[0].reward_parts:
-        columns[f"reward/{name}"] = [s.reward_parts[name] for s in sound if math.isfinite(s.reward_parts[name])]
-    means = {key: fmean(values) if values else math.nan for key, values in columns.items()}
-    return {**means, "non_finite_samples": len(samples) - len(sound)}
+    for name in samples[0].score.parts:
+        columns[f"reward/{name}"] = [part for sample in sound if math.isfinite(part := sample.score.parts[name])]
+    metrics = {key: fmean(values) if values else math.nan for key, values in columns.items()}
+    with suppress(StatisticsError):  # it is undefined where either is constant
+        metrics["reward_length_correlation"] = correlation(rewards, [len(sample.reply.tokens) for sample in sound])
+    return {**metrics, "non_finite_samples": len(samples) - len(sound)}

@@ -1,153 +1,90 @@
-"""PPO. An episode collects samples, turns them into advantages, and trains on them in minibatches."""
+"""PPO: a critic turns rewards into an advantage for each token."""
 
-import logging
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from statistics import fmean
 
 import torch
+from torch import Tensor
 
-from coati.batch import Row
 from coati.config import PPOConfig
-from coati.data import EncodedPrompt
 from coati.objectives.advantages import gae, token_rewards, whiten
-from coati.objectives.shaping import KLController, RewardShaper
-from coati.seeding import cycled, derive, permutation
-from coati.strategies import StepStats, TrainingEngine
-from coati.tracking import Tracker
-from coati.trainer.base import Stop, Trainer
-from coati.trainer.experience import Collector, Sample, Stopwatch, summarize
-from coati.trainer.ppo_losses import ActorLoss, CriticLoss, Experience
-
-log = logging.getLogger(__name__)
-
-LOGGED_SAMPLES = 8
+from coati.strategies import LossFunction, StepStats, TrainingEngine
+from coati.trainer.base import my_share, trained_tokens
+from coati.trainer.experience import Collector, Sample
+from coati.trainer.on_policy import OnPolicyTrainer, PPOData, actor_metrics
+from coati.trainer.rl_losses import CriticLoss, Experience, FirstCriticLoss, Rewarded, Valued
+from coati.trainer.stages import Stopwatch
 
 
-@dataclass(frozen=True)
-class PPOData:
-    prompts: Sequence[EncodedPrompt]
-    held_out: Sequence[EncodedPrompt] = ()
-    ptx: Sequence[Row] = ()
+class PPOTrainer(OnPolicyTrainer):
+    config: PPOConfig
 
-
-def optimizer_steps(config: PPOConfig) -> int:
-    samples = config.num_collect_steps * config.experience_batch_size
-    return config.num_episodes * config.num_update_steps * math.ceil(samples / config.train_batch_size)
-
-
-class PPOTrainer(Trainer):
     def __init__(
-        self, config: PPOConfig, actor: TrainingEngine, critic: TrainingEngine, collector: Collector, data: PPOData
+        self,
+        config: PPOConfig,
+        actor: TrainingEngine,
+        critic: TrainingEngine,
+        collector: Collector,
+        data: PPOData,
+        ranks: int,
     ) -> None:
-        super().__init__(config.num_episodes, config.eval_every)
-        self.config, self.actor, self.critic, self.collector, self.data = config, actor, critic, collector, data
-        self.world = actor.world
-        self.kl = KLController(config.kl_coef, config.kl_target, config.kl_horizon)
-        self.shape = RewardShaper(
-            config.normalize_rewards, config.reward_scale, config.reward_clip, config.missing_eos_penalty
-        )
+        super().__init__(config, actor, collector, data, ranks)
+        self.critic = self.engines["critic"] = critic
 
-    def train_step(self, step: int, tracker: Tracker) -> dict[str, float]:
-        config, watch = self.config, Stopwatch()
-        with watch("total"):
-            size = config.num_collect_steps * config.experience_batch_size * self.world.size
-            order = cycled(len(self.data.prompts), (step - 1) * size, size, config.seed, "prompts")
-            prompts = [self.data.prompts[index] for index in order]
-            samples = self.collector.collect(prompts, derive(config.seed, "episode", step), self.critic.infer, watch)
-            metrics = {**summarize(samples), "kl_coef": self.kl.coef}
-            with watch("update"):
-                metrics |= self._learn(step, prompts, samples, metrics["kl"])
-        shown = zip(prompts, samples[:LOGGED_SAMPLES], strict=False)
-        tracker.log_samples(
-            step, ({"prompt": p.prompt.original, "completion": s.text, "reward": s.reward} for p, s in shown)
-        )
-        return metrics | watch.seconds
+    def train_on(self, samples: list[Sample], scores: list[float], watch: Stopwatch) -> dict[str, float]:
+        config, minibatches = self.config, self.minibatches(len(samples))
+        rows = [self._rewarded(index, *pair) for index, pair in enumerate(zip(samples, scores, strict=True))]
+        values, first = self._values_and_first_step(rows, minibatches[0], watch)
+        with watch("update"):
+            advantages = gae([row.rewards for row in rows], values, config.gamma, config.gae_lambda)
+            valued = [Valued(r.tokens, r.trained, v, v + a) for r, v, a in zip(rows, values, advantages, strict=True)]
+            experience = list(
+                map(Experience.of, samples, whiten(advantages) if config.whiten_advantages else advantages)
+            )
+            actor, critic = [], [first]
+            for number, minibatch in enumerate(minibatches):
+                actor.append(self.update_actor([experience[index] for index in minibatch]))
+                if number > 0:
+                    chosen = [valued[index] for index in minibatch]
+                    critic.append(
+                        self._update_critic(chosen, CriticLoss(trained_tokens(chosen), config.value_clip_range))
+                    )
+                self.count(actor[-1], critic[-1])
+        return actor_metrics(actor) | _critic_metrics(critic, valued)
 
-    def evaluate(self) -> dict[str, float]:
-        if not self.data.held_out:
-            return {}
-        return summarize(self.collector.collect(self.data.held_out, derive(self.config.seed, "evaluation")))
+    def no_update(self) -> dict[str, float]:
+        return super().no_update() | {"value_loss": math.nan}
 
-    def _learn(self, step: int, prompts: list[EncodedPrompt], samples: list[Sample], kl: float) -> dict[str, float]:
-        sound = [sample for sample in samples if sample.is_finite]
-        if len(sound) < len(samples):
-            lost = len(samples) - len(sound)
-            log.warning("Episode %d: left out %d samples with a non-finite reward, log-prob or value.", step, lost)
-        rounds = []
-        if self.config.kl_coef > 0 and kl > self.config.max_kl:
-            cure = "Raise --kl_coef or lower --lr; or raise --max_kl if this much is meant"
-            self.stop = Stop(f"KL ran away: {kl:.1f} nats a sequence is above --max_kl {self.config.max_kl:g}. {cure}.")
-        elif not sound:
-            self.count()
-        else:
-            rounds = [self._update(batch) for batch in self._minibatches(step, self._experience(prompts, sound))]
-            self.kl.update(kl, len(sound))
-        return _update_metrics(rounds)
+    def _rewarded(self, index: int, sample: Sample, score: float) -> Rewarded:
+        log_probs, reference = torch.tensor(sample.reply.log_probs), torch.tensor(sample.reference_log_probs)
+        rewards = token_rewards(score, log_probs, reference, self.kl.coef)
+        return Rewarded(sample.row.tokens, sample.row.trained, index, rewards)
 
-    def _experience(self, prompts: list[EncodedPrompt], samples: list[Sample]) -> list[Experience]:
-        config = self.config
-        raw = torch.tensor([sample.reward for sample in samples], dtype=torch.float64)
-        scores = self.shape(raw, torch.tensor([sample.reply.ended for sample in samples])).tolist()
-        log_probs = [torch.tensor(sample.reply.log_probs) for sample in samples]
-        values = [torch.tensor(sample.values) for sample in samples]
-        rewards = [
-            token_rewards(score, own, torch.tensor(sample.reference_log_probs), self.kl.coef)
-            for score, own, sample in zip(scores, log_probs, samples, strict=True)
-        ]
-        advantages = gae(rewards, values, config.gamma, config.gae_lambda)
-        returns = [advantage + value for advantage, value in zip(advantages, values, strict=True)]
-        if config.whiten_advantages:
-            advantages = whiten(advantages)
-        rows = [Row.reply(prompts[sample.index].tokens, sample.reply.tokens) for sample in samples]
-        columns = zip(rows, log_probs, values, advantages, returns, strict=True)
-        return [Experience(row.tokens, row.trained, *tensors) for row, *tensors in columns]
+    def _values_and_first_step(
+        self, rows: list[Rewarded], first: Sequence[int], watch: Stopwatch
+    ) -> tuple[list[Tensor], StepStats]:
+        """The first minibatch needs no pass for its values: the critic's first step computes those very numbers."""
+        chosen, others = [rows[index] for index in first], sorted(set(range(len(rows))) - set(first))
+        with watch("score"):
+            mine = self.world.share(others, lambda index: len(rows[index].tokens))
+            own = dict(zip(mine, (row.tolist() for row in self.critic.infer([rows[i] for i in mine])), strict=True))
+        with watch("update"):
+            loss = FirstCriticLoss(trained_tokens(chosen), self.config.gamma, self.config.gae_lambda, own)
+            stats = self._update_critic(chosen, loss)
+            values = {index: row for part in self.world.gather(own) for index, row in part.items()}
+        return [torch.tensor(values[index]) for index in range(len(rows))], stats
 
-    def _minibatches(self, step: int, experience: list[Experience]) -> Iterator[list[Experience]]:
-        size = self.config.train_batch_size * self.world.size
-        for epoch in range(self.config.num_update_steps):
-            order = permutation(len(experience), self.config.seed, "minibatches", step, epoch)
-            for start in range(0, len(order), size):
-                yield [experience[index] for index in order[start : start + size]]
-
-    def _update(self, minibatch: list[Experience]) -> tuple[StepStats, StepStats]:
-        config, ptx = self.config, self._ptx_rows()
-        mine, my_ptx = ([[row] for row in self.world.share(rows, _length)] for rows in (minibatch, ptx))
-        batches = self.actor.micro_batches(mine, config.temperature) + self.actor.micro_batches(my_ptx)
-        loss = ActorLoss(_trained(minibatch), config.clip_range, _trained(ptx), config.ptx_coef if ptx else 0.0)
-        actor = self.actor.step(batches, loss)
-        critic = self.critic.step(self.critic.micro_batches(mine), CriticLoss(loss.tokens, config.value_clip_range))
-        self.count(actor, critic)
-        return actor, critic
-
-    def _ptx_rows(self) -> list[Row]:
-        size = self.config.ptx_batch_size * self.world.size if self.data.ptx and self.config.ptx_coef else 0
-        order = cycled(len(self.data.ptx), self.actor.steps * size, size, self.config.seed, "ptx")
-        return [self.data.ptx[index] for index in order]
+    def _update_critic(self, rows: Sequence[Rewarded | Valued], loss: LossFunction) -> StepStats:
+        return self.critic.step(self.critic.micro_batches(my_share(self.critic, [[row] for row in rows])), loss)
 
 
-def _update_metrics(rounds: list[tuple[StepStats, StepStats]]) -> dict[str, float]:
-    """Means over an episode's optimizer steps."""
-    if not rounds:
-        unknown = ("lr", "grad_norm", "policy_loss", "value_loss", "clip_fraction", "first_ratio_error")
-        return {**dict.fromkeys(unknown, math.nan), "optimizer_steps": 0}
-    actor, critic = zip(*rounds, strict=True)
-    keys = [key for key in ("policy_loss", "clip_fraction", "ptx_loss") if key in actor[0].metrics]
-    return {
-        "lr": actor[0].lr,
-        "grad_norm": fmean(stats.grad_norm for stats in actor),
-        **{key: fmean(stats.metrics[key] for stats in actor) for key in keys},
-        "value_loss": fmean(stats.metrics["loss"] for stats in critic),
-        "critic_grad_norm": fmean(stats.grad_norm for stats in critic),
-        "first_ratio_error": actor[0].metrics["ratio_error"],
-        "optimizer_steps": sum(not stats.skipped for stats in actor),
+def _critic_metrics(steps: list[StepStats], rows: list[Valued]) -> dict[str, float]:
+    metrics = {
+        "value_loss": fmean(stats.metrics["loss"] for stats in steps),
+        "critic_grad_norm": fmean(stats.grad_norm for stats in steps),
     }
-
-
-def _length(row: Row) -> int:
-    return len(row.tokens)
-
-
-def _trained(rows: Sequence[Row]) -> int:
-    return sum(len(row.trained) for row in rows)
+    values, returns = torch.cat([row.values for row in rows]), torch.cat([row.returns for row in rows])
+    if (variance := returns.var(correction=0)) > 1e-8:
+        metrics["explained_variance"] = 1 - ((returns - values).var(correction=0) / variance).item()
+    return metrics

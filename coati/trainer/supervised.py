@@ -1,16 +1,17 @@
-"""The loop that SFT and the reward model share."""
+"""The loop that SFT, the reward model and DPO share."""
 
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from coati.batch import Row
 from coati.config import SupervisedConfig
 from coati.seeding import permutation
 from coati.strategies import LossFunction, TrainingEngine
-from coati.tracking import Tracker
-from coati.trainer.base import Trainer
+from coati.trainer.base import Report, Trainer, my_share
+from coati.trainer.stages import Stopwatch
 
 Example = Sequence[Row]  # rows that must go through the model together
 
@@ -47,7 +48,7 @@ class SupervisedTrainer(Trainer):
     def __init__(
         self, engine: TrainingEngine, batching: Batching, examples: Sequence[Example], held_out: Sequence[Example]
     ) -> None:
-        super().__init__(batching.total_steps, batching.config.eval_every)
+        super().__init__({"model": engine}, batching.total_steps, batching.config.eval_every)
         self.engine = engine
         self.batching = batching
         self.examples = examples
@@ -57,19 +58,28 @@ class SupervisedTrainer(Trainer):
     def loss_over(self, examples: Sequence[Example]) -> LossFunction:
         """The loss of any part of `examples`, as its share of their mean."""
 
-    def train_step(self, step: int, tracker: Tracker) -> dict[str, float]:
-        examples = [self.examples[index] for index in self.batching.indices(step)]
-        mine, size = self._mine(examples), self.batching.config.batch_size
+    def example(self, index: int) -> Example:
+        return self.examples[index]
+
+    def train_step(self, step: int) -> Report:
+        watch, examples = Stopwatch(), [self.example(index) for index in self.batching.indices(step)]
+        mine, size = my_share(self.engine, examples), self.batching.config.batch_size
         batches = [part for i in range(0, len(mine), size) for part in self.engine.micro_batches(mine[i : i + size])]
-        stats = self.engine.step(batches, self.loss_over(examples))
+        with watch("update"):
+            stats = self.engine.step(batches, self.loss_over(examples))
         self.count(stats)
-        epoch = step / self.batching.steps_per_epoch
-        return {**stats.metrics, "lr": stats.lr, "grad_norm": stats.grad_norm, "epoch": epoch}
+        times = watch.metrics(len(examples), sum(len(row.tokens) for rows in examples for row in rows))
+        metrics = stats.summary() | {"epoch": step / self.batching.steps_per_epoch} | times
+        for callback in self.callbacks:
+            callback.on_step(step, metrics)
+        return Report(metrics)
 
-    def evaluate(self) -> dict[str, float]:
-        if not self.held_out:
-            return {}
-        return self.engine.evaluate(self.engine.micro_batches(self._mine(self.held_out)), self.loss_over(self.held_out))
+    def evaluate(self) -> Report:
+        if not (examples := list(self.held_out)):
+            return Report()
+        batches = self.engine.micro_batches(my_share(self.engine, examples))
+        return Report(self.engine.evaluate(batches, self.loss_over(examples)))
 
-    def _mine(self, examples: Sequence[Example]) -> list[Example]:
-        return self.engine.world.share(examples, lambda rows: sum(len(row.tokens) for row in rows))
+    @property
+    def training_data(self) -> Sequence[Sequence[Any]]:
+        return [self.examples]

@@ -19,7 +19,8 @@ CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 
 @pytest.mark.parametrize("family", CAUSAL)
 def test_log_probs_and_gradients_of_a_row_ignore_its_neighbours_and_dropout(tiny, family, monkeypatch):
-    monkeypatch.setattr(heads, "rows_per_head_call", lambda *_: 7)
+    monkeypatch.setattr(heads, "tile_width", lambda *_: 70)
+    monkeypatch.setattr(heads, "KEPT_LOGITS", 2000)
     engine, plain = engine_of(Actor, tiny.causal(family), optimizer=ADAM), plain_lm(tiny.causal(family))
     assert engine.module.training
     got = engine(TokenBatch(ROWS, CPU, temperature=0.7))

@@ -131,10 +131,10 @@ def test_a_text_too_long_for_the_reward_model_is_shortened_with_one_warning(ppo,
 
 
 def test_every_rollout_is_trained_on_as_often_as_the_flags_say(ppo, rollouts, monkeypatch):
-    steps, step = [], TrainingEngine.step
+    steps, step = {}, TrainingEngine.step
 
     def spy(self, batches, loss):
-        steps.append([tuple(row.tokens) for batch in batches for row in batch.rows])
+        steps.setdefault(self, []).append([tuple(row.tokens) for batch in batches for row in batch.rows])
         return step(self, batches, loss)
 
     monkeypatch.setattr(TrainingEngine, "step", spy)
@@ -142,7 +142,8 @@ def test_every_rollout_is_trained_on_as_often_as_the_flags_say(ppo, rollouts, mo
         num_episodes=1, num_collect_steps=2, experience_batch_size=5, num_update_steps=3, micro_batch_tokens=20
     )
     sampled = Counter(tuple(prompt + reply) for prompt, reply in zip(*rollouts[0], strict=True))
-    for model in (steps[0::2], steps[1::2]):
+    assert len(steps) == 2
+    for model in steps.values():
         assert [len(rows) for rows in model] == [4, 4, 2] * 3
         assert Counter(row for rows in model for row in rows) == sampled + sampled + sampled
     assert result.metrics[0]["optimizer_steps"] == 9 and len(set(map(tuple, rollouts[0][0]))) == len(PROMPTS)
@@ -202,7 +203,8 @@ class LiveBytes(TorchDispatchMode):
         return result
 
 
-def test_peak_memory_does_not_grow_with_rollouts_times_vocabulary(ppo, tiny):
+def test_peak_memory_does_not_grow_with_rollouts_times_vocabulary(ppo, tiny, monkeypatch):
+    monkeypatch.setattr(coati.models.heads, "KEPT_LOGITS", 2**24)
     start, peaks = tiny.causal("llama", vocab_size=250_000, hidden_size=8, num_attention_heads=2), []
     for samples in (70, 210):
         sizes = {"experience_batch_size": samples, "train_batch_size": samples, "max_new_tokens": 2}

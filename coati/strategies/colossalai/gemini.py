@@ -19,7 +19,7 @@ from coati.strategies.compute import StrategyOptions
 from coati.strategies.loading import Skeleton
 from coati.strategies.precision import bucket_size, buffers_kept, has_instructions
 from coati.strategies.sharded import Root, ShardedTrainingEngine
-from coati.strategies.training import TrainingEngine, set_lr
+from coati.strategies.training import MOMENTS, TrainingEngine, set_lr
 
 
 class ChunkAdamW(torch.optim.AdamW):
@@ -52,13 +52,35 @@ class GeminiEngine(ShardedTrainingEngine):
         self.optimizer.mix_precision_mixin = self.scaling = Scaling(self, self._gradient_shards)
         for shard in self.optimizer.param_to_chunk16:
             shard.grad_dtype = None  # Gemini gives these fp32 parameters half-precision gradients
-        for name, weight in self.trainable.items():
-            chunk = self.chunks.get_chunk(weight)
-            place = chunk.tensors_info[weight]
-            begin, end = max(place.offset, chunk.shard_begin), min(place.end, chunk.shard_end)
-            if begin < end:
-                own = exact[name].flatten()[begin - place.offset : end - place.offset]
-                chunk.paired_chunk.payload[begin - chunk.shard_begin : end - chunk.shard_begin] = own
+        real, fake = self.optimizer.id_to_real_params, self.optimizer.id_to_fake_params
+        self.shards = {id(real[number]): shard for number, shard in fake.items()}  # of the weights with a part here
+        for name in self.trainable:
+            self.set_weight(name, exact[name])
+
+    def set_weight(self, name: str, whole: Tensor) -> None:
+        if (shard := self.shards.get(id(self.trainable[name]))) is not None:
+            masters = self.optimizer.param_to_chunk16[shard].paired_chunk.payload
+            masters[slice(*self.optimizer.param_to_range[shard])] = whole.flatten()[self._span(name)]
+
+    def moments(self, name: str) -> dict[str, Tensor]:
+        weight, states = self.trainable[name], self.optimizer.optim.state
+        moments = torch.zeros(len(MOMENTS), weight.numel(), device=self.world.device)
+        if (shard := self.shards.get(id(weight))) is not None:
+            moments[:, self._span(name)] = torch.stack([states[shard][key] for key in MOMENTS])
+        torch.distributed.all_reduce(moments.view(torch.int32))  # as integers, so that -0.0 stays
+        step = next((state["step"] for state in states.values()), torch.zeros(()))
+        return {key: flat.view(weight.shape) for key, flat in zip(MOMENTS, moments, strict=True)} | {"step": step}
+
+    def set_moments(self, name: str, moments: Mapping[str, Tensor]) -> None:
+        if (shard := self.shards.get(id(self.trainable[name]))) is not None:
+            for key, own in self.optimizer.optim.state[shard].items():
+                own.copy_(moments[key].flatten()[self._span(name)] if key in MOMENTS else moments[key])
+
+    def _span(self, name: str) -> slice:
+        """The part of a flattened weight that is on this rank."""
+        chunk = self.chunks.get_chunk(weight := self.trainable[name])
+        offset = chunk.tensors_info[weight].offset
+        return slice(max(0, chunk.shard_begin - offset), chunk.shard_end - offset)
 
     def _gradient_shards(self) -> Iterator[Tensor]:
         return (shard.grad for group in self.optimizer.param_groups for shard in group["params"])
@@ -86,7 +108,7 @@ class GeminiEngine(ShardedTrainingEngine):
 
 
 class GeminiStrategy(Strategy):
-    name = "colossalai_gemini"
+    name, compiles = "colossalai_gemini", False
 
     def __init__(self, world: World, options: StrategyOptions) -> None:
         if options.precision == "fp32":

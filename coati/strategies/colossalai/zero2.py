@@ -27,12 +27,19 @@ class Zero2Engine(TrainingEngine):
             reduce_bucket_size=bucket_size(self.module),
         )
         self.optimizer.mixed_precision_mixin = self.scaling = Scaling(self, self._gradient_shards)
-        for name, weight in self.trainable.items():
-            flat = nn.functional.pad(exact[name].flatten(), (0, -weight.numel() % self.world.size))
-            self._master(weight).copy_(flat.chunk(self.world.size)[self.world.rank])
+        for name in self.trainable:
+            self.set_weight(name, exact[name])
 
-    def _master(self, weight: Tensor) -> Tensor:
-        return self.optimizer.working_to_master_param[id(weight)]
+    def master(self, name: str) -> Tensor:
+        return self.optimizer.working_to_master_param[id(self.trainable[name])]
+
+    def whole(self, name: str, part: Tensor) -> Tensor:
+        weight = self.trainable[name]
+        return self.world.concatenate(part)[: weight.numel()].view(weight.shape)
+
+    def part(self, name: str, whole: Tensor) -> Tensor:
+        flat = nn.functional.pad(whole.flatten(), (0, -whole.numel() % self.world.size))
+        return flat.chunk(self.world.size)[self.world.rank]
 
     def _gradient_shards(self) -> Iterator[Tensor]:
         for group in range(self.optimizer.num_param_groups):
@@ -52,8 +59,7 @@ class Zero2Engine(TrainingEngine):
         return self.scaling.norm
 
     def named_weights(self) -> Iterator[tuple[str, Tensor]]:
-        for name, weight in self.trainable.items():
-            yield name, self.world.concatenate(self._master(weight))[: weight.numel()].view(weight.shape)
+        return ((name, self.whole(name, self.master(name))) for name in self.trainable)
 
 
 class Zero2Strategy(Strategy):

@@ -1,0 +1,90 @@
+"""Flags -> what PPO, GRPO and a hand-written loop all need: an actor, its reference, prompts and a reward."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from torch import Tensor
+
+from coati.batch import Row
+from coati.config import RLConfig, TrainConfig
+from coati.data import Codec
+from coati.errors import UserError
+from coati.models import Actor, Source
+from coati.recipes.defaults import embedded_stage
+from coati.recipes.parts import codec_of, open_model, spec_of, with_state_dict, within_context
+from coati.recipes.rewards import RewardPlan, check_rewards
+from coati.recipes.rows import column_names, encoded_prompts, prompt_rows
+from coati.recipes.run import Run
+from coati.rewards import Reward
+from coati.rollout import NativeRollout, Sampling
+from coati.spec import ModelSpec
+from coati.strategies import Engine, TrainingEngine
+from coati.trainer import Collector, PPOData
+from coati.trainer.on_policy import optimizer_steps
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a policy starts from, and what it is to learn."""
+
+    source: Source
+    codec: Codec
+    data: PPOData
+    sampling: Sampling
+    reward: Reward | None
+    judge: Source | None  # the reward model, if there is one
+
+
+def open_policy(config: TrainConfig) -> Source:
+    is_default = config.pretrain is None and config.model is None
+    source = open_model(config, embedded_stage("sft") if is_default else config.pretrain, config.model)
+    return with_state_dict(config, source.as_language_model(), config.model_path, "--model_path")
+
+
+def open_task(run: Run, config: RLConfig, has_reward: bool = True) -> Task:
+    with run.world.together():
+        if config.temperature == 0:
+            raise UserError(f"--temperature is 0, but {run.command.upper()} learns by sampling. Set it above 0.")
+        if has_reward:
+            check_rewards(config)
+        rows, source = prompt_rows(config), open_policy(config)
+        codec, (max_input_len, max_new_tokens) = codec_of(source), _lengths(config, source)
+        run.chosen |= {"max_input_len": max_input_len, "max_new_tokens": max_new_tokens}
+        data = encoded_prompts(config, rows, codec, max_input_len, max_new_tokens)
+        plan = RewardPlan(config, source, column_names(data), run.world) if has_reward else None
+    sampling = Sampling(max_new_tokens, codec.stop_tokens, config.temperature, config.top_k, config.top_p)
+    return Task(source, codec, data, sampling, plan.build(run.strategy) if plan else None, plan.judge if plan else None)
+
+
+def start_actor(run: Run, config: RLConfig, task: Task) -> tuple[ModelSpec, TrainingEngine, Collector]:
+    spec, strategy = spec_of(Actor, task.source, run.tuning), run.strategy
+    actor = strategy.prepare(spec, run.optimizer(task.source, optimizer_steps(config)))
+    reference = (
+        partial(_without_adapters, actor) if config.lora_rank else strategy.prepare(spec_of(Actor, task.source)).infer
+    )
+    return spec, actor, Collector(run.world, task.codec, NativeRollout(actor), task.sampling, task.reward, reference)
+
+
+def _without_adapters(actor: Engine, rows: Sequence[Row], temperature: float) -> list[Tensor]:
+    """Under LoRA the reference is the actor's own base weights."""
+    assert isinstance(actor.module, Actor)
+    with actor.module.as_reference():
+        return actor.infer(rows, temperature)
+
+
+def _lengths(config: RLConfig, source: Source) -> tuple[int, int]:
+    """The most tokens in a prompt and in a reply."""
+    prompt, reply = config.max_input_len, config.max_new_tokens
+    given = " plus ".join(flag for flag, value in (("--max_input_len", prompt), ("--max_new_tokens", reply)) if value)
+    least = (prompt or 1) + (reply or 1)
+    if config.max_seq_len is None:
+        within_context(least, given + (", with room for the other," if not (prompt and reply) else ""), source)
+        total = source.context or least + 1024
+        reply = reply or min(128, total - (prompt or total // 2))
+        return prompt or min(512, total - reply), reply
+    total = within_context(config.max_seq_len, "--max_seq_len", source)
+    if least > total:
+        raise UserError(f"--max_seq_len {total} leaves no room for a prompt and a reply within {given}. Raise it.")
+    reply = reply or total - (prompt or total // 2)
+    return prompt or total - reply, reply

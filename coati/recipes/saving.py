@@ -1,0 +1,96 @@
+"""Engines <-> files. The first rank reads and writes, and tensors travel one at a time."""
+
+import logging
+import shutil
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from coati.errors import TrainingError, UserError, brief
+from coati.models import Network, export
+from coati.spec import ModelSpec
+from coati.strategies import TrainingEngine
+from coati.strategies.state import counters, load_state, named_state
+from coati.tracking.checkpoints import WRITE_ERRORS, Checkpoint
+from coati.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+Write = Callable[[Mapping[str, Any], Iterator[tuple[str, Tensor]]], Path]
+
+
+def save_checkpoint(trainer: Trainer, facts: Mapping[str, Any], write: Write) -> Path | None:
+    """The first rank calls `write`. If that fails, the run goes on, because room may be made before the next."""
+    engines, path = trainer.engines, None
+    state = {**facts, "trainer": trainer.state(), "engines": {role: counters(engines[role]) for role in engines}}
+    tensors = ((f"{role}/{name}", tensor) for role in engines for name, tensor in named_state(engines[role]))
+    if trainer.world.is_main:
+        try:
+            path = write(state, tensors)
+        except WRITE_ERRORS as error:
+            log.warning(
+                "Step %d has NO checkpoint (%s). Earlier ones are whole. Free some disk.", trainer.step, brief(error)
+            )
+    deque(tensors, maxlen=0)  # every rank takes part in every gather
+    return trainer.world.from_main(path)
+
+
+def load_checkpoint(trainer: Trainer, state: Mapping[str, Any], checkpoint: Checkpoint | None) -> None:
+    """Only the first rank has the `checkpoint`."""
+    world = trainer.world
+    for role, engine in trainer.engines.items():
+
+        def read(name: str, role: str = role) -> Tensor:
+            with world.together():
+                tensor = checkpoint.tensor(f"{role}/{name}") if checkpoint else None
+            return world.broadcast(tensor)
+
+        load_state(engine, state["engines"][role], read)
+    trainer.restore(state["trainer"])
+
+
+def export_model(spec: ModelSpec, engine: TrainingEngine, folder: Path) -> None:
+    world = engine.world
+    weights = {name: weight.cpu() for name, weight in engine.named_weights() if world.is_main}
+    with world.together():
+        if not world.is_main:
+            return
+        try:
+            fresh = spec.build()
+        except UserError as error:  # the starting model was moved or deleted during the run
+            folder.mkdir(exist_ok=True)
+            torch.save(weights, rescue := folder / "trained_weights.pt")
+            raise TrainingError(f"The export needs the starting model. {error} The weights are in {rescue}.") from None
+        assert isinstance(fresh, Network)
+        try:
+            export(fresh, weights, folder)
+        except WRITE_ERRORS as error:
+            cure = "Free some disk, and run the command again with --resume"
+            raise TrainingError(f"The model cannot be written to {folder}: {brief(error)}. {cure}.") from error
+
+
+@contextmanager
+def replacing(folder: Path | None) -> Iterator[None]:
+    """While the block writes `folder`, its former self stands beside it, and comes back if the block fails."""
+    if folder is None:
+        yield
+        return
+    earlier = folder.with_suffix(".earlier")
+    if earlier.exists():  # a run was killed here, so `folder` may be half-written
+        shutil.rmtree(folder, ignore_errors=True)
+    elif folder.exists():
+        folder.rename(earlier)
+    try:
+        yield
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        if earlier.exists():
+            earlier.rename(folder)
+        raise
+    if earlier.exists():
+        shutil.rmtree(earlier.rename(folder.with_suffix(".partial")))
