@@ -1,7 +1,8 @@
 """Every random choice of a run is a function of the seed and of what is being chosen, never of the rank."""
 
 import hashlib
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 
@@ -23,8 +24,9 @@ def seeded(*parts: int | str) -> Iterator[None]:
 
 
 @lru_cache(maxsize=8)
-def permutation(size: int, *parts: int | str) -> tuple[int, ...]:
-    return tuple(np.random.default_rng(derive(*parts)).permutation(size).tolist())
+def permutation(size: int, *parts: int | str) -> Sequence[int]:
+    """Eight bytes an index, where a tuple would take forty."""
+    return array("q", np.random.default_rng(derive(*parts)).permutation(size).astype(np.int64).tobytes())
 
 
 def cycled(size: int, start: int, count: int, *parts: int | str) -> list[int]:

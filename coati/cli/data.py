@@ -1,3 +1,42 @@
-from coati.cli.command import Command
+"""`coati data`: rows on stdout, counts on stderr."""
 
-COMMANDS: dict[str, Command] = {}
+import json
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from coati.cli.command import Command
+from coati.config.data import PreviewConfig
+
+
+def _data(config: PreviewConfig) -> None:
+    from coati.tools.preview import preview
+
+    escaped = (sys.stdout.encoding or "").lower() != "utf-8"
+    try:
+        with _counts_on_stderr():
+            for row in preview(config):
+                print(json.dumps(row, ensure_ascii=escaped))
+            sys.stdout.flush()
+    except BrokenPipeError:  # as with `| head`; Python would fail again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+@contextmanager
+def _counts_on_stderr() -> Iterator[None]:
+    """The recipes' console would import torch."""
+    logger, handler = logging.getLogger("coati"), logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("coati: %(message)s"))
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+COMMANDS = {"data": Command(PreviewConfig, _data)}

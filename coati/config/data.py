@@ -5,13 +5,30 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from coati.options import Options, option
+from coati.options import Options, option, positional
 
 Dataset = str | Path | Iterable[Mapping[str, Any]]
 
-DATA = "a JSON, JSON Lines, CSV or text file, or a `datasets` name or folder"
+DATA = "a JSON, JSON Lines, CSV, xlsx, Parquet or text file, a folder or glob of these, or a hub name"
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataOptions(Options):
-    subset: str | None = option(None, "the configuration or sub-folder of a `datasets` data set")
+    subset: str | None = option(None, "the configuration or sub-folder of a data set, or the sheet of a workbook")
+    split: str | None = option(None, "the split of a data set or folder (default: train; for score, test)")
+    columns: str | None = option(None, "coati's column names and yours, as in prompt=title,completion=body")
+    skip_bad_rows: bool = option(False, "go on without rows that cannot be read, and count them")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreviewConfig(DataOptions):
+    """Show rows as coati understands them: a JSON line for each."""
+
+    file: Dataset = positional(DATA)
+    task: str = option("sft", "what to read the rows as", choices=("sft", "reward", "prompts"))
+    max_datasets_size: int | None = option(None, "read only this many rows, from the start", least=1)
+    pretrain: str | Path | None = option(None, "add token counts, by this model's tokenizer")
+    render: bool = option(False, "with --pretrain, add the text that the model reads, with the trained tokens marked")
+    template: str = option("auto", "none forces plain text, without a chat template", choices=("auto", "none"))
+    max_len: int | None = option(None, "most tokens in a row (default: up to 1024; for prompts, up to 512)", least=2)
+    trust_remote_code: bool = option(False, "let a model folder run its own Python code")

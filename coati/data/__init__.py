@@ -1,34 +1,57 @@
-"""Read a file, recognise its rows, and encode them."""
+"""Open a source, recognise its rows, and encode them."""
 
-from coati.data.codec import Codec
-from coati.data.conversation import Conversation, Pair, Prompt, Turn
-from coati.data.encode import (
-    EncodedPrompt,
-    encode_answers,
-    encode_pairs,
-    encode_preferences,
-    encode_prompts,
-    fingerprint,
-)
-from coati.data.readers import Record, read_records
-from coati.data.shapes import as_answer, as_pair, as_prompt, is_pair
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from coati.data.conversation import Conversation, Pair, Prompt, Texts, Turn
+from coati.data.readers import read_records, read_rows
+from coati.data.record import Record
+from coati.data.shapes import as_answer, as_pair, as_pairs, as_prompt, as_texts, is_pair
+from coati.data.sources import DataSource
+from coati.data.store import Mapped
+
+if TYPE_CHECKING:
+    from coati.data.codec import Codec
+    from coati.data.encode import (
+        EncodedPrompt,
+        encode_answers,
+        encode_pairs,
+        encode_preferences,
+        encode_prompts,
+        encode_texts,
+        fingerprint,
+    )
 
 __all__ = [
     "Codec",
     "Conversation",
+    "DataSource",
     "EncodedPrompt",
+    "Mapped",
     "Pair",
     "Prompt",
     "Record",
+    "Texts",
     "Turn",
     "as_answer",
     "as_pair",
+    "as_pairs",
     "as_prompt",
+    "as_texts",
     "encode_answers",
     "encode_pairs",
     "encode_preferences",
     "encode_prompts",
+    "encode_texts",
     "fingerprint",
     "is_pair",
     "read_records",
+    "read_rows",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # Encoding imports torch, which `coati data` without --pretrain need not wait for.
+    if name not in __all__:
+        raise AttributeError(f"module 'coati.data' has no attribute {name!r}")
+    return getattr(import_module("coati.data.encode"), name)

@@ -2,12 +2,18 @@
 
 import logging
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
+from typing import Literal
 
+import tokenizers
+import transformers
+from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from coati.batch import Row
-from coati.data.conversation import Conversation, Turn
+from coati.data.conversation import Conversation, Turn, common_start
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +26,9 @@ _TEMPLATE = (
     "{%% if add_generation_prompt %%}{{ '\\nAssistant:\\n' }}{%% endif %%}"
 )
 _MARK = "\ue000coati\ue000"
+_TURNS_AHEAD = 4
+
+Use = Literal["prompt", "whole", "answers"]  # the method of `Codec` that will be called
 
 
 class Codec:
@@ -28,6 +37,8 @@ class Codec:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, stop_tokens: frozenset[int], causal: bool = True) -> None:
         self.tokenizer = tokenizer
         self.stop_tokens = stop_tokens
+        self._rendered: dict[tuple[Conversation, bool], str] | None = None
+        self._tokenized: dict[str, list[int]] = {}
         bare, wrapped = self._tokens("a"), tokenizer("a")["input_ids"]
         start = next(i for i in range(len(wrapped)) if wrapped[i : i + len(bare)] == bare)
         self.opening: list[int] = wrapped[:start]  # BOS or CLS, if the tokenizer adds one
@@ -45,6 +56,31 @@ class Codec:
             self.tokenizer.chat_template = _TEMPLATE % literals
             log.info("The tokenizer has no chat template, so it gets the built-in one.")
 
+    def identity(self) -> str | None:
+        """All that decides the tokens. A tokenizer that is written in Python cannot say that."""
+        tokenizer = self.tokenizer
+        if not isinstance(backend := getattr(tokenizer, "backend_tokenizer", None), tokenizers.Tokenizer):
+            return None
+        versions = transformers.__version__, tokenizers.__version__
+        settings = tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.split_special_tokens
+        ends = self.opening, self.closing, sorted(self.stop_tokens)
+        return repr((type(tokenizer), versions, settings, ends)) + backend.to_str()
+
+    @contextmanager
+    def read_ahead(self, conversations: Iterable[Conversation], use: Use) -> Iterator[None]:
+        """Tokenize what the block will ask for in one call, which is faster and uses all cores. No result changes."""
+        self._rendered, texts = {}, set()
+        try:
+            for conversation in conversations:
+                with suppress(TemplateError):  # the block meets it again, at its own row
+                    texts.add(text := self._render(conversation, open_reply=use == "prompt"))
+                    spans = islice(self._spans(conversation, text), _TURNS_AHEAD * (use == "answers"))
+                    texts.update(text[:cut] for _, *cuts in spans for cut in cuts)
+            self._tokenized = dict(zip(texts, self._tokenize(list(texts)) if texts else (), strict=True))
+            yield
+        finally:
+            self._rendered, self._tokenized = None, {}
+
     def prompt(self, conversation: Conversation) -> list[int]:
         return self._opened(conversation, self._render(conversation, open_reply=True))
 
@@ -55,21 +91,23 @@ class Codec:
             return tokens
         return tokens + self.closing
 
-    def answers(self, conversation: Conversation, since: int = 0) -> Row:
-        """The whole conversation. Each assistant turn from turn `since` on is trained, with the token that ends it."""
+    def answers(self, conversation: Conversation, since: int = 0, limit: int | None = None) -> Row:
+        """The whole conversation. Each assistant turn from turn `since` on is trained, with the token that ends it.
+
+        Marking stops after the first turn that passes `limit` tokens, because each turn costs a pass over the text.
+        """
         text = self._render(conversation)
         tokens = self._opened(conversation, text)
         trained: set[int] = set()
-        for index, turn in enumerate(conversation.turns):
-            if index < since or turn.role != "assistant" or not turn.content.strip():
-                continue
-            start, end = self._span(conversation, index, text)
+        for index, start, end in self._spans(conversation, text, since):
             first = common_start(self._opened(conversation, text[:start]), tokens)
             last = len(self._opened(conversation, text[:end]))
             stop = self._stop_near(tokens, last)
             if stop is None and index == len(conversation.turns) - 1:
                 stop, tokens = len(tokens), tokens + self.closing  # or the model would never learn to stop
             trained.update(range(max(1, first), min(len(tokens), last if stop is None else stop + 1)))
+            if limit is not None and last > limit:
+                break
         return Row(tokens, sorted(trained))
 
     def reply_text(self, prompt: list[int], reply: list[int]) -> str:
@@ -84,6 +122,13 @@ class Codec:
         return bool(self.tokenizer.chat_template) and not conversation.is_bare_text
 
     def _render(self, conversation: Conversation, open_reply: bool = False) -> str:
+        if self._rendered is None or len(conversation.turns) > 2 * _TURNS_AHEAD + 1:
+            return self._render_afresh(conversation, open_reply)
+        if (text := self._rendered.get((conversation, open_reply))) is None:
+            text = self._rendered[conversation, open_reply] = self._render_afresh(conversation, open_reply)
+        return text
+
+    def _render_afresh(self, conversation: Conversation, open_reply: bool) -> str:
         if self._is_templated(conversation):
             messages = conversation.messages
             return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=open_reply)
@@ -92,6 +137,11 @@ class Codec:
             return "".join(turns) + "\n\nAssistant:" * open_reply
         separator = "\n" if conversation.style == "dialogue" else ""
         return separator.join(turn.content for turn in conversation.turns) + separator * open_reply
+
+    def _spans(self, conversation: Conversation, text: str, since: int = 0) -> Iterator[tuple[int, int, int]]:
+        for index, turn in enumerate(conversation.turns):
+            if index >= since and turn.role == "assistant" and turn.content.strip():
+                yield index, *self._span(conversation, index, text)
 
     def _span(self, conversation: Conversation, index: int, text: str) -> tuple[int, int]:
         """Where a turn stands in `text`. A marker finds it even if the template trims or rewrites turns."""
@@ -119,7 +169,10 @@ class Codec:
         return self.opening + tokens
 
     def _tokens(self, text: str) -> list[int]:
-        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return self._tokenized.get(text) or self._tokenize([text])[0]
+
+    def _tokenize(self, texts: list[str]) -> list[list[int]]:
+        return self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
 
     def _text(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
@@ -129,16 +182,17 @@ def fit(
     conversation: Conversation, encode: Callable[[Conversation], list[int]], limit: int | None
 ) -> tuple[Conversation, list[int]]:
     """Shorten the text, never the template, until it fits. Only a template that is too long stays over `limit`."""
+    cut, tokens = excess(conversation, encode, limit)
+    return conversation.shortened(cut), tokens
+
+
+def excess(
+    conversation: Conversation, encode: Callable[[Conversation], list[int]], limit: int | None
+) -> tuple[int, list[int]]:
+    """How many characters `fit` takes away, and the tokens that are left."""
     tokens = encode(conversation)
     if limit is None or len(tokens) <= limit:
-        return conversation, tokens
-    characters = sum(len(turn.content) for turn in conversation.turns)
-    cut = bisect_left(range(characters), True, key=lambda n: len(encode(conversation.shortened(n))) <= limit)
-    return conversation.shortened(cut), encode(conversation.shortened(cut))
-
-
-def common_start(first: Sequence[object], second: Sequence[object]) -> int:
-    """How many items both begin with."""
-    return next(
-        (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
-    )
+        return 0, tokens
+    characters = range(conversation.characters)
+    cut = bisect_left(characters, True, key=lambda n: len(encode(conversation.shortened(n))) <= limit)
+    return cut, encode(conversation.shortened(cut))

@@ -1,13 +1,65 @@
 """The column names that coati knows. In each group, the first that a row has wins."""
 
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from coati.errors import UserError
+
 DIALOGUE = ("messages", "conversations", "conversation")
 QUESTION = ("instruction", "prompt", "question", "query", "input")
 CONTEXT = ("input", "context")  # beside an instruction
 ANSWER = ("output", "completion", "response", "answer")
-KNOWN = frozenset((*DIALOGUE, *QUESTION, *CONTEXT, *ANSWER, "system", "text", "chosen", "rejected"))
+RANKED = ("ranked", "ranked_responses", "ranked_outputs", "responses", "answers", "completions")
+MERIT = ("ranks", "scores", "rewards", "ranking")  # beside a ranked list
+
+MAIN = frozenset((*DIALOGUE, *QUESTION, *CONTEXT, *ANSWER, "system", "text", "chosen", "rejected"))
+KNOWN = MAIN | {*RANKED, *MERIT, "history"}
+
+# A column that --columns names must win, so it hides those that could be taken in its place.
+_RIVALS = {
+    **dict.fromkeys(QUESTION[:-1], QUESTION[:-1] + DIALOGUE),
+    **dict.fromkeys(ANSWER, ANSWER + DIALOGUE),
+    **dict.fromkeys((*DIALOGUE, "text"), DIALOGUE + QUESTION),
+    **{name: group for group in (CONTEXT, MERIT) for name in group},
+    **dict.fromkeys(RANKED, (*RANKED, *ANSWER, "chosen", "rejected")),
+}
+
+
+@lru_cache(maxsize=1024)
+def folded(name: str) -> str:
+    """The same for `chosen_text` and ` Chosen Text`."""
+    return re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip().lower())
 
 
 def canonical(name: object) -> str:
-    """Known names match in any case. Others keep theirs, because reward functions ask for them by name."""
-    text = str(name).strip()
-    return text.lower() if text.lower() in KNOWN else text
+    """Other names than the main ones keep their case, because reward functions ask for them by name."""
+    text = str(name)
+    return folded(text) if folded(text) in MAIN else text.strip()
+
+
+def parse_mapping(text: str | None) -> dict[str, str]:
+    """`--columns`, as coati's name -> the data's."""
+    mapping: dict[str, str] = {}
+    for entry in filter(str.strip, (text or "").split(",")):
+        ours, _, theirs = map(folded, entry.partition("="))
+        if ours not in KNOWN or not theirs:
+            cure = f"Did you mean {theirs}={ours}?" if theirs in KNOWN else f"coati's are: {', '.join(sorted(KNOWN))}."
+            raise UserError(f"--columns has {entry!r}, but each entry must be COATI_NAME=YOUR_NAME. {cure}")
+        if mapping.setdefault(ours, theirs) != theirs:
+            raise UserError(f"--columns names {ours} twice. Keep one.")
+    return mapping
+
+
+def known_fields(columns: Mapping[str, Any], mapping: Mapping[str, str]) -> dict[str, Any]:
+    """The columns that coati reads, by its own names, without the null or NaN that tables fill a gap with."""
+    fields = {folded(name): value for name, value in columns.items()}
+    if mapped := {ours: fields[theirs] for ours, theirs in mapping.items() if theirs in fields}:
+        hidden = {*mapping.values(), *(rival for name in mapped for rival in _RIVALS.get(name, ()))}
+        fields = {name: value for name, value in fields.items() if name not in hidden} | mapped
+    return {name: value for name, value in fields.items() if name in KNOWN and not is_missing(value)}
+
+
+def is_missing(value: object) -> bool:
+    return value is None or (isinstance(value, float) and value != value)

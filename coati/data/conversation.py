@@ -1,6 +1,6 @@
 """What every row shape becomes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -22,6 +22,10 @@ class Conversation:
         return self.style == "plain" and [turn.role for turn in self.turns] == ["assistant"]
 
     @property
+    def characters(self) -> int:
+        return sum(len(turn.content) for turn in self.turns)
+
+    @property
     def messages(self) -> list[dict[str, str]]:
         return [turn._asdict() for turn in self.turns]
 
@@ -36,6 +40,8 @@ class Conversation:
 
         A last assistant turn is the answer. It gives way last of all, and from its end.
         """
+        if not characters:
+            return self
         turns: list[Turn | None] = list(self.turns)
         roles = [turn.role for turn in self.turns]
         question = max((i for i, role in enumerate(roles) if role == "user"), default=0)
@@ -63,3 +69,16 @@ class Prompt:
     conversation: Conversation
     original: str | list[dict[str, str]]  # what a reward function is given
     columns: Mapping[str, Any]  # the row's other columns
+
+
+class Texts(NamedTuple):
+    """What `score` scores in one row."""
+
+    where: str
+    named: dict[str, Conversation]  # by the key that each score gets
+
+
+def common_start(first: Sequence[object], second: Sequence[object]) -> int:
+    """How many items both begin with."""
+    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))

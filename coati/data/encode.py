@@ -1,23 +1,31 @@
-"""Encode whole data sets. Every row that is shortened or dropped is counted, by reason."""
+"""Encode whole data sets into memory-mapped files. Every row that is shortened or dropped is counted, by reason."""
 
 import hashlib
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 
 from jinja2 import TemplateError
 
 from coati.batch import Row
-from coati.data.codec import Codec, common_start, fit
-from coati.data.conversation import Conversation, Pair, Prompt, Turn
+from coati.data.cache import built_once
+from coati.data.codec import Codec, Use, excess, fit
+from coati.data.conversation import Conversation, Pair, Prompt, Texts, Turn, common_start
+from coati.data.flaws import IDENTICAL, drop_notes, flaw_of
+from coati.data.packing import pack_integers, unpack_integers
+from coati.data.store import Mapped, Store, Writer
 from coati.errors import UserError, brief
 
 log = logging.getLogger(__name__)
 
-In = TypeVar("In")
-Out = TypeVar("Out")
+Item = TypeVar("Item", Conversation, Pair, Prompt, Texts)
+Numbers = Sequence[Sequence[int]]  # an encoded row, as it is stored
+
+_CHUNK_ROWS, _CHUNK_CHARACTERS = 512, 500_000
 
 
 @dataclass(frozen=True)
@@ -33,71 +41,95 @@ class _Dropped(Exception):
 
 def encode_answers(
     items: Sequence[Conversation], codec: Codec, max_len: int, flag: str, limit_flag: str = "--max_len"
-) -> list[Row]:
-    def encode(conversation: Conversation) -> tuple[Row, bool]:
-        row = codec.answers(conversation) if conversation.turns else Row([], [])
+) -> Mapped[Row]:
+    def encode(conversation: Conversation) -> tuple[Numbers, bool]:
+        row = codec.answers(conversation, limit=max_len)
         kept = _cut(row, max_len, limit_flag)
-        return kept, len(kept.trained) < len(row.trained)
+        return [kept.tokens, kept.trained], len(kept.trained) < len(row.trained)
 
-    return _encode_all(items, encode, flag, f"cut at {limit_flag} {max_len}")
+    stored = _encode_all(items, encode, codec, "answers", flag, f"cut at {limit_flag} {max_len}")
+    return stored.map(lambda numbers: Row(*numbers))
 
 
-def encode_pairs(items: Sequence[Pair], codec: Codec, max_len: int, flag: str) -> list[tuple[Row, ...]]:
-    def encode(pair: Pair) -> tuple[tuple[Row, ...], bool]:
-        if not (pair.chosen.turns and pair.rejected.turns):
-            raise _Dropped("no messages")
+def encode_pairs(items: Sequence[Pair], codec: Codec, max_len: int, flag: str) -> Mapped[tuple[Row, ...]]:
+    def encode(pair: Pair) -> tuple[Numbers, bool]:
         (chosen, good), (rejected, bad) = (fit(side, codec.whole, max_len) for side in pair)
-        shortened = (chosen, rejected) != pair
         if max(len(good), len(bad)) > max_len:
             raise _Dropped("the template alone is longer than --max_len")
         if good == bad:
-            raise _Dropped("chosen and rejected are identical" + " within --max_len" * (pair.chosen != pair.rejected))
-        return (Row.scored(good), Row.scored(bad)), shortened
+            raise _Dropped(f"{IDENTICAL} within --max_len")
+        return [good, bad], (chosen, rejected) != pair
 
-    return _encode_all(items, encode, flag, f"shortened to --max_len {max_len}")
+    return _encode_all(items, encode, codec, "whole", flag, f"shortened to --max_len {max_len}").map(_scored)
 
 
-def encode_preferences(items: Sequence[Pair], codec: Codec, max_len: int, flag: str) -> Sequence[tuple[Row, ...]]:
+def encode_preferences(items: Sequence[Pair], codec: Codec, max_len: int, flag: str) -> Mapped[tuple[Row, ...]]:
     """Chosen and rejected rows for a language model. The answers after the turns that both share are trained."""
 
-    def encode(pair: Pair) -> tuple[tuple[Row, ...], bool]:
-        if pair.chosen.turns == pair.rejected.turns:
-            raise _Dropped("chosen and rejected are identical")
-        if not (pair.chosen.turns and pair.rejected.turns):
-            raise _Dropped("no messages")
+    def encode(pair: Pair) -> tuple[Numbers, bool]:
         shared = common_start(pair.chosen.turns, pair.rejected.turns)
         rows = [codec.answers(side, shared) for side in pair]
-        excess = max(row.trained[-1] + 1 if row.trained else 0 for row in rows) - max_len
-        if excess > 0 and shared:
-            prompt = _shorter_prompt(pair.chosen.with_turns(*pair.chosen.turns[:shared]), codec, excess, max_len // 2)
+        over = max(row.trained[-1] + 1 if row.trained else 0 for row in rows) - max_len
+        if over > 0 and shared:
+            prompt = _shorter_prompt(pair.chosen.with_turns(*pair.chosen.turns[:shared]), codec, over, max_len // 2)
             rows = [codec.answers(side.with_turns(*prompt, *side.turns[shared:]), len(prompt)) for side in pair]
         chosen, rejected = (_cut(row, max_len, "--max_len") for row in rows)
         if chosen.tokens == rejected.tokens:
-            raise _Dropped("chosen and rejected are identical" + " within --max_len" * (excess > 0))
-        return (chosen, rejected), excess > 0
+            raise _Dropped(f"{IDENTICAL} within --max_len")
+        return [chosen.tokens, chosen.trained, rejected.tokens, rejected.trained], over > 0
 
-    return _encode_all(items, encode, flag, f"shortened to --max_len {max_len}")
+    stored = _encode_all(items, encode, codec, "answers", flag, f"shortened to --max_len {max_len}")
+    return stored.map(lambda numbers: (Row(*numbers[:2]), Row(*numbers[2:])))
 
 
-def encode_prompts(items: Sequence[Prompt], codec: Codec, max_len: int, flag: str) -> list[EncodedPrompt]:
-    def encode(prompt: Prompt) -> tuple[EncodedPrompt, bool]:
-        if not any(turn.content.strip() for turn in prompt.conversation.turns):
-            raise _Dropped("the prompt is empty")
-        seen, tokens = fit(prompt.conversation, codec.prompt, max_len)
-        if len(tokens) > max_len or not any(turn.content for turn in seen.turns):
-            raise _Dropped("the template leaves no room for the prompt in --max_input_len")
-        return EncodedPrompt(prompt, seen, tokens), seen != prompt.conversation
+def encode_prompts(
+    items: Sequence[Prompt], codec: Codec, max_len: int, flag: str, limit_flag: str = "--max_input_len"
+) -> Mapped[EncodedPrompt]:
+    def encode(prompt: Prompt) -> tuple[Numbers, bool]:
+        cut, tokens = excess(prompt.conversation, codec.prompt, max_len)
+        if len(tokens) > max_len or not prompt.conversation.shortened(cut).characters:
+            raise _Dropped(f"the template leaves no room for the prompt in {limit_flag}")
+        return [tokens, [cut]], cut > 0
 
-    return _encode_all(items, encode, flag, f"truncated to --max_input_len {max_len}")
+    def decode(index: int) -> EncodedPrompt:
+        prompt, (tokens, [cut]) = items[int(stored.origins[index])], stored[index]
+        return EncodedPrompt(prompt, prompt.conversation.shortened(cut), tokens)
+
+    stored = _encode_all(items, encode, codec, "prompt", flag, f"truncated to {limit_flag} {max_len}")
+    return Mapped(stored.origins, decode, stored.fingerprint, stored.offered)
+
+
+def encode_texts(
+    items: Sequence[Texts], codec: Codec, max_len: int | None, flag: str, skip: bool
+) -> Mapped[tuple[Row, ...]]:
+    """For a reward model to score. Every row must get its scores, so one that cannot is an error unless `skip`."""
+
+    def encode(texts: Texts) -> tuple[Numbers, bool]:
+        problem = "there is no text to score"
+        try:
+            fitted = [excess(text, codec.whole, max_len) if text.turns else (0, []) for text in texts.named.values()]
+            if all(tokens for _, tokens in fitted):
+                return [tokens for _, tokens in fitted], any(cut for cut, _ in fitted)
+        except TemplateError as error:
+            problem = f"the chat template refuses it: {brief(error)}"
+        raise _Dropped(problem) if skip else UserError(f"{texts.where}: {problem}. Fix or remove that row.")
+
+    return _encode_all(items, encode, codec, "whole", flag, f"shortened to {max_len} tokens", skip).map(_scored)
 
 
 def fingerprint(encoded_rows: Sequence[Any]) -> str:
-    """A hash of the content and order of what an `encode_*` function gave."""
+    """A hash of the tokens, in order. Checkpoints store it, so what is hashed must not change between versions."""
+    if isinstance(encoded_rows, Mapped):
+        return encoded_rows.fingerprint
     digest = hashlib.sha256()
     for item in encoded_rows:
         rows = [Row(item.tokens, ())] if isinstance(item, EncodedPrompt) else [item] if isinstance(item, Row) else item
         digest.update(repr([(row.tokens, list(row.trained)) for row in rows]).encode())
     return digest.hexdigest()
+
+
+def _scored(texts: list[list[int]]) -> tuple[Row, ...]:
+    return tuple(map(Row.scored, texts))
 
 
 def _cut(row: Row, max_len: int, limit_flag: str) -> Row:
@@ -108,35 +140,81 @@ def _cut(row: Row, max_len: int, limit_flag: str) -> Row:
     return Row(row.tokens[: trained[-1] + 1], trained)
 
 
-def _shorter_prompt(prompt: Conversation, codec: Codec, excess: int, least: int) -> tuple[Turn, ...]:
-    """Without `excess` tokens of its oldest text, as long as `least` tokens stay."""
+def _shorter_prompt(prompt: Conversation, codec: Codec, over: int, least: int) -> tuple[Turn, ...]:
+    """Without `over` tokens of its oldest text, as long as `least` tokens stay."""
     if prompt.turns[-1].role == "assistant":  # the sides part at a question, so all of this is earlier exchanges
         asked = prompt.with_turns(*prompt.turns, Turn("user", ""))
-        return fit(asked, codec.prompt, max(len(codec.prompt(asked)) - excess, least))[0].turns[:-1]
-    seen, _ = fit(prompt, codec.prompt, max(len(codec.prompt(prompt)) - excess, least))
-    if seen != prompt and not any(turn.content for turn in seen.turns):
+        return fit(asked, codec.prompt, max(len(codec.prompt(asked)) - over, least))[0].turns[:-1]
+    seen, _ = fit(prompt, codec.prompt, max(len(codec.prompt(prompt)) - over, least))
+    if seen != prompt and not seen.characters:
         raise _Dropped("the template leaves no room for the prompt in --max_len")
     return seen.turns
 
 
-def _encode_all(items: Sequence[In], encode: Callable[[In], tuple[Out, bool]], flag: str, cut: str) -> list[Out]:
-    kept, shortened = [], 0
-    dropped: Counter[str] = Counter()
-    for item in items:
-        try:
-            encoded, was_shortened = encode(item)
-        except _Dropped as reason:
-            dropped[str(reason)] += 1
-        except TemplateError as error:
-            dropped[f"the chat template refuses it: {brief(error)}"] += 1
-        else:
-            kept.append(encoded)
-            shortened += was_shortened
-    notes = [f"{count} dropped ({reason})" for reason, count in dropped.items()]
-    if not kept:
-        raise UserError(
-            f"{flag} has no usable rows: {'; '.join(notes)}. Fix the rows, or raise the limit if one is named."
-        )
-    notes += [f"{shortened} {cut}"] * bool(shortened)
-    log.log(logging.WARNING if notes else logging.INFO, "%s: %s.", flag, "; ".join([f"{len(kept)} rows kept", *notes]))
-    return kept
+def _encode_all(
+    items: Sequence[Item],
+    encode: Callable[[Item], tuple[Numbers, bool]],
+    codec: Codec,
+    use: Use,
+    flag: str,
+    cut: str,
+    *settings: object,
+) -> Mapped[list[list[int]]]:
+    """`cut` says what happens to a long row. With `settings`, it must name every setting that `encode` depends on."""
+
+    def build(writer: Writer) -> None:
+        dropped, shortened = Counter[str](), 0
+        for chunk in _chunks(items):
+            with codec.read_ahead((text for _, item in chunk for text in _conversations(item)), use):
+                for index, item in chunk:
+                    try:
+                        if flaw := flaw_of(item):
+                            raise _Dropped(flaw)
+                        numbers, was_shortened = encode(item)
+                    except _Dropped as reason:
+                        dropped[str(reason)] += 1
+                    except TemplateError as error:
+                        dropped[f"the chat template refuses it: {brief(error)}"] += 1
+                    else:
+                        writer.add(pack_integers(numbers), index)
+                        shortened += was_shortened
+        writer.finish(drop_notes(dropped) + [f"{shortened} {cut}"] * bool(shortened))
+
+    key = None
+    if isinstance(items, Mapped) and (tokenizer := codec.identity()):
+        key = _hash(_own_code(), items.fingerprint, tokenizer, encode.__qualname__, cut, repr(settings))
+    store: Store = built_once(key, build)
+    if not len(store.origins):
+        reasons = "; ".join(store.notes) or "none is left"
+        raise UserError(f"{flag} has no usable rows: {reasons}. Fix the rows, or raise the limit if one is named.")
+    summary = "; ".join([f"{len(store.origins)} rows kept", *store.notes])
+    log.log(logging.WARNING if store.notes else logging.INFO, "%s: %s.", flag, summary)
+    return Mapped(store.origins, lambda index: unpack_integers(store[index]), store.digest, len(items))
+
+
+def _chunks(items: Iterable[Item]) -> Iterator[list[tuple[int, Item]]]:
+    chunk, characters = [], 0
+    for index, item in enumerate(items):
+        chunk.append((index, item))
+        characters += sum(text.characters for text in _conversations(item))
+        if len(chunk) == _CHUNK_ROWS or characters > _CHUNK_CHARACTERS:
+            yield chunk
+            chunk, characters = [], 0
+    yield chunk
+
+
+def _conversations(item: Conversation | Pair | Prompt | Texts) -> list[Conversation]:
+    if isinstance(item, Prompt):
+        item = item.conversation
+    texts = item.named.values() if isinstance(item, Texts) else item if isinstance(item, Pair) else [item]
+    return [text for text in texts if text.turns]
+
+
+@cache
+def _own_code() -> str:
+    """So that no other version of coati, released or not, is served from the cache."""
+    return _hash(*(path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))))
+
+
+def _hash(*parts: str) -> str:
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()

@@ -1,85 +1,169 @@
-"""Recognise a record's columns as an answer to learn, a preference pair or a prompt."""
+"""Recognise a record's columns as an answer to learn, preference pairs, a prompt, or texts to score."""
 
-import json
-import math
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from itertools import combinations
 
-from coati.data.columns import ANSWER, CONTEXT, DIALOGUE, QUESTION
-from coati.data.conversation import Conversation, Pair, Prompt, Turn
-from coati.data.readers import Record
-from coati.errors import UserError
-
-_ROLES = {"human": "user", "user": "user", "gpt": "assistant", "assistant": "assistant", "bot": "assistant"}
-_ROLES |= {"model": "assistant", "chatgpt": "assistant", "system": "system", "tool": "tool"}
-_SPEAKER = re.compile(r"(?:^\s*|\r?\n\r?\n)(Human|Assistant): ?")
+from coati.data import limits
+from coati.data.columns import ANSWER, CONTEXT, DIALOGUE, QUESTION, RANKED, is_missing
+from coati.data.conversation import Conversation, Pair, Prompt, Texts, Turn, common_start
+from coati.data.messages import conversation_of, text_of, value_of
+from coati.data.ranked import ranked_answers
+from coati.data.record import BadRow, Record
 
 
 def as_answer(record: Record) -> Conversation:
-    if name := _first(record, DIALOGUE):
-        return _with_system(record, _read(record, name, "assistant"))
-    question = _question(record)
-    if question and (name := _first(record, (*ANSWER, "chosen"))):
-        return _joined(question, _read(record, name, "assistant"))
-    if name := _first(record, ("text", "chosen")):
-        return _read(record, name, "assistant")
+    if _is_ranked(record) and not record.first(*ANSWER, *DIALOGUE, "text"):
+        return max(_ranked(record), key=lambda answer: answer[1])[0]
+    if (name := record.first(*DIALOGUE)) and not _is_only_asked(record, name):
+        return _with_system(record, conversation_of(record, name, "assistant"))
+    question = _question(record) or _history(record)
+    if question and (name := record.first(*ANSWER)):
+        return _joined(question, conversation_of(record, name, "assistant"))
+    if question and record.first("chosen") and record.first("rejected"):
+        return as_pair(record).chosen
+    if question and record.first("chosen"):
+        return _joined(question, conversation_of(record, "chosen", "assistant"))
+    if name := record.first("text", "chosen"):
+        return conversation_of(record, name, "assistant")
     raise _missing(record, "prompt and completion, instruction and output, question and answer, messages, or text")
 
 
 def is_pair(record: Record) -> bool:
-    return "chosen" in record.columns or "rejected" in record.columns
+    return not {"chosen", "rejected"}.isdisjoint((*record.columns, *record.fields))
 
 
 def as_pair(record: Record) -> Pair:
-    if not (_first(record, ["chosen"]) and _first(record, ["rejected"])):
-        raise _missing(record, "chosen and rejected, with or without prompt")
-    question = _question(record)
-    if question is None and (name := _first(record, DIALOGUE)):
-        question = _unanswered(_with_system(record, _read(record, name, "user")))
-    sides = [_read(record, name, "assistant") for name in ("chosen", "rejected")]
-    return Pair(*(_joined(question, side) if question else side for side in sides))
+    if not (record.first("chosen") and record.first("rejected")):
+        raise _missing(record, "chosen and rejected or a ranked list, with or without prompt")
+    return Pair(*_answered(record, [conversation_of(record, name, "assistant") for name in ("chosen", "rejected")]))
+
+
+def as_pairs(record: Record) -> list[Pair]:
+    """A ranked list gives every two answers that are not tied."""
+    if not _is_ranked(record):
+        return [as_pair(record)]
+    best_first = sorted(_ranked(record), key=lambda answer: -answer[1])
+    pairs = [Pair(good, bad) for (good, high), (bad, low) in combinations(best_first, 2) if high > low]
+    if not pairs:
+        record.notes["no answer is ranked above another, so they are dropped"] += 1
+    return pairs
 
 
 def as_prompt(record: Record) -> Prompt:
-    name = _first(record, (*QUESTION, *DIALOGUE, "text", "chosen"))
+    name = record.first(*QUESTION, *DIALOGUE, "text", "chosen")
     if name is None:
         raise _missing(record, "prompt, instruction, question, messages or text")
-    conversation = _unanswered(_question(record) or _with_system(record, _read(record, name, "user")))
+    conversation = _question(record) or _with_system(record, conversation_of(record, name, "user"))
+    if name == "chosen" and conversation.style == "plain" and record.first("rejected"):
+        good, bad = (text_of(record, side, record.fields[side]) for side in ("chosen", "rejected"))
+        shared = good[: common_start(good, bad)]
+        conversation = conversation.with_turns(Turn("user", re.sub(r"^\S*\s*", "", shared[::-1])[::-1]))  # whole words
+    conversation = _unanswered(conversation)
     original: str | list[dict[str, str]] = conversation.messages
-    if isinstance(_value(record, name), str) and conversation.turns:
+    if isinstance(value := value_of(record, name), str) and conversation.turns:
         whole_transcript = conversation.style == "transcript" and name in QUESTION
-        original = record.columns[name] if whole_transcript else conversation.turns[-1].content
-    return Prompt(conversation, original, {key: value for key, value in record.columns.items() if key != "prompt"})
+        original = value if whole_transcript else conversation.turns[-1].content
+    columns = {**record.columns, **{ours: record.fields[ours] for ours in record.mapping if ours in record.fields}}
+    return Prompt(conversation, original, {key: value for key, value in columns.items() if key != "prompt"})
+
+
+def as_texts(record: Record) -> Texts:
+    if is_pair(record):
+        return Texts(record.where, dict(zip(("chosen_score", "rejected_score"), as_pair(record), strict=True)))
+    if _is_ranked(record) and not record.first(*ANSWER, "text"):
+        return Texts(record.where, {f"score_{i}": text for i, (text, _) in enumerate(_ranked(record), 1)})
+    return Texts(record.where, {"score": as_answer(record)})
+
+
+def _is_ranked(record: Record) -> bool:
+    return bool(record.first(*RANKED)) and not record.first("chosen", "rejected")
+
+
+def _is_only_asked(record: Record, name: str) -> bool:
+    """The messages end with a question, and another column has the answer."""
+    if not record.first(*ANSWER, "chosen") or record.first(*QUESTION):
+        return False
+    return [turn.role for turn in conversation_of(record, name, "user").turns[-1:]] == ["user"]
+
+
+def _ranked(record: Record) -> list[tuple[Conversation, float]]:
+    answers, merits = zip(*ranked_answers(record, record.first(*RANKED) or ""), strict=True)
+    return list(zip(_answered(record, list(answers)), merits, strict=True))
+
+
+def _answered(record: Record, answers: list[Conversation]) -> list[Conversation]:
+    """Each answer with the row's prompt before it, once."""
+    question = _question(record) or _history(record)
+    if question is None:
+        return [answer if answer.is_bare_text else _with_system(record, answer) for answer in answers]
+    asked = question.turns[-1].content if question.turns and len(answers) > 1 else ""
+    if asked.strip() and all(answer.is_bare_text and answer.turns[0].content.startswith(asked) for answer in answers):
+        record.notes["all answers begin with the prompt, which is therefore taken off them"] += 1
+        answers = [answer.with_turns(Turn("assistant", answer.turns[0].content[len(asked) :])) for answer in answers]
+    return [_joined(question, answer) for answer in answers]
 
 
 def _question(record: Record) -> Conversation | None:
-    name = _first(record, QUESTION)
+    name = record.first(*QUESTION)
     if name is None:
         return None
-    question = _read(record, name, "user")
+    question = conversation_of(record, name, "user")
     if name != "prompt" and question.style == "plain":
         parts = [question.turns[0].content]
-        if name != "input" and (context := _first(record, CONTEXT)):
-            parts.append(_text(record, context, record.columns[context]))
-        question = Conversation((Turn("user", "\n\n".join(part for part in parts if part.strip())),), "dialogue")
+        if name != "input" and (context := record.first(*CONTEXT)):
+            parts.append(text_of(record, context, record.fields[context]))
+        asked = Turn("user", "\n\n".join(part for part in parts if part.strip()))
+        question = Conversation((*_earlier_exchanges(record), asked), "dialogue")
+    if not any(turn.content.strip() for turn in question.turns):
+        record.notes[f"{name!r} is empty"] += 1
     return _with_system(record, question)
 
 
+def _earlier_exchanges(record: Record) -> list[Turn]:
+    """Alpaca's `history`: [[question, answer], ...]."""
+    history = value_of(record, "history") if record.first("history") else None
+    if not isinstance(history, list) or not all(isinstance(item, list | tuple) and len(item) == 2 for item in history):
+        return []
+    if 2 * len(history) > limits.MESSAGES:
+        raise record.error(f"'history' has more than {limits.MESSAGES:,} messages. Split or remove that row.")
+    roles = ("user", "assistant")
+    return [Turn(roles[i], text_of(record, "history", said)) for item in history for i, said in enumerate(item)]
+
+
+def _history(record: Record) -> Conversation | None:
+    """The messages that another column answers."""
+    name = record.first(*DIALOGUE)
+    return _unanswered(_with_system(record, conversation_of(record, name, "user"))) if name else None
+
+
 def _with_system(record: Record, conversation: Conversation) -> Conversation:
-    system = record.columns.get("system")
+    system = record.fields.get("system")
     if not isinstance(system, str) or not system.strip() or any(turn.role == "system" for turn in conversation.turns):
         return conversation
-    return Conversation((Turn("system", system), *conversation.turns), "dialogue")
+    return Conversation((Turn("system", text_of(record, "system", system)), *conversation.turns), "dialogue")
 
 
 def _joined(question: Conversation, answer: Conversation) -> Conversation:
-    if any(turn.role == "user" for turn in answer.turns[:2]):  # the answer repeats its prompt
-        return answer
+    if any(turn.role == "user" for turn in answer.turns[:2]):
+        return _overlapped(question, answer)
     if question.style == "transcript":
         question = _unanswered(question)
         answer = answer.with_turns(*(Turn(role, content.removeprefix(" ")) for role, content in answer.turns))
     return Conversation(question.turns + answer.turns, answer.style if question.style == "plain" else question.style)
+
+
+def _overlapped(question: Conversation, answer: Conversation) -> Conversation:
+    """The answer has questions of its own: it repeats the prompt, or its last question, or goes on from it."""
+    turns = _unanswered(question).turns if question.style == "transcript" else question.turns
+    if answer.turns[0].role == "system":
+        return answer
+    if answer.turns[0] in turns:
+        before = turns[: turns.index(answer.turns[0])]
+    elif turns and turns[-1].role == "user":  # the same prompt, worded a little otherwise
+        before = tuple(turn for turn in turns if turn.role == "system")
+    else:
+        before = turns
+    return Conversation(before + answer.turns, "dialogue") if before else answer
 
 
 def _unanswered(conversation: Conversation) -> Conversation:
@@ -89,59 +173,7 @@ def _unanswered(conversation: Conversation) -> Conversation:
     return conversation.with_turns(*turns)
 
 
-def _read(record: Record, name: str, role: str) -> Conversation:
-    """A column holds a list of messages, a Human/Assistant transcript, or what `role` says."""
-    value = _value(record, name)
-    if isinstance(value, list):
-        return Conversation(tuple(_turn(record, name, message) for message in value), "dialogue")
-    if name in DIALOGUE:
-        raise record.error(f"{name!r} must be a list of messages, each with a role and content.")
-    text = _text(record, name, value)
-    before, *parts = _SPEAKER.split(text)
-    if not before and parts[:1] == ["Human"] and "Assistant" in parts[::2]:
-        turns = (Turn(_ROLES[speaker.lower()], said) for speaker, said in zip(parts[::2], parts[1::2], strict=True))
-        return Conversation(tuple(turns), "transcript")
-    return Conversation((Turn(role, text),), "plain")
-
-
-def _value(record: Record, name: str) -> Any:
-    value = record.columns[name]
-    if isinstance(value, str) and re.match(r'\s*\[\s*\{\s*"(role|content|from|value)"', value):
-        try:
-            return json.loads(value)  # messages in a spreadsheet cell
-        except json.JSONDecodeError as error:
-            raise record.error(f"the messages in {name!r} are invalid JSON ({error.msg}). Fix that cell.") from None
-    if isinstance(value, Mapping):
-        return [value]
-    return value if isinstance(value, str | list) or not isinstance(value, Sequence) else list(value)
-
-
-def _turn(record: Record, name: str, message: Any) -> Turn:
-    fields = {str(key).strip().lower(): value for key, value in message.items()} if isinstance(message, Mapping) else {}
-    speaker, content = fields.get("role") or fields.get("from"), fields.get("content", fields.get("value"))
-    if speaker is None or content is None:
-        raise record.error(f"each message in {name!r} needs role and content (or from and value).")
-    role = _ROLES.get(str(speaker).strip().lower())
-    if role is None:
-        raise record.error(f"the role {speaker!r} in {name!r} is unknown. Use system, user, assistant or tool.")
-    return Turn(role, _text(record, name, content))
-
-
-def _text(record: Record, name: str, value: Any) -> str:
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
-        raise record.error(f"{name!r} must hold text, not {type(value).__name__}. Fix or remove that row.")
-    try:
-        return str(value).encode().decode()
-    except UnicodeEncodeError:
-        raise record.error(f"{name!r} holds half of a Unicode surrogate pair. Fix or remove that row.") from None
-
-
-def _first(record: Record, names: Sequence[str]) -> str | None:
-    """Tables fill a column that a row lacks with null or NaN."""
-    values = ((name, record.columns.get(name)) for name in names)
-    return next((name for name, v in values if v is not None and not (isinstance(v, float) and math.isnan(v))), None)
-
-
-def _missing(record: Record, wanted: str) -> UserError:
-    found = ", ".join(name for name in record.columns if _first(record, [name])) or "none"
-    return record.error(f"a column is missing or null. A row needs {wanted}; this one has: {found}.")
+def _missing(record: Record, wanted: str) -> BadRow:
+    found = ", ".join(name for name, value in record.columns.items() if not is_missing(value)) or "none"
+    cure = "--columns maps other names"
+    return record.error(f"a column is missing or null. A row needs {wanted}; this one has: {found:.300}. {cure}.")

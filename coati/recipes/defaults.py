@@ -12,6 +12,7 @@ from typing import Literal
 from filelock import FileLock
 
 import coati
+from coati.data.cache import cache_folder
 from coati.embedded import helpdesk
 from coati.errors import TrainingError, UserError, brief
 
@@ -44,9 +45,8 @@ def _run_alone(arguments: list[str]) -> None:
 
 
 def _cache() -> Path:
-    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     task = hashlib.sha256(Path(helpdesk.__file__).read_bytes()).hexdigest()[:8]
-    folder = Path(os.environ.get("COATI_CACHE") or user_cache / "coati") / f"helpdesk-{coati.__version__}-{task}"
+    folder = cache_folder() / f"helpdesk-{coati.__version__}-{task}"
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

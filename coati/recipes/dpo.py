@@ -24,7 +24,8 @@ def train_dpo(config: DPOConfig, callbacks: Sequence[Callback] = ()) -> Result:
             max_len, codec = run.max_len(source), codec_of(source)
             codec.choose_template(config.template, (pair.chosen for pair in train))
             examples = encode_preferences(train, codec, max_len, "--dataset")
-            checks = encode_preferences(held_out, codec, max_len, "--eval_dataset") if held_out else []
+            checks = encode_preferences(held_out, codec, max_len, "--eval_dataset") if held_out else ()
+        del train, held_out  # and with them their temporary files
         spec, batching = spec_of(Actor, source, run.tuning), Batching(config, len(examples), run.ranks)
         engine = run.strategy.prepare(spec, run.optimizer(source, batching.total_steps))
         return run.train(DPOTrainer(engine, batching, examples, checks), {"": (spec, engine)})

@@ -2,25 +2,28 @@
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import TypeVar
 
-from coati.config import Dataset, PPOConfig, SupervisedConfig, TrainConfig
+import numpy as np
+
+from coati.config import Dataset, RLConfig, SupervisedConfig, TrainConfig
 from coati.data import (
     Codec,
     Conversation,
+    DataSource,
+    Mapped,
     Pair,
     Prompt,
     Record,
     as_answer,
-    as_pair,
+    as_pairs,
     as_prompt,
     encode_answers,
     encode_prompts,
-    read_records,
+    read_rows,
 )
-from coati.data.hub import has_held_out_split
 from coati.embedded import helpdesk
 from coati.seeding import permutation
 from coati.trainer import PPOData
@@ -28,61 +31,48 @@ from coati.trainer import PPOData
 log = logging.getLogger(__name__)
 
 TEST_ROWS = (100, 10)
-FEWEST_PAIRS_TO_SPLIT = 200
+FEWEST_ROWS_TO_SPLIT = 200
 
 T = TypeVar("T")
-Rows = tuple[list[Prompt], list[Prompt], list[Conversation]]  # for training, for evaluation and for ptx
+Recognise = Callable[[Record], T | list[T]]
+Embedded = Callable[[], Iterable[dict[str, str]]]
+Rows = tuple[Sequence[Prompt], Sequence[Prompt], Sequence[Conversation]]  # for training, for evaluation and for ptx
 
 
-def read(
-    dataset: Dataset | None,
-    flag: str,
-    recognise: Callable[[Record], T],
-    config: TrainConfig,
-    embedded: Callable[[], Iterable[dict[str, str]]] | None = None,
-    held_out: bool = False,
-) -> list[T]:
-    """The rows of `dataset`, else the `embedded` ones, else none."""
-    if dataset is None and embedded is None:
-        return []
-    if dataset is None and embedded is not None:
-        dataset = embedded()
-        if not held_out:
-            log.info("No %s: using the embedded help-desk data.", flag)
-    limit = None if held_out else config.max_datasets_size
-    return [recognise(record) for record in read_records(dataset, flag, config.subset, limit, held_out)]
+def answer_rows(config: SupervisedConfig) -> tuple[Sequence[Conversation], Sequence[Conversation]]:
+    """Training and held-out answers."""
+    source = _open(config.dataset, "--dataset", config, helpdesk.sft_rows)
+    return _training(source, as_answer, config), _held_out(config.eval_dataset, as_answer, config)
 
 
 def pair_rows(config: SupervisedConfig) -> tuple[Sequence[Pair], Sequence[Pair]]:
     """Training and held-out pairs."""
-    train = read(config.dataset, "--dataset", as_pair, config, helpdesk.pair_rows)
+    source = _open(config.dataset, "--dataset", config, helpdesk.pair_rows)
+    train: Mapped[Pair] = _training(source, as_pairs, config)
     embedded = partial(helpdesk.pair_rows, held_out=True) if config.dataset is None else None
-    held_out = read(config.eval_dataset, "--eval_dataset", as_pair, config, embedded, held_out=True)
-    if not held_out and has_held_out_split(config.dataset, "--dataset", config.subset):
-        held_out = read(config.dataset, "--dataset", as_pair, config, held_out=True)
+    held_out: Sequence[Pair] = _held_out(config.eval_dataset, as_pairs, config, embedded)
+    if not held_out and (split := source.held_out_split(source.split(config.split))):
+        held_out = read_rows(source, split, as_pairs, config)
     if getattr(config, "test", False):
         kept = TEST_ROWS[0] if held_out else min(TEST_ROWS[0], len(train) - min(TEST_ROWS[1], len(train) // 5))
         return train[:kept], (held_out or train[kept:])[: TEST_ROWS[1]]
-    if not held_out and len(train) >= FEWEST_PAIRS_TO_SPLIT:
-        apart = set(permutation(len(train), "held out")[: min(1000, len(train) // 20)])
-        log.info("No --eval_dataset: holding out %d of the pairs.", len(apart))
-        return [pair for i, pair in enumerate(train) if i not in apart], [train[i] for i in sorted(apart)]
-    if not held_out:
-        log.info("No --eval_dataset, and too few pairs to hold some out: there will be no held-out accuracy.")
-    return train, held_out
+    return (train, held_out) if held_out else _held_apart(train)
 
 
-def prompt_rows(config: PPOConfig) -> Rows:
+def prompt_rows(config: RLConfig) -> Rows:
+    source = _open(config.prompt_dataset, "--prompt_dataset", config, helpdesk.prompt_rows)
     embedded = partial(helpdesk.prompt_rows, held_out=True) if config.prompt_dataset is None else None
-    prompts = read(config.prompt_dataset, "--prompt_dataset", as_prompt, config, helpdesk.prompt_rows)
-    held_out = read(config.eval_dataset, "--eval_dataset", as_prompt, config, embedded, held_out=True)
-    ptx = read(config.pretrain_dataset, "--pretrain_dataset", as_answer, replace(config, subset=None))
-    return prompts, held_out, ptx
+    prompts = _training(source, as_prompt, config)
+    held_out = _held_out(config.eval_dataset, as_prompt, config, embedded)
+    if config.pretrain_dataset is None:
+        return prompts, held_out, []
+    ptx = DataSource.open(config.pretrain_dataset, "--pretrain_dataset")
+    return prompts, held_out, read_rows(ptx, ptx.split(), as_answer, config, config.max_datasets_size, is_main=False)
 
 
-def encoded_prompts(config: PPOConfig, rows: Rows, codec: Codec, max_input_len: int, max_new_tokens: int) -> PPOData:
+def encoded_prompts(config: RLConfig, rows: Rows, codec: Codec, max_input_len: int, max_new_tokens: int) -> PPOData:
     prompts, held_out, ptx = rows
-    codec.choose_template(config.template, [*(prompt.conversation for prompt in prompts), *ptx])
+    codec.choose_template(config.template, chain((prompt.conversation for prompt in prompts), ptx))
     ptx_len = config.max_seq_len or max_input_len + max_new_tokens
     return PPOData(
         encode_prompts(prompts, codec, max_input_len, "--prompt_dataset"),
@@ -93,4 +83,37 @@ def encoded_prompts(config: PPOConfig, rows: Rows, codec: Codec, max_input_len: 
 
 def column_names(data: PPOData) -> set[str]:
     """The columns that travel on to reward functions."""
-    return {name for item in (*data.prompts, *data.held_out) for name in item.prompt.columns}
+    return {name for item in chain(data.prompts, data.held_out) for name in item.prompt.columns}
+
+
+def _open(dataset: Dataset | None, flag: str, config: TrainConfig, embedded: Embedded) -> DataSource:
+    if dataset is None:
+        log.info("No %s: using the embedded help-desk data.", flag)
+    return DataSource.open(embedded() if dataset is None else dataset, flag, config.subset)
+
+
+def _training(source: DataSource, recognise: Recognise[T], config: TrainConfig) -> Mapped[T]:
+    return read_rows(source, source.split(config.split), recognise, config, config.max_datasets_size)
+
+
+def _held_out(
+    dataset: Dataset | None, recognise: Recognise[T], config: TrainConfig, embedded: Embedded | None = None
+) -> Sequence[T]:
+    """The rows of --eval_dataset, else the `embedded` ones, else none."""
+    dataset = embedded() if dataset is None and embedded else dataset
+    if dataset is None:
+        return []
+    source = DataSource.open(dataset, "--eval_dataset", config.subset)
+    split = source.held_out_split(config.split) or source.split(held_out=True)
+    return read_rows(source, split, recognise, config, is_main=False)
+
+
+def _held_apart(pairs: Mapped[Pair]) -> tuple[Sequence[Pair], Sequence[Pair]]:
+    """By rows, so that the pairs of one ranked list stay on one side."""
+    rows = np.unique(pairs.origins)
+    if len(rows) < FEWEST_ROWS_TO_SPLIT:
+        log.info("No --eval_dataset, and too few pairs to hold some out: there will be no held-out accuracy.")
+        return pairs, []
+    apart = np.isin(pairs.origins, rows[list(permutation(len(rows), "held out")[: min(1000, len(rows) // 20)])])
+    log.info("No --eval_dataset: holding out %d of the pairs.", apart.sum())
+    return pairs.select(np.flatnonzero(~apart)), pairs.select(np.flatnonzero(apart))

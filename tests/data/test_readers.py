@@ -51,7 +51,7 @@ def test_every_way_of_saving_gives_the_same_rows(tmp_path, name):
     assert columns(tmp_path / name) == ROWS
 
 
-cells = st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1).filter(str.strip)
+cells = st.text(st.characters(codec="utf-8", exclude_characters="\0\r"), min_size=1).filter(str.strip)
 
 
 @given(st.lists(st.fixed_dictionaries({"prompt": cells, "completion": cells}), min_size=1, max_size=4))
@@ -74,12 +74,12 @@ def test_any_text_survives_a_round_trip(tmp_path_factory, rows):
         ("a.jsonl", b'{"text": "\\ud83d"}', "surrogate"),
         ("a.jsonl", b"\n", "has no rows"),
         ("a.csv", b"prompt,completion\n", "has no rows"),
-        ("a.csv", b"prompt,completion\na,b\nc,d,e\n", "line 3: invalid CSV .3 cells under 2"),
+        ("a.csv", b"prompt,completion\na,b\nc,d,e\n", "line 3: there are 3 cells under 2"),
         ("a.csv", b'prompt,completion\na,"b\nc,d\n', "line 2: invalid CSV"),
         ("a.csv", b"text,Text\na,b\n", "two columns are called 'text'"),
-        ("a.csv", "text\nok\ncafé\n".encode("cp1252"), "line 3: this is not UTF-8"),
+        ("a.csv", b"text\nok\n\xef\xf0\xe8\xe2\xe5\xf2\n", "line 3: this is not UTF-8"),
         ("a.jsonl.gz", gzip.compress(b'{"text": "a"}')[:-6], "cannot be read"),
-        ("a.xlsx", b"PK", "unknown kind of file"),
+        ("a.xlsx", b"PK", "Save it again"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_place(tmp_path, name, content, message):

@@ -1,0 +1,178 @@
+"""JSON, whatever the file is called: a list of rows, an object around one list, or one row after another."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+from coati.data import limits
+from coati.data.columns import MAIN, folded
+from coati.data.formats.text import UNDECODED, is_undecoded
+from coati.data.record import Broken, RawRows
+from coati.errors import UserError
+
+_BLANK = re.compile(r"[\s\ufeff]*")
+_LONGEST_TOKEN = 16  # an error this near the end of what has been read may only mean that more must be read
+
+
+class _Invalid(Exception):
+    def __init__(self, problem: str, line: int) -> None:
+        self.problem, self.line = problem, line
+
+
+class _Cursor:
+    """A place in a stream of text. It holds little more than the value that stands there."""
+
+    def __init__(self, blocks: Iterator[str], label: str) -> None:
+        self.blocks, self.label = blocks, label
+        self.text, self.at, self.line = "", 0, 1
+        self.decoder = json.JSONDecoder(object_pairs_hook=self._object)
+        self.repeated: str | None = None
+
+    @property
+    def where(self) -> str:
+        return f"{self.label}, line {self.line}"
+
+    def next_character(self) -> str:
+        """After any white space; "" at the end."""
+        while True:
+            blank = _BLANK.match(self.text, self.at)
+            self.move_to(blank.end() if blank else self.at)
+            if self.at < len(self.text) or not self._read_more():
+                return self.text[self.at : self.at + 1]
+
+    def take(self, character: str) -> bool:
+        found = self.next_character() == character
+        self.at += found
+        return found
+
+    def expect(self, character: str) -> None:
+        if not self.take(character):
+            raise _Invalid(f"invalid JSON (Expecting {character!r}). Fix that row.", self.line)
+
+    def value(self) -> Any:
+        value, end = self.look()
+        if self.repeated is not None:
+            value = Broken(f"the key {self.repeated!r} stands twice in one object. Keep one.")
+        elif is_undecoded(self.text[self.at : end]):
+            value = UNDECODED
+        self.move_to(end)
+        return value
+
+    def look(self) -> tuple[Any, int]:
+        """The next value and its end, without moving past it."""
+        self.next_character()
+        while True:
+            self.repeated = None
+            try:
+                value, end = self.decoder.raw_decode(self.text, self.at)
+            except json.JSONDecodeError as error:
+                may_go_on = error.msg.startswith("Unterminated") or len(self.text) - error.pos < _LONGEST_TOKEN
+                if not (may_go_on and self._read_more()):
+                    line = self.line + self.text.count("\n", self.at, error.pos)
+                    raise _Invalid(f"invalid JSON ({error.msg}). Fix or remove that row.", line) from None
+            except RecursionError:
+                raise _Invalid(limits.TOO_DEEP, self.line) from None
+            except ValueError:
+                raise _Invalid("a number has too many digits. Put it in quotes.", self.line) from None
+            else:
+                if len(self.text) - end >= _LONGEST_TOKEN or not self._read_more():
+                    return value, end
+
+    def skip_line(self) -> str:
+        while (end := self.text.find("\n", self.at)) < 0 and self._read_more():
+            pass
+        skipped = self.text[self.at : None if end < 0 else end]
+        self.at += len(skipped)
+        return skipped
+
+    def move_to(self, end: int) -> None:
+        self.at, self.line = end, self.line + self.text.count("\n", self.at, end)
+
+    def _read_more(self) -> bool:
+        """Twice what is left, so that a long value is parsed only a few times."""
+        parts, left, added = [], len(self.text) - self.at, 0
+        if left > limits.ROW_CHARACTERS + _LONGEST_TOKEN:
+            raise limits.TooLarge.at(self.where)
+        for block in self.blocks:
+            parts.append(block)
+            if (added := added + len(block)) > min(left, limits.ROW_CHARACTERS + _LONGEST_TOKEN - left):
+                break
+        if added:
+            self.text, self.at = "".join([self.text[self.at :], *parts]), 0
+        return added > 0
+
+    def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        result = dict(pairs)
+        if len(result) < len(pairs):
+            keys = sorted(key for key, _ in pairs)
+            self.repeated = next(key for key, other in pairwise(keys) if key == other)
+        return result
+
+
+def json_rows(blocks: Iterator[str], label: str) -> RawRows:
+    cursor = _Cursor(blocks, label)
+    try:
+        if cursor.next_character() == "[":
+            yield from _list(cursor)
+        elif cursor.next_character() == "{" and _is_wrapper(cursor):
+            yield from _wrapped_list(cursor)
+        while cursor.next_character():
+            yield cursor.where, _row_on_its_own(cursor)
+    except _Invalid as error:  # nothing tells where such a row ends, so it cannot be skipped
+        raise UserError(f"{label}, line {error.line}: {error.problem}") from None
+
+
+def _row_on_its_own(cursor: _Cursor) -> Any:
+    try:
+        row = cursor.value()
+    except _Invalid as error:
+        if cursor.skip_line().strip() == "{" and cursor.next_character() == '"':  # a row over several lines
+            raise
+        return Broken(error.problem)
+    line = cursor.line
+    if cursor.next_character() not in ("", "{" * isinstance(row, dict)) and cursor.line == line:
+        cursor.skip_line()
+        return Broken("invalid JSON (there is more after the row). Fix or remove that row.")
+    return row
+
+
+def _list(cursor: _Cursor) -> RawRows:
+    cursor.expect("[")
+    number = 0
+    while not cursor.take("]"):
+        number += 1
+        yield f"{cursor.where}, row {number}", cursor.value()
+        if cursor.next_character() != "]":
+            cursor.expect(",")
+
+
+def _is_wrapper(cursor: _Cursor) -> bool:
+    try:
+        value, end = cursor.look()
+    except limits.TooLarge:
+        return True  # it is no row, at least
+    except _Invalid:
+        return False
+    lists = [item for item in value.values() if isinstance(item, list)]
+    return len(lists) == 1 and MAIN.isdisjoint(map(folded, value)) and not cursor.text[end:].strip()
+
+
+def _wrapped_list(cursor: _Cursor) -> RawRows:
+    not_a_wrapper, found = limits.TooLarge.at(cursor.where), False
+    cursor.expect("{")
+    while not cursor.take("}"):
+        key = cursor.value()
+        cursor.expect(":")
+        is_list = cursor.next_character() == "["
+        if folded(str(key)) in MAIN or (is_list and found):
+            raise not_a_wrapper
+        if is_list:
+            found = True
+            yield from _list(cursor)
+        else:
+            cursor.value()
+        cursor.take(",")
+    if not found:
+        raise not_a_wrapper

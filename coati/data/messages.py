@@ -1,0 +1,110 @@
+"""One column's value -> a conversation."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from coati.data import limits
+from coati.data.columns import DIALOGUE, RANKED
+from coati.data.conversation import Conversation, Turn
+from coati.data.record import Doubtful, Record
+
+_ROLES = {
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "bing", "bard"), "assistant"),
+    **dict.fromkeys(("system", "developer"), "system"),
+    "tool": "tool",
+}
+_SPEAKER = re.compile(r"(?:^\s*|\r?\n\r?\n)(Human|Assistant): ?")
+_MESSAGES = re.compile(r"""\s*\[\s*\{\s*(["'])(role|content|from|value)\1""")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+
+
+def conversation_of(record: Record, name: str, role: str, value: Any = None) -> Conversation:
+    """A list of messages, a Human/Assistant transcript, or what `role` says. `value` is by default the column's."""
+    value = value_of(record, name) if value is None else value
+    if isinstance(value, list):
+        if len(value) > limits.MESSAGES:
+            raise record.error(f"{name!r} has more than {limits.MESSAGES:,} messages. Split or remove that row.")
+        return Conversation(tuple(_turn(record, name, message) for message in value), "dialogue")
+    if name in DIALOGUE:
+        raise record.error(f"{name!r} must be a list of messages, each with a role and content.")
+    text = text_of(record, name, value)
+    if (opening := _SPEAKER.match(text)) and opening[1] == "Human":
+        _, *parts = _SPEAKER.split(text)
+        if "Assistant" in parts[::2]:
+            messages = [{"role": who, "content": said} for who, said in zip(parts[::2], parts[1::2], strict=True)]
+            return Conversation(conversation_of(record, name, role, messages).turns, "transcript")
+    return Conversation((Turn(role, text),), "plain")
+
+
+def value_of(record: Record, name: str) -> Any:
+    """A column's text or list. A table's cell may hold a list as JSON."""
+    value = record.fields[name]
+    if isinstance(value, str):
+        found = _MESSAGES.match(value)
+        if found and found[1] == "'":
+            raise record.error(f"{name!r} holds messages as Python prints them. Write them with json.dumps.")
+        if found or (name in (*DIALOGUE, *RANKED) and value.lstrip().startswith("[")):
+            return parsed(record, name, value)
+        return value
+    if isinstance(value, Mapping):
+        return [value]
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return list(value) if isinstance(value, Sequence) and not isinstance(value, bytes) else value
+
+
+def parsed(record: Record, name: str, cell: str) -> Any:
+    try:
+        return json.loads(cell)
+    except RecursionError:
+        raise record.error(limits.TOO_DEEP) from None
+    except ValueError as error:
+        raise record.error(f"{name!r} is invalid JSON ({getattr(error, 'msg', error)}). Fix that cell.") from None
+
+
+def text_of(record: Record, name: str, value: Any) -> str:
+    if isinstance(value, Doubtful):
+        problem = f"the spreadsheet holds a date, an error or a formula in {name!r} ({value:.40})"
+        raise record.error(f"{problem}. Format that cell as Text, and type it again.")
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise record.error(f"{name!r} must hold text, not {type(value).__name__}. Fix or remove that row.")
+    try:
+        return str(value).encode().decode()
+    except UnicodeEncodeError:
+        raise record.error(f"{name!r} holds half of a Unicode surrogate pair. Fix or remove that row.") from None
+
+
+def keys_of(item: Any) -> dict[str, Any]:
+    """An object's values that are not null, by lower-case keys."""
+    pairs = item.items() if isinstance(item, Mapping) else ()
+    return {str(key).strip().lower(): value for key, value in pairs if value is not None}
+
+
+def _turn(record: Record, name: str, message: Any) -> Turn:
+    fields = keys_of(message)
+    if any(
+        isinstance(calls := fields.get(key), str | list | dict) and calls for key in ("tool_calls", "function_call")
+    ):
+        raise record.error(f"a message in {name!r} has tool calls, which coati does not read. Write them as content.")
+    if isinstance(fields.get("weight"), int | float) and fields["weight"] == 0:
+        raise record.error(f"a message in {name!r} has weight 0, but coati trains all answers. Remove the weight.")
+    speaker, content = fields.get("role") or fields.get("from"), fields.get("content", fields.get("value"))
+    if speaker is None or content is None:
+        raise record.error(f"each message in {name!r} needs role and content (or from and value).")
+    speaker = text_of(record, "role", speaker)
+    role = _ROLES.get(speaker.strip().lower())
+    if role is None:
+        raise record.error(f"the role {speaker[:40]!r} in {name!r} is unknown. Use system, user, assistant or tool.")
+    parts = content if isinstance(content, list) else [content]
+    return Turn(role, "".join(_part(record, name, part) for part in parts))
+
+
+def _part(record: Record, name: str, part: Any) -> str:
+    if isinstance(part, Mapping):
+        fields = keys_of(part)
+        if fields.get("type", "text") not in _TEXT_PARTS or "text" not in fields:
+            raise record.error(f"a message in {name!r} has a part that is not text. Remove that part or row.")
+        part = fields["text"]
+    return text_of(record, name, part)

@@ -1,0 +1,54 @@
+"""Rows with several answers, in order or with ranks or scores."""
+
+import math
+from typing import Any
+
+from coati.data import limits
+from coati.data.columns import ANSWER, MERIT
+from coati.data.conversation import Conversation
+from coati.data.messages import conversation_of, keys_of, parsed, value_of
+from coati.data.record import Record
+
+_TEXT_KEYS = (*ANSWER, "text", "content")
+_MERIT_KEYS = ("rank", "score", "overall_score", "reward")
+
+
+def ranked_answers(record: Record, name: str) -> list[tuple[Conversation, float]]:
+    """Each answer in the row's order, with a merit that is higher for a better one."""
+    items = value_of(record, name)
+    if not isinstance(items, list) or not 0 < len(items) <= limits.RANKED_ANSWERS:
+        raise record.error(f"{name!r} must be a list of up to {limits.RANKED_ANSWERS} answers. Fix or remove that row.")
+    answers = [conversation_of(record, name, "assistant", _answer(record, name, item)) for item in items]
+    return list(zip(answers, _merits(record, name, items), strict=True))
+
+
+def _answer(record: Record, name: str, item: Any) -> Any:
+    fields = keys_of(item)
+    if fields.keys() & {"role", "from"}:
+        return [item]
+    answer = next((fields[key] for key in _TEXT_KEYS if key in fields), None) if fields else item
+    if answer is None:
+        raise record.error(f"an answer in {name!r} has no text. Give it as a string, or under the key 'response'.")
+    return answer
+
+
+def _merits(record: Record, name: str, items: list[Any]) -> list[float]:
+    if key := record.first(*MERIT):
+        if key == "ranking":
+            cure = "If it holds each answer's rank, pass --columns ranks=ranking; if not, sort the answers best first"
+            raise record.error(f"'ranking' may hold ranks, or the answers' indices in order. {cure}.")
+        values = value_of(record, key)
+        values = parsed(record, key, values) if isinstance(values, str) else values
+    elif key := next((key for key in _MERIT_KEYS if any(key in keys_of(item) for item in items)), None):
+        values = [keys_of(item).get(key) for item in items]
+    else:
+        if not name.startswith("ranked"):
+            record.notes[f"{name!r} has no ranks or scores, so its first answer counts as the best"] += 1
+        return [-place for place in range(len(items))]
+    try:
+        merits = [float(value) * (-1 if key.startswith("rank") else 1) for value in values]
+    except (TypeError, ValueError, OverflowError):
+        merits = []
+    if len(merits) != len(items) or not all(map(math.isfinite, merits)):
+        raise record.error(f"{key!r} must give a number for each answer in {name!r}. Fix or remove that row.")
+    return merits

@@ -1,0 +1,133 @@
+"""What a data flag names -> its splits, each a list of files or an iterable of rows."""
+
+import glob
+import logging
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from coati.data.formats import SUFFIXES, TEXT, suffix_of
+from coati.data.formats.hub import hub_splits, is_datasets_folder
+from coati.errors import UserError, brief
+from coati.options import could_be_hub_name
+
+log = logging.getLogger(__name__)
+
+HELD_OUT_SPLITS = ("test", "validation", "test_prefs", "test_sft")
+TRAINING_SPLITS = ("train", "train_prefs", "train_sft")
+
+_SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+}
+_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")
+_NOT_DATA = re.compile(r"\.|__|~\$|(readme|licen[cs]e|dataset_infos?)(\.\w+)?$", re.IGNORECASE)
+
+
+class Files(dict[str, Path]):
+    """By what messages call them."""
+
+
+@dataclass(frozen=True)
+class DataSource:
+    flag: str
+    label: str  # the flag and its value, for messages
+    subset: str | None
+    splits: Mapping[str, Files | Iterable[Any]]
+
+    @staticmethod
+    def open(dataset: Any, flag: str, subset: str | None = None) -> "DataSource":
+        """`dataset` is a file, a folder, a glob, a hub name, or rows from Python."""
+        if not isinstance(dataset, str | Path):
+            return DataSource(flag, flag, subset, _python_splits(dataset, flag))
+        label = f"{flag} {dataset}".strip()
+        try:
+            return DataSource(flag, label, subset, _splits(str(dataset), flag, label, subset))
+        except (OSError, ValueError) as error:
+            raise UserError(f"{label} cannot be read: {brief(error)}. Check the path.") from None
+
+    def split(self, name: str | None = None, held_out: bool = False) -> str:
+        """The one that was asked for, else the test split if `held_out` and there is one, else the one to train on."""
+        found = self._first([name] if name else (*HELD_OUT_SPLITS * held_out, *TRAINING_SPLITS))
+        if found is None and (name or len(self.splits) != 1):
+            cure = f"Name one of {', '.join(self.splits)} with --split" if len(self.splits) > 1 else "Leave --split out"
+            raise UserError(f"{self.label} has no split {name or 'train'!r}. {cure}.")
+        return found or next(iter(self.splits))
+
+    def held_out_split(self, trained: str | None) -> str | None:
+        """A test split other than `trained`. `train_sft` is tested on `test_sft`."""
+        twins = [trained.replace("train", "test")] if trained else []
+        return self._first(name for name in (*twins, *HELD_OUT_SPLITS) if name != trained)
+
+    def _first(self, names: Iterable[str]) -> str | None:
+        return next(filter(self.splits.__contains__, names), None)
+
+
+def _python_splits(rows: Any, flag: str) -> Mapping[str, Any]:
+    if hasattr(rows, "itertuples"):  # iterating a DataFrame would give its column names
+        rows = rows.to_dict("records")
+    splits = rows if isinstance(rows, Mapping) else {"train": rows}
+    if not splits or any(isinstance(split, str | bytes) or not _is_iterable(split) for split in splits.values()):
+        raise UserError(f"{flag} must be a path, a hub name or a list of rows, not this {type(rows).__name__}.")
+    return splits
+
+
+def _is_iterable(value: object) -> bool:
+    return isinstance(value, Iterable) or hasattr(value, "__getitem__")
+
+
+def _splits(name: str, flag: str, label: str, subset: str | None) -> Mapping[str, Any]:
+    path = Path(name)
+    if path.is_dir():
+        folder = path / (subset or "")
+        if is_datasets_folder(path) or is_datasets_folder(folder):
+            return hub_splits(name, label, subset)
+        if not folder.is_dir():
+            raise UserError(f"{label} has no sub-folder {subset!r}. Check --subset.")
+        return _folder_splits(folder, flag, label) or hub_splits(name, label, subset)
+    if path.exists():
+        return {"train": Files({label: path})}
+    if glob.escape(name) != name:
+        matches = map(Path, sorted(glob.glob(name, recursive=True)))
+        if files := _files((file for file in matches if file.is_file() and not _NOT_DATA.match(file.name)), flag):
+            return {"train": files}
+    elif could_be_hub_name(name) and suffix_of(path) not in SUFFIXES:
+        return hub_splits(name, label, subset)
+    raise UserError(f"{label}: there is no such file or folder. Check the path.")
+
+
+def _folder_splits(folder: Path, flag: str, label: str) -> dict[str, Files]:
+    """By the words in the files' names, as `datasets` does it. Nothing, if the files are Arrow's."""
+    found: list[Path] = []
+    for parent, children, names in os.walk(folder, followlinks=True):
+        children[:] = [name for name in children if not _NOT_DATA.match(name)]
+        found += [Path(parent, name) for name in names if not _NOT_DATA.match(name)]
+    files = sorted(file for file in found if suffix_of(file) in SUFFIXES)
+    files = [file for file in files if suffix_of(file) not in TEXT] or files  # text beside tables is mostly notes
+    if not files and not any(file.suffix == ".arrow" for file in found):
+        cure = "To read other files, name them with a glob"
+        raise UserError(f"{label} holds no {', '.join(SUFFIXES)} file. {cure}, such as '{folder / '*'}'.")
+    splits: dict[str | None, list[Path]] = {}
+    for file in files:
+        splits.setdefault(_split_of(file.relative_to(folder)), []).append(file)
+    if None in splits and not any(name in splits for name in TRAINING_SPLITS):
+        splits["train"] = splits.pop(None)
+    named = {name: paths for name, paths in splits.items() if name is not None}
+    if named and (unused := sorted(set(found).difference(*named.values()))):
+        log.warning("%s: leaving out %d files, such as %s. A glob can name them.", label, len(unused), unused[0].name)
+    return {name: _files(paths, flag) for name, paths in named.items()}
+
+
+def _split_of(path: Path) -> str | None:
+    if shard := _SHARD.match(path.name):
+        return shard[1]
+    words = re.findall("[a-z]+", str(path).lower())
+    return next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), None)
+
+
+def _files(paths: Iterable[Path], flag: str) -> Files:
+    return Files({f"{flag} {path}".strip(): path for path in paths})

@@ -1,0 +1,105 @@
+"""Rows in a memory-mapped file: their bytes, a table of where they end, notes, and a hash of all that."""
+
+import hashlib
+import json
+import mmap
+import struct
+import tempfile
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import IO, Any, TypeVar, overload
+
+import numpy as np
+
+from coati.errors import UserError, brief
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_DIGEST = hashlib.sha256().digest_size
+_FOOTER = struct.Struct(f"<qq{_DIGEST}s")  # rows, bytes of notes, and the hash of the rows' bytes alone
+
+
+class Writer:
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file, self.hash = file, hashlib.sha256()
+        self.ends, self.origins = array("q", [0]), array("q")
+
+    def add(self, blob: bytes, origin: int) -> None:
+        self._write(blob)
+        self.ends.append(self.ends[-1] + len(blob))
+        self.origins.append(origin)
+
+    def finish(self, notes: Sequence[str] = ()) -> None:
+        text = json.dumps(notes).encode()
+        footer = _FOOTER.pack(len(self.origins), len(text), self.hash.digest())
+        for part in (self.ends.tobytes(), self.origins.tobytes(), text, footer):
+            self._write(part)
+        self.file.write(self.hash.digest())
+        self.file.flush()
+
+    def _write(self, data: bytes) -> None:
+        self.file.write(data)
+        self.hash.update(data)
+
+
+class Store:
+    """It outlives `file`. A file that is not what a `Writer` wrote is a `ValueError`."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.data = data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        if hashlib.sha256(memoryview(data)[:-_DIGEST]).digest() != data[-_DIGEST:]:
+            raise ValueError("its content does not match its hash")
+        end = len(data) - _DIGEST - _FOOTER.size
+        rows, notes, digest = _FOOTER.unpack_from(data, end)
+        self.digest: str = digest.hex()
+        self.notes: list[str] = json.loads(data[end - notes : end])
+        table = np.frombuffer(data, np.int64, 2 * rows + 1, end - notes - 8 * (2 * rows + 1))
+        self.ends, self.origins = table[: rows + 1], table[rows + 1 :]
+
+    def __getitem__(self, index: int) -> bytes:
+        return self.data[self.ends[index] : self.ends[index + 1]]
+
+
+@dataclass(frozen=True, eq=False)
+class Mapped(Sequence[T]):
+    """A sequence that builds each item when it is asked for."""
+
+    origins: np.ndarray  # for each item, the index of the row that it was made from
+    get: Callable[[int], T]
+    fingerprint: str
+    offered: int  # how many rows there were to make items from
+
+    def __len__(self) -> int:
+        return len(self.origins)
+
+    def __iter__(self) -> Iterator[T]:
+        return map(self.get, range(len(self)))
+
+    @overload
+    def __getitem__(self, index: int) -> T: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Mapped[T]": ...
+    def __getitem__(self, index: Any) -> Any:
+        picked = range(len(self))[index]
+        return self.select(np.array(picked, np.int64)) if isinstance(picked, range) else self.get(picked)
+
+    def select(self, indices: np.ndarray) -> "Mapped[T]":
+        fingerprint = hashlib.sha256(self.fingerprint.encode() + indices.tobytes()).hexdigest()
+        return Mapped(self.origins[indices], lambda index: self.get(int(indices[index])), fingerprint, self.offered)
+
+    def map(self, change: Callable[[T], U]) -> "Mapped[U]":
+        return Mapped(self.origins, lambda index: change(self.get(index)), self.fingerprint, self.offered)
+
+
+@contextmanager
+def private_file() -> Iterator[IO[bytes]]:
+    """It has no name, so not even a killed process leaves it behind."""
+    try:
+        with tempfile.TemporaryFile() as file:
+            yield file
+    except OSError as error:
+        cure = "If the temporary folder is full, make room or set TMPDIR to another"
+        raise UserError(f"The rows cannot be read into a temporary file: {brief(error)}. {cure}.") from error

@@ -1,0 +1,112 @@
+"""`coati data`: rows as coati understands them. Without --pretrain it loads neither torch nor transformers."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import groupby
+from statistics import median_low
+from typing import TYPE_CHECKING, Any
+
+from coati.config.data import PreviewConfig
+from coati.data import Conversation, DataSource, Mapped, Pair, Prompt, as_answer, as_pairs, as_prompt, read_rows
+from coati.data.flaws import drop_notes, flaw_of
+from coati.errors import UserError
+
+if TYPE_CHECKING:
+    from coati.batch import Row
+    from coati.data import Codec
+
+log = logging.getLogger(__name__)
+
+MARKS = "\u27e6\u27e7"  # double square brackets, which real text rarely has
+_TASKS: dict[str, Callable[..., Any]] = {"sft": as_answer, "reward": as_pairs, "prompts": as_prompt}
+
+
+def preview(config: PreviewConfig) -> Iterator[dict[str, Any]]:
+    """The rows that training would keep. The counts are logged."""
+    if config.pretrain is None and (config.render or config.max_len):
+        raise UserError(
+            f"--{'render' if config.render else 'max_len'} needs a tokenizer. Name a model with --pretrain."
+        )
+    source = DataSource.open(config.file, "", config.subset)
+    rows = read_rows(source, source.split(config.split), _TASKS[config.task], config, config.max_datasets_size)
+    return (_without_tokens if config.pretrain is None else _with_tokens)(rows, config, source.label)
+
+
+def _without_tokens(rows: Mapped[Any], config: PreviewConfig, label: str) -> Iterator[dict[str, Any]]:
+    dropped = Counter[str]()
+    for item in rows:
+        if flaw := flaw_of(item):
+            dropped[flaw] += 1
+        else:
+            yield _content(item)
+    if dropped.total() == len(rows):
+        raise UserError(f"{label} has no usable rows: {'; '.join(drop_notes(dropped)) or 'none is left'}. Fix them.")
+    summary = "; ".join([f"{len(rows) - dropped.total()} rows kept", *drop_notes(dropped)])
+    log.log(logging.WARNING if dropped else logging.INFO, "%s: %s.", label, summary)
+
+
+def _with_tokens(rows: Mapped[Any], config: PreviewConfig, label: str) -> Iterator[dict[str, Any]]:
+    codec, encoded = _encoded(rows, config, label)
+    lengths = []
+    for index, sides in zip(encoded.origins, encoded, strict=True):
+        line = _content(rows[index])
+        for prefix, row in zip(("chosen_", "rejected_") if config.task == "reward" else ("",), sides, strict=True):
+            lengths.append(len(row.tokens))
+            line[f"{prefix}tokens"] = len(row.tokens)
+            if config.task == "sft":
+                line["trained_tokens"] = len(row.trained)
+            if config.render:
+                line[f"{prefix}rendered"] = _marked(row, codec)
+        yield line
+    figures = sum(lengths), min(lengths), median_low(lengths), max(lengths)
+    log.info("%d tokens in all; in one text at least %d, median %d, at most %d.", *figures)
+
+
+def _encoded(rows: Mapped[Any], config: PreviewConfig, label: str) -> "tuple[Codec, Mapped[tuple[Row, ...]]]":
+    from coati.batch import Row
+    from coati.data import encode_answers, encode_pairs, encode_prompts
+    from coati.models import Source
+    from coati.recipes.parts import codec_of, within_context
+
+    model = Source.open(str(config.pretrain), "--pretrain", trust_remote_code=config.trust_remote_code)
+    model = model.as_classifier(new_head=True) if config.task == "reward" else model.as_language_model()
+    codec, usual = codec_of(model), 512 if config.task == "prompts" else 1024
+    max_len = within_context(config.max_len or min(usual, model.context or usual), "--max_len", model)
+    codec.choose_template(config.template, map(_conversation, rows))
+    if config.task == "reward":
+        return codec, encode_pairs(rows, codec, max_len, label)
+    if config.task == "sft":
+        return codec, encode_answers(rows, codec, max_len, label).map(lambda row: (row,))
+    return codec, encode_prompts(rows, codec, max_len, label, "--max_len").map(lambda item: (Row(item.tokens, ()),))
+
+
+def _marked(row: "Row", codec: "Codec") -> str:
+    """Cut by the decoded starts of the row, because a token alone may decode otherwise than in its place."""
+    trained, parts, end, done = set(row.trained), [], 0, ""
+    for is_trained, run in groupby(range(len(row.tokens)), trained.__contains__):
+        end += len(list(run))
+        text = codec.tokenizer.decode(row.tokens[:end], clean_up_tokenization_spaces=False)
+        parts.append(text[len(done) :].join(MARKS) if is_trained else text[len(done) :])
+        done = text
+    return "".join(parts)
+
+
+def _conversation(item: Conversation | Pair | Prompt) -> Conversation:
+    return item.chosen if isinstance(item, Pair) else item.conversation if isinstance(item, Prompt) else item
+
+
+def _content(item: Conversation | Pair | Prompt) -> dict[str, Any]:
+    """In a shape that coati reads: strings where the row is continued as it is, else messages."""
+    first = _conversation(item)
+    said = [turn.content for turn in first.turns]
+    if isinstance(item, Prompt):
+        return {"prompt": said[0] if first.style == "plain" else first.messages}
+    if isinstance(item, Pair):
+        if {side.style for side in item} != {"plain"}:
+            return {"chosen": item.chosen.messages, "rejected": item.rejected.messages}
+        prompt = {} if first.is_bare_text else {"prompt": said[0]}
+        return prompt | {"chosen": said[-1], "rejected": item.rejected.turns[-1].content}
+    if first.style != "plain":
+        return {"messages": first.messages}
+    return {"text": said[0]} if first.is_bare_text else {"prompt": said[0], "completion": said[1]}
