@@ -1,5 +1,5 @@
 from coati.cli.command import Command
-from coati.config.experiments import ReportConfig
+from coati.config.experiments import ReportConfig, SweepConfig
 
 
 def _report(config: ReportConfig) -> str:
@@ -8,4 +8,11 @@ def _report(config: ReportConfig) -> str:
     return str(report(config))
 
 
-COMMANDS = {"report": Command(ReportConfig, _report)}
+def _sweep(config: SweepConfig) -> str:
+    from coati.cli.parser import parse
+    from coati.tools.sweep import sweep
+
+    return sweep(config, lambda arguments: parse(arguments)[1])
+
+
+COMMANDS = {"report": Command(ReportConfig, _report), "sweep": Command(SweepConfig, _sweep)}

@@ -112,7 +112,7 @@ def test_broken_runs_are_reported_as_what_they_are(tmp_path):
     assert [(row[0], *row[3:]) for row in page_of(tmp_path, *BRIEF).table("runs")[1:]] == [
         ("a", "0", "failed"),
         ("b", "4", "finished (damaged lines left out of metrics.jsonl: 2)"),
-        ("d", "12", "running"),
+        ("d", "12", "crashed"),
         ("c", "12", "unknown: run.json is damaged"),
     ]
 

@@ -11,14 +11,14 @@ from typing import Any
 
 from coati.errors import UserError, brief
 from coati.tracking.findings import Finding, findings
-from coati.tracking.run_folder import FORMAT_VERSION, read_record
+from coati.tracking.run_folder import FORMAT_VERSION, is_live, read_record
 
 
 @dataclass(frozen=True, eq=False)
 class Run:
     path: Path
     name: str
-    record: dict[str, Any]  # run.json
+    record: dict[str, Any]  # run.json, with the status "crashed" if its process vanished
     metrics: list[dict[str, float]]  # by step; what was not a finite number is NaN
     damaged_lines: int
 
@@ -74,7 +74,9 @@ def find_runs(folders: Sequence[str | Path]) -> list[Run]:
 
 
 def read_run(path: Path, name: str) -> Run:
-    record = read_record(path)
+    was_live, record = is_live(path), read_record(path)
+    if record.get("status") == "running" and not was_live and not is_live(path):  # it may end, or start, meanwhile
+        record["status"] = "crashed"
     if (version := record.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise UserError(f"{path} has format {version}, but this coati reads format {FORMAT_VERSION}. Upgrade coati.")
     lines = list(json_lines(path / "metrics.jsonl"))

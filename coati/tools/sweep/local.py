@@ -1,0 +1,81 @@
+"""Run jobs on this machine, a few at a time."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import psutil
+
+from coati.errors import UserError
+from coati.tools.sweep.gpus import least_used
+from coati.tools.sweep.jobs import NEW_ATTEMPT, Job
+
+
+class _Running(NamedTuple):
+    job: Job
+    process: subprocess.Popen[bytes]
+    gpus: list[str]
+
+
+def check_gpus(jobs: Sequence[Job]) -> None:
+    count = len(least_used())
+    for job in jobs:
+        if 0 < count < job.trial.processes:
+            raise UserError(
+                f"{job.trial.name} has {job.trial.processes} processes, but this machine shows {count} GPUs. "
+                "Lower `processes`, or use --slurm."
+            )
+
+
+def run_all(jobs: Sequence[Job], workers: int) -> None:
+    """A run that fails stops no other. If the sweep is interrupted, so are its runs."""
+    waiting = list(jobs)
+    running: list[_Running] = []
+    endings = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    endings = [number for number in endings if signal.getsignal(number) == signal.SIG_DFL]  # not so under nohup
+    try:
+        for number in endings:
+            signal.signal(number, signal.default_int_handler)
+        while waiting or running:
+            while waiting and len(running) < workers:
+                taken = [gpu for run in running for gpu in run.gpus]
+                running.append(_start(waiting.pop(0), taken, min(workers, len(jobs))))
+            time.sleep(0.05)
+            for run in [run for run in running if run.process.poll() is not None]:
+                running.remove(run)
+                outcome = "finished" if run.job.is_finished else f"failed with status {run.process.returncode}"
+                say(f"{run.job.trial.name} {outcome} ({len(jobs) - len(waiting) - len(running)} of {len(jobs)}).")
+    finally:
+        for run in running:
+            run.process.terminate()
+        for run in running:
+            run.process.wait()
+        for number in endings:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def say(message: str) -> None:
+    print(f"coati: {message}", file=sys.stderr, flush=True)
+
+
+def _start(job: Job, taken: list[str], workers: int) -> _Running:
+    gpus = least_used(taken)[: job.trial.processes]
+    threads = max(1, (psutil.cpu_count(logical=False) or 1) // (workers * job.trial.processes))
+    environment = {"OMP_NUM_THREADS": str(threads)} if workers > 1 else {}
+    environment |= {**os.environ, **job.environment}
+    if gpus and "CUDA_VISIBLE_DEVICES" not in environment:
+        environment["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # as nvidia-smi counts
+    if gpus:
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    say(f"Starting {job.trial.name}{' on GPU ' + ','.join(gpus) if gpus else ''}. Its log is {job.log}.")
+    with job.log.open("ab", buffering=0) as log:
+        log.write(NEW_ATTEMPT.encode())
+        # In a session of its own, a run gets one signal from the sweep, and not a second from the terminal.
+        process = subprocess.Popen(
+            job.command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+        )
+    return _Running(job, process, gpus)

@@ -1,0 +1,91 @@
+"""Run jobs as one Slurm array."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from coati.errors import UserError, brief
+from coati.tools.sweep.jobs import Job, SweepFolder
+
+TEMPLATE = """\
+#!/usr/bin/env bash
+#SBATCH --job-name={{name}}
+#SBATCH --array={{array}}
+#SBATCH --nodes=1
+#SBATCH --ntasks=1
+#SBATCH --gpus-per-node={{gpus}}
+
+{{run}}
+"""
+_PLACEHOLDER = re.compile(r"\{\{\s*(\w+)\s*\}\}")
+
+
+def script(
+    template: str | Path | None, name: str, folder: SweepFolder, jobs: Sequence[Job], workers: int | None
+) -> str:
+    values = {
+        "name": name,
+        "array": f"0-{len(jobs) - 1}" + (f"%{workers}" if workers else ""),
+        "gpus": str(max(job.trial.processes for job in jobs)),
+        "run": _run(folder, jobs),
+    }
+    text = TEMPLATE if template is None else _read(template)
+    used = set(_PLACEHOLDER.findall(text))
+    if not {"array", "run"} <= used <= values.keys():
+        raise UserError(
+            f"--slurm_template {template} must hold {{{{array}}}} and {{{{run}}}}, and may hold {{{{name}}}} and "
+            f"{{{{gpus}}}}. It has: {', '.join(sorted(used)) or 'none'}."
+        )
+    return _PLACEHOLDER.sub(lambda match: values[match[1]], text)
+
+
+def check_queue(folder: SweepFolder) -> None:
+    if not (shutil.which("sbatch") and shutil.which("squeue")):
+        raise UserError("--slurm needs sbatch and squeue. Run it on a login node, or add --dry_run to see the script.")
+    earlier = folder.record.get("slurm_job")
+    # squeue fails on a job that it has forgotten, and then prints nothing here.
+    if earlier and subprocess.run(["squeue", "--noheader", f"--jobs={earlier}"], capture_output=True).stdout.strip():
+        raise UserError(f"This sweep is still in Slurm's queue. Wait for it, or run `scancel {earlier}`.")
+
+
+def submit(text: str, folder: SweepFolder) -> str:
+    """The job's id."""
+    file = folder.path.absolute() / "sweep.sbatch"
+    file.write_text(text, "utf-8")
+    output = str(file.parent / "logs").replace("%", "%%") + "/slurm-%A_%a.out"
+    done = subprocess.run(["sbatch", "--parsable", f"--output={output}", file], capture_output=True, text=True)
+    if done.returncode or not (number := re.search(r"^\d+", done.stdout, re.MULTILINE)):
+        said = " ".join((done.stderr or done.stdout).split()).rstrip(".")
+        raise UserError(f"sbatch refused {file}: {said}. Give a --slurm_template that suits your cluster.")
+    return number[0]
+
+
+def _run(folder: SweepFolder, jobs: Sequence[Job]) -> str:
+    """Every task ends by writing the report anew, so the last one leaves it whole."""
+    path = folder.path.absolute()
+    report = [sys.executable, "-m", "coati", "report", str(path), f"--output={path / folder.report.name}"]
+    return "\n".join(
+        [
+            f"cd {shlex.quote(str(Path.cwd()))} || exit",
+            "status=0",
+            'case "$SLURM_ARRAY_TASK_ID" in',
+            *(
+                f"{n}) {job.shell_line} >>{shlex.quote(str(job.log))} 2>&1 || status=$? ;;"
+                for n, job in enumerate(jobs)
+            ),
+            "esac",
+            shlex.join(report),
+            'exit "$status"',
+        ]
+    )
+
+
+def _read(template: str | Path) -> str:
+    try:
+        return Path(template).read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise UserError(f"--slurm_template {template} cannot be read: {brief(error)}. Give a job script.") from None

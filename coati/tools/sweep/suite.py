@@ -1,0 +1,162 @@
+"""A sweep's YAML file -> its runs: variants x grid x seeds."""
+
+import difflib
+import hashlib
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from coati.errors import UserError, brief
+
+Settings = dict[str, str | list[str]]
+
+_SECTIONS = {
+    "command": (str, "command: ppo"),
+    "settings": (dict, "settings: {lr: 1e-5}"),
+    "variants": (dict, "variants: {lora: {lora_rank: 8}}"),
+    "grid": (dict, "grid: {lr: [1e-5, 3e-5]}"),
+    "seeds": (list, "seeds: [0, 1, 2]"),
+    "at_least": (dict, "at_least: {reward: 0.5}"),
+    "at_most": (dict, "at_most: {kl: 20}"),
+}
+_TAKEN = {
+    "seed": "List it under `seeds`",
+    "save_path": "Give `coati sweep` a --save_path",
+    **dict.fromkeys(("resume", "overwrite"), "Leave it out: a sweep always resumes"),
+    "config": "Put that file's flags under `settings`",
+}
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One run to make."""
+
+    variant: str  # what it shares with its other seeds
+    seed: int
+    arguments: list[str]  # for `coati`
+    processes: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.variant}_seed-{self.seed}"
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    trials: list[Trial]
+    at_least: dict[str, float]
+    at_most: dict[str, float]
+
+
+def read_suite(file: str | Path) -> Suite:
+    try:
+        sections = _sections(Path(file))
+        bounds = (_bounds(sections.get(name, {}), name) for name in ("at_least", "at_most"))
+        return Suite(_as_name(Path(file).stem), _trials(sections), *bounds)
+    except UserError as error:
+        raise UserError(f"{file}: {error}") from None
+
+
+def _sections(file: Path) -> dict[str, Any]:
+    try:
+        loaded = yaml.load(file.read_bytes(), _Loader)
+    except (OSError, yaml.YAMLError) as error:
+        line = f" at line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
+        raise UserError(f"cannot be read{line}: {brief(error)}. Give a YAML file.") from None
+    if not isinstance(loaded, dict):
+        raise UserError(f"must have the sections {', '.join(_SECTIONS)}; all but the first are optional.")
+    for name, value in loaded.items():
+        if name not in _SECTIONS:
+            close = difflib.get_close_matches(name, _SECTIONS, n=1)
+            hint = f"Did you mean `{close[0]}`?" if close else f"Use {', '.join(_SECTIONS)}; flags go under `settings`."
+            raise UserError(f"`{name}` is no section of a sweep. {hint}")
+        kind, example = _SECTIONS[name]
+        if not isinstance(value, kind) or (not value and kind is not dict):
+            raise UserError(f"`{name}` must look like `{example}`.")
+    if not re.fullmatch(r"\w+", loaded.get("command", "")):
+        raise UserError("does not name its trainer. Add a line such as `command: ppo`.")
+    return loaded
+
+
+class _Loader(yaml.BaseLoader):
+    """Keeps every value as text, as on the command line, and lets no key hide an earlier one."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in keys[:index]:
+                raise UserError(f"line {key.start_mark.line + 1} gives `{key.value}` a second time. Keep one.")
+        return super().construct_mapping(node, deep)
+
+
+def _trials(sections: dict[str, Any]) -> list[Trial]:
+    command, shared = sections["command"], _settings(sections.get("settings", {}), "settings")
+    variants = {name: _settings(own, f"variants: {name}") for name, own in sections.get("variants", {}).items()}
+    seeds = [_whole(seed, "seeds", 0) for seed in sections.get("seeds", ["0"])]
+    trials = []
+    for (name, own), point in product((variants or {"": {}}).items(), _points(sections.get("grid", {}))):
+        if both := own.keys() & point.keys():
+            raise UserError(f"`{min(both)}` is in both `grid` and the variant `{name}`. Keep one.")
+        words = [name] * bool(name) + [f"{flag}-{'+'.join(_listed(value))}" for flag, value in point.items()]
+        settings = {flag: value for flag, value in (shared | own | point).items() if value not in ("", "~", "null")}
+        processes = _whole(settings.pop("processes", "1"), "processes", 1)
+        if "log_with" in settings:
+            settings["log_with"] = ",".join(_listed(settings["log_with"]))
+        flags = [f"--{flag}={item}" for flag, value in settings.items() for item in _listed(value)]
+        variant = "_".join(map(_as_name, words)) or command
+        trials += [Trial(variant, seed, [command, *flags, f"--seed={seed}"], processes) for seed in seeds]
+    [(name, count)] = Counter(trial.name.lower() for trial in trials).most_common(1)
+    if count > 1:
+        raise UserError(f"the run {name} comes {count} times. List each seed and each value once.")
+    return trials
+
+
+def _points(grid: dict[str, Any]) -> list[Settings]:
+    for flag, values in grid.items():
+        if not isinstance(values, list) or not values:
+            raise UserError(f"`grid` must give `{flag}` a list of values, as in `[1, 2]`.")
+    return [_settings(dict(zip(grid, values, strict=True)), "grid") for values in product(*grid.values())]
+
+
+def _settings(given: Any, where: str) -> Settings:
+    if not isinstance(given or {}, dict):
+        raise UserError(f"`{where}` must map flags to values, as in `lr: 1e-5`.")
+    settings = {key.lstrip("-").replace("-", "_"): value for key, value in (given or {}).items()}
+    for flag, value in settings.items():
+        if flag in _TAKEN:
+            raise UserError(f"`{where}` sets `{flag}`, which is the sweep's to set. {_TAKEN[flag]}.")
+        if not all(isinstance(item, str) and "\0" not in item for item in _listed(value)):
+            raise UserError(f"`{where}` must give `{flag}` a plain value.")
+    return settings
+
+
+def _bounds(given: dict[str, Any], where: str) -> dict[str, float]:
+    try:
+        if all(math.isfinite(float(value)) for value in given.values()):
+            return {key: float(value) for key, value in given.items()}
+    except (TypeError, ValueError):
+        pass
+    raise UserError(f"`{where}` must map metrics to numbers, as in `{_SECTIONS[where][1]}`.")
+
+
+def _whole(text: Any, where: str, least: int) -> int:
+    if not isinstance(text, str) or not text.isdecimal() or int(text) < least:
+        raise UserError(f"`{where}` has {text!r}, but needs a whole number from {least} up.")
+    return int(text)
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _as_name(text: str) -> str:
+    """Safe in a path and in a Slurm directive. Text that had to change gets a hash, so that it stays distinct."""
+    safe = re.sub(r"[^A-Za-z0-9_.-]+", "-", text).replace(".before-", "-")[-40:].lstrip(".-")
+    return safe if safe == text else f"{safe}-{hashlib.sha256(text.encode()).hexdigest()[:6]}".lstrip("-")
