@@ -89,7 +89,7 @@ def _checked_several(setting: Field[Any], values: tuple[Any, ...]) -> Any:
 def _checked(setting: Field[Any], value: Any) -> Any:
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
-    if isinstance(value, str) and value.startswith("~/") and setting.name != "input":
+    if isinstance(value, str) and value.startswith("~/") and setting.name not in ("input", "system"):
         value = os.path.expanduser(value)
     if wanted := _unmet(setting, value):
         raise UserError(f"{name_of(setting)} is {value!r}, but must be {wanted}.")

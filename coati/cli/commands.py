@@ -43,6 +43,12 @@ def _score(config: coati.ScoreConfig) -> str:
     return "\n".join(map(json_line, coati.score(config)))
 
 
+def _chat(config: coati.ChatConfig) -> None:
+    from coati.tools.chat import talk
+
+    talk(config)
+
+
 def _recipe(name: str) -> Callable[[Any], None]:
     def run(config: Any) -> None:
         getattr(coati, name)(config)
@@ -58,7 +64,7 @@ COMMANDS = {
     "dpo": Command(coati.DPOConfig, _recipe("train_dpo")),
     "grpo": Command(coati.GRPOConfig, _recipe("train_grpo")),
     "score": Command(coati.ScoreConfig, _score),
-    "chat": Command(coati.ChatConfig, lambda config: coati.chat(config)),
+    "chat": Command(coati.ChatConfig, _chat),
     **data.COMMANDS,
     **serving.COMMANDS,
     **experiments.COMMANDS,

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from coati.config.common import LABEL, REWARD_MODEL, STATE_DICT, ComputeConfig, Location, SamplingConfig
 from coati.config.data import DATA, DataOptions, Dataset
+from coati.errors import UserError
 from coati.options import option, required
 
 
@@ -21,11 +22,22 @@ class ScoreConfig(DataOptions, ComputeConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class ChatConfig(SamplingConfig, ComputeConfig):
-    """Print a model's reply to one prompt."""
+    """Talk to a model, or to two side by side. With --input, print one reply."""
 
     pretrain: Location = required("a hub name, a model folder or an adapter folder")
-    input: str = required("the prompt")
+    input: str | None = option(None, "the prompt (default: a dialogue, read from the terminal or a pipe)")
+    system: str | None = option(None, "a system prompt")
     model_path: Location | None = option(None, STATE_DICT)
     model: str | None = option(None, "the model's family; inferred from --pretrain")
     template: str = option("auto", "none forces plain text, without a chat template", choices=("auto", "none"))
     seed: int = option(0, "decides the sampling")
+    compare: Location | None = option(None, "a second model, whose replies are shown beside the first one's")
+    rm_path: Location | None = option(None, f"score each reply with {REWARD_MODEL}")
+    rm_pretrain: Location | None = option(None, "the model under a state-dict --rm_path")
+    rm_label: str | None = option(None, LABEL)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("rm_pretrain", "rm_label"):
+            if getattr(self, name) and not self.rm_path:
+                raise UserError(f"--{name} is given, but no reward model. Give --rm_path, or leave it out.")

@@ -1,21 +1,30 @@
-"""Reply to a prompt."""
+"""Reply to a prompt, or hold a dialogue."""
 
 import logging
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from jinja2 import TemplateError
 
 from coati.config import ChatConfig
 from coati.data import Conversation, Turn
 from coati.data.codec import fit
 from coati.distributed import World
-from coati.errors import UserError
+from coati.errors import UserError, brief
 from coati.models import Actor, Source
 from coati.recipes.console import console
 from coati.recipes.parts import (
     codec_of,
+    model_reward,
+    open_reward_model,
     spec_of,
     start_strategy,
+    trained_max_len,
     with_state_dict,
     within_context,
 )
+from coati.rewards import ModelReward
 from coati.rollout import NativeRollout, Sampling
 from coati.seeding import derive
 
@@ -24,24 +33,106 @@ log = logging.getLogger(__name__)
 
 def chat(config: ChatConfig) -> str:
     """The model's reply to `config.input`."""
-    world = World.alone()
-    with console(world):
-        strategy = start_strategy(config, world)
-        source = Source.open(config.pretrain, "--pretrain", trust_remote_code=config.trust_remote_code)
-        source = source.expect_family(config.model, "--model").as_language_model()
-        source = with_state_dict(config, source, config.model_path, "--model_path")
-        codec = codec_of(source)
-        codec.choose_template(config.template, [])
+    if config.input is None or config.compare or config.rm_path:
+        raise UserError("chat() returns one reply: give it `input`, and leave `compare` and `rm_path` to `coati chat`.")
+    with console(World.alone()):
+        return Dialogue(config).say(config.input).replies[0]
+
+
+class Exchange(NamedTuple):
+    message: str
+    replies: list[str]  # one for each model
+    scores: list[float]  # likewise, or none
+
+
+class Dialogue:
+    """One or two models hear the same messages, and each remembers its own replies."""
+
+    def __init__(self, config: ChatConfig) -> None:
+        self.config = config
+        self.exchanges: list[Exchange] = []
+        self.attempts = 0
+        strategy = start_strategy(config, World.alone())
+        # All that can be checked comes before the first weights are read.
+        self.speakers = [_Speaker(config, source) for source in _sources(config)]
+        judge = open_reward_model(config, config.rm_path, base=config.rm_pretrain) if config.rm_path else None
+        self.rollouts = [NativeRollout(strategy.prepare(spec_of(Actor, speaker.source))) for speaker in self.speakers]
+        self.reward: ModelReward | None = None
+        if judge is not None:
+            self.reward = model_reward(strategy, judge, config.rm_label, trained_max_len(config.rm_path, judge))
+
+    def say(self, message: str, show: Callable[[int, str], None] | None = None) -> Exchange:
+        """`show` gets a model's number and its reply so far. An exchange that is interrupted is not remembered."""
+        seed = derive(self.config.seed, "chat", *[self.attempts] * (self.attempts > 0))  # the first as with --input
+        self.attempts += 1
+        answered = []
+        for number, (speaker, rollout) in enumerate(zip(self.speakers, self.rollouts, strict=True)):
+            earlier = [(exchange.message, exchange.replies[number]) for exchange in self.exchanges]
+            answered.append(speaker.answer(rollout, earlier, message, seed, show and partial(show, number)))
+        scores = self.reward.score(answered) if self.reward else []
+        self.exchanges.append(Exchange(message, [own.turns[-1].content for own in answered], scores))
+        return self.exchanges[-1]
+
+
+def _sources(config: ChatConfig) -> list[Source]:
+    first = Source.open(config.pretrain, "--pretrain", trust_remote_code=config.trust_remote_code)
+    first = first.expect_family(config.model, "--model").as_language_model()
+    first = with_state_dict(config, first, config.model_path, "--model_path")
+    if config.compare is None:
+        return [first]
+    second = Source.open(config.compare, "--compare", trust_remote_code=config.trust_remote_code)
+    return [first, second.as_language_model()]
+
+
+class _Speaker:
+    """A model's template, context and sampling."""
+
+    def __init__(self, config: ChatConfig, source: Source) -> None:
+        self.config, self.source, self.codec = config, source, codec_of(source)
+        self.codec.choose_template(config.template, [])
         new_tokens = config.max_new_tokens or min(128, (source.context or 256) // 2)
         within_context(new_tokens + 1, "--max_new_tokens, with room for a prompt,", source)
-        room = source.context and source.context - new_tokens
-        asked = Conversation((Turn("user", config.input),), "plain")
-        seen, prompt = fit(asked, codec.prompt, room)
-        if not seen.turns[0].content or not prompt:
-            raise UserError("--max_new_tokens leaves no room for --input in the model's context. Lower it.")
-        if seen != asked:
-            log.warning("--input lost its oldest text, to fit the model's context of %s tokens.", source.context)
-        sampling = Sampling(new_tokens, codec.stop_tokens, config.temperature, config.top_k, config.top_p)
-        rollout = NativeRollout(strategy.prepare(spec_of(Actor, source)))
-        [reply] = rollout.generate([prompt], [derive(config.seed, "chat")], sampling)
-        return codec.reply_text(prompt, reply.tokens)
+        self.room = source.context and source.context - new_tokens
+        self.sampling = Sampling(new_tokens, self.codec.stop_tokens, config.temperature, config.top_k, config.top_p)
+        self.has_forgotten = False
+        self._fit(self._conversation([], config.input or "?"))
+
+    def answer(
+        self,
+        rollout: NativeRollout,
+        earlier: list[tuple[str, str]],
+        message: str,
+        seed: int,
+        show: Callable[[str], None] | None,
+    ) -> Conversation:
+        """What the model saw, and its reply: the text that a reward model gets in training too."""
+        asked = self._conversation(earlier, message)
+        seen, prompt = self._fit(asked)
+        if seen != asked and not self.has_forgotten:
+            what = "--input" if self.config.input else "The dialogue"
+            log.warning("%s lost its oldest text, to fit the model's context of %s tokens.", what, self.source.context)
+        self.has_forgotten = seen != asked
+        text = partial(self.codec.reply_text, prompt)
+        if show is None:
+            return seen.answered(text(rollout.generate([prompt], [seed], self.sampling)[0].tokens))
+        # A character may take several tokens, and reads as U+FFFD until it has them all.
+        reply = rollout.stream(prompt, seed, self.sampling, lambda tokens: show(text(tokens).rstrip("\ufffd")))
+        return seen.answered(text(reply.tokens))
+
+    def _conversation(self, earlier: list[tuple[str, str]], message: str) -> Conversation:
+        turns = [Turn("system", self.config.system)] if self.config.system else []
+        for said, reply in [*earlier, (message, "")]:
+            new_line = bool(turns) and not self.codec.tokenizer.chat_template  # nothing else would part the turns
+            turns += [Turn("user", "\n" * new_line + said), Turn("assistant", reply)]
+        return Conversation(tuple(turns[:-1]), "plain")
+
+    def _fit(self, asked: Conversation) -> tuple[Conversation, list[int]]:
+        try:
+            seen, prompt = fit(asked, self.codec.prompt, self.room)
+        except TemplateError as error:
+            cure = "Leave out --system" if self.config.system else "Try --template none"
+            raise UserError(f"The chat template of {self.source.label} refuses this: {brief(error)}. {cure}.") from None
+        if not seen.turns[-1].content or not prompt:
+            what = "--input" if self.config.input else "a message"
+            raise UserError(f"--max_new_tokens leaves no room for {what} in the model's context. Lower it.")
+        return seen, prompt

@@ -1,6 +1,10 @@
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+
+from torch import Tensor
+
+Watch = Callable[[Tensor], None]  # is shown each step's tokens [B]
 
 
 @dataclass(frozen=True)

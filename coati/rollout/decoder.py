@@ -7,7 +7,7 @@ from torch import Tensor
 
 from coati.batch import Row, TokenBatch, cut_by_budget
 from coati.models import Actor
-from coati.rollout.base import Reply, Sampling
+from coati.rollout.base import Reply, Sampling, Watch
 from coati.rollout.cache import KVCache
 from coati.rollout.graph import Graphs, Step
 from coati.rollout.sampler import Draw, sample
@@ -30,7 +30,7 @@ class Decoder:
         self.width = max(map(len, prompts))  # the cache's columns in use
         self.cache = KVCache(len(prompts), self.width + sampling.max_new_tokens - 1)
 
-    def run(self, prefill_tokens: int) -> list[Reply]:
+    def run(self, prefill_tokens: int, watch: Watch | None = None) -> list[Reply]:
         steps = self.sampling.max_new_tokens
         stops = self.seeds.new_tensor(sorted(self.sampling.stop_tokens))
         draw = self._prefill(prefill_tokens)
@@ -39,6 +39,8 @@ class Decoder:
         for index in range(steps):
             for whole, part in zip(record, draw, strict=True):
                 whole[self.rows, index] = part
+            if watch:
+                watch(draw.tokens)
             if index == steps - 1:
                 break
             self.tokens.copy_(draw.tokens)

@@ -1,15 +1,15 @@
 """Generate in this process, with the actor's own weights."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from coati.models import Actor
-from coati.rollout.base import Reply, Rollout, Sampling
+from coati.rollout.base import Reply, Rollout, Sampling, Watch
 from coati.rollout.decoder import Decoder
 from coati.rollout.graph import Graphs
 from coati.rollout.lockstep import in_lockstep
@@ -43,13 +43,35 @@ class NativeRollout(Rollout):
 
         return self.engine.generate(decode)
 
+    def stream(self, prompt: list[int], seed: int, sampling: Sampling, show: Callable[[list[int]], None]) -> Reply:
+        """The reply that `generate` gives, shown as it grows. For one process only."""
+        tokens: list[int] = []
+
+        def watch(newest: Tensor) -> None:
+            if sampling.stop_tokens.isdisjoint(tokens[-1:]):  # a GPU notices the end a few steps late
+                tokens.append(int(newest))
+                show(tokens.copy())
+
+        def decode(actor: nn.Module, _: bool) -> Reply:
+            assert isinstance(actor, Actor)
+            with actor.rounded_once():
+                return self._decode(actor, [prompt], [seed], sampling, self.graphs, watch)[0]
+
+        return self.engine.generate(decode)
+
     def _decode(
-        self, actor: Actor, prompts: list[list[int]], seeds: list[int], sampling: Sampling, graphs: Graphs
+        self,
+        actor: Actor,
+        prompts: list[list[int]],
+        seeds: list[int],
+        sampling: Sampling,
+        graphs: Graphs,
+        watch: Watch | None = None,
     ) -> list[Reply]:
         noise = torch.tensor(seeds, device=self.device)
         if actor.pads:
-            return decode_plainly(actor, prompts, noise, sampling)
-        return Decoder(actor, prompts, noise, sampling, graphs).run(self.engine.compute.micro_batch_tokens)
+            return decode_plainly(actor, prompts, noise, sampling, watch)
+        return Decoder(actor, prompts, noise, sampling, graphs).run(self.engine.compute.micro_batch_tokens, watch)
 
     def _waves(self, actor: Actor, lengths: list[int], new_tokens: int) -> Iterator[list[int]]:
         order = sorted(range(len(lengths)), key=lambda i: -lengths[i])

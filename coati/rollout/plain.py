@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
 from coati.models import Actor
-from coati.rollout.base import Reply, Sampling
+from coati.rollout.base import Reply, Sampling, Watch
 from coati.rollout.sampler import Draw, sample
 
 
@@ -18,7 +18,9 @@ def tolerates_left_padding(actor: Actor) -> bool:
     return actor.family.packs is False or "position_ids" in inspect.signature(actor.transformer.forward).parameters
 
 
-def decode_plainly(actor: Actor, prompts: Sequence[list[int]], seeds: Tensor, sampling: Sampling) -> list[Reply]:
+def decode_plainly(
+    actor: Actor, prompts: Sequence[list[int]], seeds: Tensor, sampling: Sampling, watch: Watch | None = None
+) -> list[Reply]:
     width = max(map(len, prompts))
     lengths = seeds.new_tensor([len(prompt) for prompt in prompts])
     tokens = seeds.new_tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts])
@@ -27,6 +29,8 @@ def decode_plainly(actor: Actor, prompts: Sequence[list[int]], seeds: Tensor, sa
 
     def force_our_draw(_: Tensor, logits: Tensor) -> Tensor:
         draws.append(sample(logits, seeds, lengths + len(draws), sampling))
+        if watch:
+            watch(draws[-1].tokens)
         return torch.full_like(logits, -math.inf).scatter_(1, draws[-1].tokens[:, None], 0.0)
 
     model = actor.transformer
