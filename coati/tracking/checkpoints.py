@@ -2,12 +2,10 @@
 
 import json
 import logging
-import os
 import re
 import shutil
 import zlib
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,6 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from coati.errors import UserError, brief
+from coati.tracking.disk import flush
 
 log = logging.getLogger(__name__)
 
@@ -97,21 +96,6 @@ class Checkpoints:
         return sorted(
             (path for path in self.folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)), key=_step_of
         )
-
-
-def flush(*paths: Path) -> None:
-    """Wait until these files and folders would survive a power cut."""
-    for path in paths:
-        if path.is_file():
-            with open(path, "ab") as file:
-                os.fsync(file.fileno())
-            continue
-        with suppress(OSError):  # not every system can do it for a folder
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
 
 
 def _write_tensors(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:

@@ -7,8 +7,8 @@ from typing import Any, cast
 from tqdm import tqdm
 
 from coati.errors import UserError, brief
-from coati.tracking.checkpoints import flush
 from coati.tracking.dashboards import DASHBOARDS, Dashboard
+from coati.tracking.disk import flush
 from coati.tracking.findings import findings
 from coati.tracking.lines import Lines
 from coati.tracking.run_folder import RunFolder
