@@ -9,7 +9,7 @@ install: .venv/installed
 .venv/installed: pyproject.toml constraints.txt Makefile
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(PIP) torch
-	$(PIP) --editable ".[accelerate,colossalai,deepspeed,tensorboard,wandb,dev]"
+	$(PIP) --editable ".[accelerate,colossalai,deepspeed,report,tensorboard,wandb,dev]"
 	$(PIP) --no-deps colossalai  # its own pins would downgrade torch and transformers
 	touch $@
 

@@ -47,6 +47,29 @@ def test_a_real_ppo_run_gets_every_curve_and_its_samples(tiny, tmp_path):
     assert page.table("runs")[1][1:] == ["ppo", "0", "2", "finished"]
 
 
+def test_a_real_finding_is_in_the_log_once_and_in_the_report_of_the_run_still_going(tiny, tmp_path, messages):
+    pages = []
+
+    class Reporter(coati.Callback):
+        def on_episode(self, episode, metrics, samples):
+            if episode == 6:
+                pages.append(page_of(tmp_path, *BRIEF))
+
+    def by_length(completion_ids, completions):
+        return list(map(len, completion_ids))
+
+    settings = {"num_episodes": 7, "experience_batch_size": 8, "max_new_tokens": 6, "prompt_dataset": PROMPTS}
+    model = tiny.causal("gpt2", stops=range(2, 100))
+    coati.train_ppo(coati.PPOConfig(pretrain=model, reward_fn=by_length, save_path=tmp_path, **settings), [Reporter()])
+    assert messages.text.count("tracks length") == 1 and "Episode 5: The reward merely tracks length" in messages.text
+    [finding] = pages[0].texts(".//p[@class='finding']")
+    assert "step 5. The reward merely tracks length" in finding and pages[0].table("runs")[1][3:] == ["6", "running"]
+
+
+def test_reports_and_sweeps_start_without_torch():
+    run(sys.executable, "-c", "import sys, coati.cli, coati.tools.sweep; assert 'torch' not in sys.modules")
+
+
 def test_seeds_are_grouped_and_other_settings_are_compared(tmp_path):
     for seed, reward in enumerate((0, 1, 5)):
         write_run(tmp_path / f"slow-{seed}", episodes(10, reward), seed=seed, kl_coef=0.5, log_with=str(seed))
