@@ -1,4 +1,4 @@
-# Level 1, scaled down to a few minutes on one CPU core. First run prepare.py with --tiny.
+# Level 1, scaled down to about four minutes on one CPU core. First run prepare.py with --tiny.
 command: ppo
 seeds: [0, 1, 2]
 settings:
@@ -8,9 +8,13 @@ settings:
   eval_dataset: runs/sentiment-inputs/held_out.jsonl
   precision: fp32
   max_new_tokens: 16
-  num_episodes: 40
+  num_episodes: 100
   num_update_steps: 1
   lr: 1e-3
-  save_every: 10
+  save_every: 20
 grid:
   kl_coef: [0.1, 0.4]
+at_least:
+  eval/reward: 1  # it starts near -0.5
+at_most:
+  eval/kl: 12

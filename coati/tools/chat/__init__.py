@@ -18,7 +18,7 @@ __all__ = ["talk"]
 
 log = logging.getLogger(__name__)
 
-HELP = "/new starts afresh, /retry draws the last reply again, /quit ends. A line that ends in \\ goes on."
+HELP = "/new starts afresh, /retry draws again, /quit ends; \\ continues a line."
 
 
 def talk(config: ChatConfig) -> None:

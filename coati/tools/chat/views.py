@@ -8,6 +8,7 @@ import textwrap
 import unicodedata
 from itertools import zip_longest
 
+from coati.data.codec import common_start
 from coati.recipes.chatting import Exchange
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -27,7 +28,7 @@ class Stream:
 
     def finish(self, exchange: Exchange) -> None:
         [reply] = exchange.replies
-        rest = reply[len(os.path.commonprefix([*self.replies, reply])) :]
+        rest = reply[common_start(self.replies[0], reply) :]
         _write("\n".join([_harmless(rest), *map(_scored, exchange.scores), ""]))
 
 
@@ -51,7 +52,7 @@ class Columns:
         self._draw(self._rows(exchange.scores), then="\n")
 
     def _draw(self, rows: list[str], then: str) -> None:
-        _write("\x1b[J" * self.is_live + "".join(f"{row}\n" for row in rows) + then)
+        _write("\r\x1b[J" * self.is_live + "".join(f"{row}\n" for row in rows) + then)
 
     def _rows(self, scores: list[float]) -> list[str]:
         width = max(8, (shutil.get_terminal_size().columns - len(_GAP)) // 2)
