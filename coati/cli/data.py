@@ -1,5 +1,6 @@
 """`coati data`: rows on stdout, counts on stderr."""
 
+import io
 import json
 import logging
 import os
@@ -14,11 +15,12 @@ from coati.config.data import PreviewConfig
 def _data(config: PreviewConfig) -> None:
     from coati.tools.preview import preview
 
-    escaped = (sys.stdout.encoding or "").lower() != "utf-8"
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # as JSON Lines are, whatever the locale
     try:
         with _counts_on_stderr():
             for row in preview(config):
-                print(json.dumps(row, ensure_ascii=escaped))
+                print(json.dumps(row, ensure_ascii=False))
             sys.stdout.flush()
     except BrokenPipeError:  # as with `| head`; Python would fail again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -26,6 +26,7 @@ Item = TypeVar("Item", Conversation, Pair, Prompt, Texts)
 Numbers = Sequence[Sequence[int]]  # an encoded row, as it is stored
 
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 512, 500_000
+_WORTH_ANNOUNCING = 50_000  # rows
 
 
 @dataclass(frozen=True)
@@ -180,6 +181,8 @@ def _encode_all(
                         shortened += was_shortened
         writer.finish(drop_notes(dropped) + [f"{shortened} {cut}"] * bool(shortened))
 
+    if len(items) >= _WORTH_ANNOUNCING:
+        log.info("%s: encoding %d rows, unless the cache has them.", flag, len(items))
     key = None
     if isinstance(items, Mapped) and (tokenizer := codec.identity()):
         key = _hash(_own_code(), items.fingerprint, tokenizer, encode.__qualname__, cut, repr(settings))

@@ -92,7 +92,9 @@ def _turn(record: Record, name: str, message: Any) -> Turn:
         raise record.error(f"a message in {name!r} has weight 0, but coati trains all answers. Remove the weight.")
     speaker, content = fields.get("role") or fields.get("from"), fields.get("content", fields.get("value"))
     if speaker is None or content is None:
-        raise record.error(f"each message in {name!r} needs role and content (or from and value).")
+        problem = f"each message in {name!r} needs role and content (or from and value)."
+        is_column = all(map(str.isdigit, fields))
+        raise record.error(problem + ' If this is a whole column, save it by rows (orient="records").' * is_column)
     speaker = text_of(record, "role", speaker)
     role = _ROLES.get(speaker.strip().lower())
     if role is None:

@@ -119,6 +119,9 @@ def _folder_splits(folder: Path, flag: str, label: str) -> dict[str, Files]:
     named = {name: paths for name, paths in splits.items() if name is not None}
     if named and (unused := sorted(set(found).difference(*named.values()))):
         log.warning("%s: leaving out %d files, such as %s. A glob can name them.", label, len(unused), unused[0].name)
+    if len(named) > 1:
+        examples = (f"{name} ({paths[0].name}{', ...' * (len(paths) > 1)})" for name, paths in named.items())
+        log.info("%s: the names of its files make the splits %s.", label, ", ".join(examples))
     return {name: _files(paths, flag) for name, paths in named.items()}
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from coati.data.formats.json_rows import json_rows
 from coati.data.formats.parquet import parquet_rows
 from coati.data.formats.tables import csv_rows, starts_with_header
-from coati.data.formats.text import blocks_of, text_rows
+from coati.data.formats.text import blocks_of, text_rows, unfenced
 from coati.data.formats.xlsx import xlsx_rows
 from coati.data.record import RawRows
 from coati.errors import UserError
@@ -37,9 +37,9 @@ def file_rows(path: Path, label: str, names: Set[str], sheet: str | None) -> Raw
     if head.startswith(("PK\3\4", "PAR1\x15")) or (suffix not in SUFFIXES and re.search("[\0-\6]|^%PDF", head)):
         raise UserError(f"{label}: unknown kind of file. Save or name it as one of {', '.join(SUFFIXES)}.")
     if suffix in JSON or re.match(r'\s*(\[\s*)?\{\s*"', head):
-        return json_rows(blocks, label)
+        return json_rows(unfenced(blocks), label)
     if suffix in TABLES or starts_with_header(head, names):
-        return csv_rows(blocks, label, names)
+        return csv_rows(unfenced(blocks), label, names)
     if suffix not in TEXT:
         log.warning("%s: its name does not tell its format, so it is read as a text on each line.", label)
     return text_rows(blocks, label)

@@ -35,11 +35,13 @@ class _Cursor:
         return f"{self.label}, line {self.line}"
 
     def next_character(self) -> str:
-        """After any white space; "" at the end."""
+        """After any white space and comments; "" at the end."""
         while True:
             blank = _BLANK.match(self.text, self.at)
             self.move_to(blank.end() if blank else self.at)
-            if self.at < len(self.text) or not self._read_more():
+            if self.text.startswith(("#", "//"), self.at):
+                self.skip_line()
+            elif self.at + 1 < len(self.text) or not self._read_more():
                 return self.text[self.at : self.at + 1]
 
     def take(self, character: str) -> bool:
@@ -71,7 +73,7 @@ class _Cursor:
                 may_go_on = error.msg.startswith("Unterminated") or len(self.text) - error.pos < _LONGEST_TOKEN
                 if not (may_go_on and self._read_more()):
                     line = self.line + self.text.count("\n", self.at, error.pos)
-                    raise _Invalid(f"invalid JSON ({error.msg}). Fix or remove that row.", line) from None
+                    raise _Invalid(f"invalid JSON ({_cause(error)}). Fix or remove that row.", line) from None
             except RecursionError:
                 raise _Invalid(limits.TOO_DEEP, self.line) from None
             except ValueError:
@@ -111,6 +113,11 @@ class _Cursor:
         return result
 
 
+def _cause(error: json.JSONDecodeError) -> str:
+    before, found = error.doc[: error.pos].rstrip()[-1:], error.doc[error.pos : error.pos + 1]
+    return f"a comma stands just before {found}" if before == "," and found in ("}", "]") else error.msg
+
+
 def json_rows(blocks: Iterator[str], label: str) -> RawRows:
     cursor = _Cursor(blocks, label)
     try:
@@ -132,6 +139,7 @@ def _row_on_its_own(cursor: _Cursor) -> Any:
             raise
         return Broken(error.problem)
     line = cursor.line
+    cursor.take(",")  # rows that were cut out of a list
     if cursor.next_character() not in ("", "{" * isinstance(row, dict)) and cursor.line == line:
         cursor.skip_line()
         return Broken("invalid JSON (there is more after the row). Fix or remove that row.")

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 BLOCK = 1 << 16
 UNDECODED = Broken("this is not UTF-8 text. Save the file as UTF-8.")
 
+_FENCE_ROOM = 100  # for the closing fence and the empty lines after it
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 # Never in Windows-1252: its unused bytes, UTF-8's accents, quotes and emoji, and a word in another script.
 _NOT_WESTERN = re.compile(rb"[\x81\x8d\x8f\x90\x9d]|[\xc2-\xc5][\x80-\xbf]|\xe2\x80|\xf0\x9f|[\x80-\xff]{5}")
@@ -41,6 +42,19 @@ def blocks_of(path: Path, label: str) -> Iterator[str]:
         raise UserError(f"{label}, line {line} or soon after: {problem}. Save the file as UTF-8.") from None
     except (OSError, EOFError, zlib.error) as error:
         raise UserError(f"{label} cannot be read: {brief(error)}. Check that the file is whole and readable.") from None
+
+
+def unfenced(blocks: Iterator[str]) -> Iterator[str]:
+    """Without a Markdown fence around the whole text, as a chat model writes it. Line numbers stay."""
+    held, fences = re.subn(r"\A(\s*)```\w*(?=\n)", r"\1", next(blocks, ""))
+    if not fences:
+        yield from chain([held], blocks)
+        return
+    for block in blocks:
+        held += block
+        yield held[:-_FENCE_ROOM]
+        held = held[-_FENCE_ROOM:]
+    yield held.rstrip().removesuffix("\n```")
 
 
 def is_undecoded(text: str) -> bool:
