@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from coati.data import Record, as_answer, as_pair, as_prompt
+from coati import UserError
+from coati.data import Record, as_answer, as_pair, as_pairs, as_prompt
 
 ASK, GOOD, BAD = ({"role": r, "content": c} for r, c in [("user", "Q"), ("assistant", "A"), ("assistant", "B")])
 
@@ -15,6 +16,9 @@ ASK, GOOD, BAD = ({"role": r, "content": c} for r, c in [("user", "Q"), ("assist
         ({"instruction": "Q", "input": "", "output": "A", "prompt": "### already templated"}, "dialogue"),
         ({"question": "Q", "answer": "A"}, "dialogue"),
         ({"messages": [ASK, GOOD]}, "dialogue"),
+        ({"messages": [ASK], "response": "A"}, "dialogue"),
+        ({"messages": [{"role": "user", "content": [{"type": "text", "text": "Q"}]}, GOOD]}, "dialogue"),
+        ({"question": "Q", "responses": ["B", "A"], "scores": [0, 1]}, "dialogue"),
         ({"messages": json.dumps([ASK, GOOD])}, "dialogue"),
         ({"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]}, "dialogue"),
         ({"text": "\n\nHuman: Q\n\nAssistant: A"}, "transcript"),
@@ -32,6 +36,15 @@ def test_answers_and_their_prompts(row, style):
         {"prompt": "Q", "chosen": "A", "rejected": "B"},
         {"prompt": [ASK], "chosen": [GOOD], "rejected": [BAD]},
         {"prompt": "Q", "chosen": [ASK, GOOD], "rejected": [ASK, BAD]},
+        {"chosen": [ASK, GOOD], "rejected": [ASK, BAD]},
+        {"prompt": [ASK], "chosen": [ASK, GOOD], "rejected": [ASK, BAD]},
+        {"prompt": "Q", "chosen": "QA", "rejected": "QB"},
+        {"prompt": "Q", "chosen": [ASK, GOOD], "rejected": [ASK, BAD], "messages": [ASK, GOOD]},
+        {
+            "conversations": [{"from": "human", "value": "Q"}],
+            "chosen": {"from": "gpt", "value": "A"},
+            "rejected": {"from": "gpt", "value": "B"},
+        },
         {"chosen": "\n\nHuman: Q\n\nAssistant: A", "rejected": "\n\nHuman: Q\n\nAssistant: B"},
         {"prompt": "\n\nHuman: Q\n\nAssistant:", "response": " A", "chosen": " A", "rejected": " B"},
     ],
@@ -44,3 +57,54 @@ def test_pairs_hold_their_prompt_once(row):
 def test_an_instruction_keeps_its_input_and_system_prompt():
     turns = as_answer(Record({"system": "S", "instruction": "Q", "input": "I", "output": 42}, "here")).turns
     assert turns == (("system", "S"), ("user", "Q\n\nI"), ("assistant", "42"))
+
+
+def test_earlier_exchanges_and_system_turns_are_kept():
+    alpaca = {"system": "S", "history": [["P", "B"]], "instruction": "Q", "output": "A"}
+    messages = [{"role": "system", "content": "S"}, {"role": "user", "content": "P"}, BAD, ASK, GOOD]
+    for row in (alpaca, {"messages": messages}, {"prompt": messages[:-1], "completion": "A"}):
+        assert as_answer(Record(row, "here")).messages == messages
+        assert as_prompt(Record(row, "here")).conversation.messages == messages[:-1]
+
+
+def test_the_prompt_of_two_bare_texts_is_the_words_that_they_share():
+    row = {"chosen": "The film was great", "rejected": "The film was grim"}
+    assert as_prompt(Record(row, "here")).conversation.turns == (("user", "The film was"),)
+
+
+@pytest.mark.parametrize(
+    ("columns", "wanted"),
+    [
+        ({"ranked": ["a", "b", "c"]}, ["ab", "ac", "bc"]),
+        ({"responses": ["b", "c", "a"], "ranks": [2, 3, 1]}, ["ab", "ac", "bc"]),
+        ({"responses": '["b", "c", "a"]', "scores": "[0.5, 0.5, 9]"}, ["ab", "ac"]),
+        ({"answers": [{"answer": "b", "rank": 2}, {"answer": "a", "rank": 1}]}, ["ab"]),
+        ({"completions": [{"response": "b", "overall_score": 2}, {"response": "a", "overall_score": 10}]}, ["ab"]),
+        ({"responses": ["a", "b"], "scores": [1, 1]}, []),
+    ],
+)
+def test_a_ranked_list_gives_each_two_answers_that_are_not_tied(columns, wanted):
+    pairs = as_pairs(Record({"prompt": "Q", **columns}, "here"))
+    assert [[[turn.content for turn in side.turns] for side in pair] for pair in pairs] == [
+        [["Q", good], ["Q", bad]] for good, bad in wanted
+    ]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"messages": [{"role": "cat", "content": "a"}]}, "the role 'cat'"),
+        ({"messages": "Hello"}, "must be a list of messages"),
+        ({"messages": str([ASK])}, "as Python prints them"),
+        ({"messages": json.dumps([ASK])[:-1]}, "invalid JSON"),
+        ({"messages": [ASK, GOOD | {"tool_calls": [{"name": "f"}]}]}, "tool calls"),
+        ({"messages": [ASK, GOOD | {"weight": 0}]}, "weight 0"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "not text"),
+        ({"question": "Q", "answer": True}, "must hold text, not bool"),
+        ({"prompt": "Q", "responses": ["a", "b"], "scores": [1]}, "a number for each answer"),
+        ({"prompt": "Q", "responses": ["a", "b"], "ranking": [1, 0]}, "--columns ranks=ranking"),
+    ],
+)
+def test_what_could_be_misread_is_refused(row, message):
+    with pytest.raises(UserError, match=f"^here: .*{message}"):
+        as_answer(Record(row, "here"))

@@ -1,0 +1,94 @@
+"""Past a limit the refusal is clear, and comes before the rest of the file is read."""
+
+import gzip
+import io
+import json
+import zipfile
+
+import pytest
+
+from coati import UserError
+from coati.data import as_pairs, limits
+from tests.support.files import lines, parquet, read, saved, texts, workbook
+
+TURN = {"role": "assistant", "content": "a"}
+
+
+def endless(start, filling, megabytes):
+    """Its end is damaged, so a reader that gets there gives another message."""
+    return gzip.compress(start) + gzip.compress(filling * (2**20 // len(filling))) * megabytes + b"damaged"
+
+
+@pytest.fixture
+def short_rows(monkeypatch):
+    monkeypatch.setattr(limits, "ROW_CHARACTERS", 200_000)
+
+
+def test_a_gzip_file_of_one_endless_line_is_refused(tmp_path):
+    with pytest.raises(UserError, match="line 2: the row is longer than 32,000,000 characters"):
+        read(saved(tmp_path / "a.txt.gz", endless(b"a\n", b"a", 100)))
+
+
+@pytest.mark.parametrize(
+    ("suffix", "start", "filling"),
+    [
+        ("jsonl", b'{"text": "', b"a"),
+        ("jsonl", b'{"text": "a"}\n{"text": [', b"1,"),
+        ("jsonl", b"", b"a"),
+        ("jsonl", b"", b"#"),
+        ("jsonl", b"", b" "),
+        ("jsonl", b"", b"\0"),
+        ("json", b'[{"text": "', b"a"),
+        ("json", b'{"data": [{"text": "', b"a"),
+        ("csv", b"", b"a"),
+        ("csv", b"text,id\n", b","),
+        ("csv", b'text,id\n"', b"a\n"),
+        ("txt", b"", b"\n"),
+    ],
+)
+def test_no_reader_follows_an_endless_row(tmp_path, short_rows, suffix, start, filling):
+    with pytest.raises(UserError, match=r"line \d+: the row is longer than 200,000 characters"):
+        read(saved(tmp_path / f"a.{suffix}.gz", endless(start, filling, 2)), skip_bad_rows=True)
+
+
+def test_the_limit_is_on_a_row_and_not_on_the_file(tmp_path, short_rows):
+    rows = [{"text": "a" * 190_000}] * 3
+    for content in (lines(rows), json.dumps(rows), json.dumps({"data": rows, "version": 1})):
+        assert texts(saved(tmp_path / "a.json", content)) == [["a" * 190_000]] * 3
+    with pytest.raises(UserError, match="row 4: the row is longer"):
+        read(saved(tmp_path / "a.parquet", parquet([*rows, {"text": "a" * 200_001}])))
+
+
+def test_a_workbook_that_unpacks_to_far_more_is_not_opened(tmp_path, short_rows):
+    with zipfile.ZipFile(file := io.BytesIO(workbook(rows=[["text"], ["a"]])), "a", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("xl/moreStrings.xml", "a" * 1_000_000)
+    with pytest.raises(UserError, match="unpacks to over 200 times its size"):
+        read(saved(tmp_path / "a.xlsx", file.getvalue()))
+
+
+def test_nesting(tmp_path):
+    def nested(levels):
+        return saved(tmp_path / "a.jsonl", '{"text": "a", "more": ' + "[" * (levels - 1) + "]" * (levels - 1) + "}")
+
+    assert texts(nested(32)) == [["a"]]
+    for levels in (33, 100_000):
+        with pytest.raises(UserError, match="line 1: the row is nested more than 32 levels"):
+            read(nested(levels))
+    row = {"text": "a"}
+    row |= {"itself": [row, row]}
+    for dataset in ([row], [{"messages": "[" * 100_000}]):
+        with pytest.raises(UserError, match="row 1: the row is nested more than 32 levels"):
+            read(dataset)
+
+
+def test_messages():
+    assert len(read([{"messages": [TURN] * 5000}])[0].turns) == 5000
+    for row in ({"messages": [TURN] * 5001}, {"instruction": "a", "output": "b", "history": [["a", "b"]] * 2501}):
+        with pytest.raises(UserError, match="more than 5,000 messages"):
+            read([row])
+
+
+def test_ranked_answers():
+    assert len(read([{"prompt": "q", "ranked": ["a"] * 100}], as_pairs)) == 4950
+    with pytest.raises(UserError, match="up to 100 answers"):
+        read([{"prompt": "q", "ranked": ["a"] * 101}], as_pairs)

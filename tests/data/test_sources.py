@@ -1,0 +1,93 @@
+"""Folders, globs, splits, hub names and rows from Python."""
+
+import datetime
+import gzip
+
+import pytest
+
+from coati import UserError
+from coati.data import as_prompt
+from tests.support.files import columns, lines, parquet, read, saved, texts
+
+SPLITS = {"train": [{"text": "a"}], "test": [{"text": "b"}]}
+
+
+def test_a_folder_or_glob_gives_its_files_in_order(tmp_path):
+    files = {
+        "1.csv": "text\na",
+        "2.jsonl.gz": gzip.compress(b'{"text": "b"}'),
+        "more/3.parquet": parquet([{"text": "c"}]),
+        **dict.fromkeys(("README.md", ".hidden.csv", "~$open.xlsx", "__MACOSX/1.csv"), "text\nnot data"),
+    }
+    for name, content in files.items():
+        saved(tmp_path / name, content)
+    assert texts(tmp_path) == [["a"], ["b"], ["c"]]
+    assert texts(tmp_path / "*") == [["a"], ["b"]]
+    assert texts(tmp_path / "**/*.parquet") == texts(tmp_path, subset="more") == [["c"]]
+    saved(tmp_path / "more/4.csv", "text,id\nd,1\ne,2,3")
+    with pytest.raises(UserError, match=r"more/4\.csv, line 3"):
+        read(tmp_path)
+
+
+def test_file_names_make_splits_and_the_log_says_so(tmp_path, messages):
+    for name in ("train", "unit_test", "dev", "extra"):
+        saved(tmp_path / f"{name}.csv", f"text\n{name}")
+    assert texts(tmp_path) == [["train"]]
+    assert texts(tmp_path, split="validation") == [["dev"]]
+    assert columns(tmp_path, held_out=True) == [{"text": "unit_test"}]
+    assert "test (unit_test.csv)" in messages.text and "leaving out 1 files, such as extra.csv" in messages.text
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "message"),
+    [
+        ("nowhere.jsonl", {}, "no such file"),
+        ("*.csv", {}, "no such file"),
+        ("other", {}, "name them with a glob"),
+        ("splits", {}, "no split 'train'. Name one of validation, test with --split"),
+        ("splits", {"subset": "x"}, "no sub-folder 'x'"),
+        ("splits/test.csv", {"split": "test"}, "Leave --split out"),
+    ],
+)
+def test_a_source_that_is_not_there_is_refused(tmp_path, name, flags, message):
+    for file in ("other/a.pos", "splits/test.csv", "splits/dev.csv"):
+        saved(tmp_path / file, "text\na")
+    with pytest.raises(UserError, match=message):
+        read(tmp_path / name, **flags)
+
+
+def test_datasets_folders_and_their_splits(tmp_path):
+    import datasets
+
+    whole = datasets.DatasetDict({name: datasets.Dataset.from_list(rows) for name, rows in SPLITS.items()})
+    whole.save_to_disk(tmp_path / "saved")
+    for name, rows in SPLITS.items():
+        saved(tmp_path / f"hub/harmless-base/{name}.jsonl", lines(rows))
+        saved(tmp_path / f"hub/other/{name}.jsonl", lines(rows * 2))
+        saved(tmp_path / f"shards/data/{name}_prefs-00000-of-00001.parquet", parquet(rows))
+    for dataset, subset in (("saved", None), ("hub", "harmless-base"), ("shards", None)):
+        assert columns(tmp_path / dataset, subset=subset) == SPLITS["train"]
+        assert columns(tmp_path / dataset, subset=subset, held_out=True) == SPLITS["test"]
+    assert columns(tmp_path / "saved/test") == columns(whole, held_out=True) == columns(whole["test"]) == SPLITS["test"]
+
+
+def test_a_hub_name_goes_to_the_datasets_library(monkeypatch):
+    import datasets
+
+    calls = []
+    monkeypatch.setattr(datasets, "get_dataset_config_names", lambda name: ["main"])
+    monkeypatch.setattr(datasets, "load_dataset", lambda *a, **k: calls.append((a, k)) or SPLITS)
+    assert texts("Anthropic/hh-rlhf", subset="harmless-base") == [["a"]]
+    assert texts("openai/gsm8k", subset="main", split="test") == [["b"]]
+    assert calls == [(("Anthropic/hh-rlhf",), {"data_dir": "harmless-base"}), (("openai/gsm8k", "main"), {})]
+
+
+def test_rows_from_python_keep_their_other_columns_as_they_are():
+    import pandas
+
+    others = {"day": datetime.date(2024, 1, 2), "pair": (1, 2), "keys": {1: "a"}, "list": [None, 1.5], "none": None}
+    [prompt] = read(iter([{"prompt": "a", **others}]), as_prompt)
+    assert prompt.columns == others
+    assert texts(pandas.DataFrame([{"text": "a"}, {"prompt": "b", "completion": "c"}])) == [["a"], ["b", "c"]]
+    with pytest.raises(UserError, match="a list of rows, not this dict"):
+        read({"text": "a"})
