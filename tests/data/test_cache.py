@@ -119,18 +119,18 @@ def test_pruning_spares_what_a_run_is_using(folder, monkeypatch):
 
 
 RANKS = """
-import multiprocessing, time
+import multiprocessing, os, time
 from coati.data.cache import built_once
 
 def build(writer):
-    print("built", flush=True)
+    os.write(1, b"built ")
     time.sleep(0.3)  # while the others arrive
-    writer.add(b"tokens", 0)
+    writer.add(b"tokens ", 0)
     writer.finish()
 
 def rank():
     together.wait()
-    print(built_once("key", build)[0].decode(), flush=True)
+    os.write(1, built_once("key", build)[0])
 
 context = multiprocessing.get_context("fork")
 together = context.Barrier(3)

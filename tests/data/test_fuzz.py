@@ -1,9 +1,11 @@
 """Any rows survive being saved, and any bytes give rows or a clean error. COATI_FUZZ=20 runs 20 times as many."""
 
 import gzip
+import io
 import json
 import os
 import random
+import zipfile
 from collections import Counter
 from unittest import mock
 
@@ -76,11 +78,22 @@ def mutated(content, rng):
     return content
 
 
+def mutated_workbook(content, rng):
+    """Mostly inside its sheet, where no checksum stops the damage. The times of saving are left out."""
+    is_inside = rng.random() < 0.7
+    with zipfile.ZipFile(io.BytesIO(content)) as old, zipfile.ZipFile(file := io.BytesIO(), "w") as new:
+        for name in old.namelist():
+            part = mutated(old.read(name), rng) if is_inside and "worksheets" in name else old.read(name)
+            if name != "docProps/core.xml":
+                new.writestr(zipfile.ZipInfo(name), part)
+    return file.getvalue() if is_inside else mutated(file.getvalue(), rng)
+
+
 @pytest.mark.parametrize("name", SEEDS)
 def test_a_damaged_file_gives_rows_or_a_clean_error(tmp_path, name):
     rng, outcomes = random.Random(name), Counter()
     for _ in range(150 * LONGER):
-        path = saved(tmp_path / name, mutated(SEEDS[name], rng))
+        path = saved(tmp_path / name, (mutated_workbook if name == "a.xlsx" else mutated)(SEEDS[name], rng))
         outcomes[outcome(path, rng.choice(RECOGNISERS), skip_bad_rows=rng.random() < 0.5)] += 1
     assert outcomes.keys() == {"read", "refused"}
 

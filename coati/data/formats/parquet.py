@@ -20,4 +20,5 @@ def parquet_rows(path: Path, label: str) -> RawRows:
                 for row in batch.to_pylist():
                     yield f"{label}, row {next(numbers)}", row
     except Exception as error:  # Arrow has many kinds
-        raise UserError(f"{label} cannot be read: {brief(error)}. Check that it is a whole Parquet file.") from error
+        cure = "Check that it is a whole Parquet file"
+        raise UserError(f"{label} cannot be read: {brief(error):.200}. {cure}.") from error

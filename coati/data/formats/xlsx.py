@@ -30,7 +30,7 @@ def xlsx_rows(path: Path, label: str, names: Set[str], wanted: str | None) -> Ra
     except CoatiError:
         raise
     except Exception as error:  # zipfile, the XML parser and openpyxl each have their own kinds
-        raise UserError(f"{label} cannot be read: {brief(error)}. Save it again as .xlsx, or as CSV.") from error
+        raise UserError(f"{label} cannot be read: {brief(error):.200}. Save it again as .xlsx, or as CSV.") from error
 
 
 def _open(path: Path, results: bool) -> Any:
