@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from coati.recipes import (
         Callback,
         DemoResult,
+        PPOLoop,
         Result,
         chat,
         demo,
@@ -32,6 +33,7 @@ __all__ = [
     "DemoResult",
     "GRPOConfig",
     "PPOConfig",
+    "PPOLoop",
     "Result",
     "RewardConfig",
     "SFTConfig",

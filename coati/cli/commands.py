@@ -7,7 +7,7 @@ from itertools import zip_longest
 from typing import Any
 
 import coati
-from coati.cli import data, experiments, serving
+from coati.cli import bench, data, experiments, serving
 from coati.cli.command import Command
 
 SHOWN_REPLIES = 5
@@ -67,5 +67,6 @@ COMMANDS = {
     "chat": Command(coati.ChatConfig, _chat),
     **data.COMMANDS,
     **serving.COMMANDS,
+    **bench.COMMANDS,
     **experiments.COMMANDS,
 }

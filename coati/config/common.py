@@ -32,7 +32,7 @@ class ComputeConfig(QuantizationOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunConfig(ComputeConfig):
+class EngineConfig(ComputeConfig):
     pretrain: Location | None = option(None, "the model to start from: a hub name, a model folder or an adapter folder")
     strategy: str | None = option(None, f"{_STRATEGIES} (default: naive, or ddp for several processes)")
     offload: bool = option(False, "keep the optimizer's state in host memory, and step it there")
@@ -46,6 +46,10 @@ class RunConfig(ComputeConfig):
     grad_checkpoint: bool = option(False, "recompute activations in the backward pass, to save memory")
     compile: bool | None = option(None, "compile the models' blocks (default: on a GPU, if the run is long)")
     seed: int = option(0, "decides data order, new weights and sampling")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig(EngineConfig):
     save_path: Location | None = option(None, "the folder for the run (default: runs/<command>-<time>)")
     overwrite: bool = option(False, "replace an earlier run in --save_path instead of moving it aside")
     log_with: str | None = option(None, "also log to wandb, tensorboard or wandb,tensorboard")

@@ -3,6 +3,7 @@
 from coati.recipes.chatting import chat
 from coati.recipes.demonstration import DemoResult, demo
 from coati.recipes.dpo import train_dpo
+from coati.recipes.loop import PPOLoop
 from coati.recipes.ppo import train_grpo, train_ppo
 from coati.recipes.scoring import score
 from coati.recipes.session import Result
@@ -12,6 +13,7 @@ from coati.trainer import Callback
 __all__ = [
     "Callback",
     "DemoResult",
+    "PPOLoop",
     "Result",
     "chat",
     "demo",

@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 from tqdm import tqdm
@@ -16,7 +16,8 @@ from coati.distributed import World
 class _AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(f"coati: {prefix}{record.getMessage()}", file=sys.stderr)
+        with suppress(OSError):  # stderr may go to a file on a full disk
+            tqdm.write(f"coati: {prefix}{record.getMessage()}", file=sys.stderr)
 
 
 @contextmanager

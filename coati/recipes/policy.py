@@ -13,7 +13,7 @@ from coati.errors import UserError
 from coati.models import Actor, Source
 from coati.recipes.defaults import embedded_stage
 from coati.recipes.parts import codec_of, open_model, spec_of, with_state_dict, within_context
-from coati.recipes.rewards import RewardPlan, check_rewards
+from coati.recipes.rewards import RewardPlan, check_rewards, names_a_reward
 from coati.recipes.rows import column_names, encoded_prompts, prompt_rows
 from coati.recipes.run import Run
 from coati.rewards import Reward
@@ -42,13 +42,17 @@ def open_policy(config: TrainConfig) -> Source:
     return with_state_dict(config, source.as_language_model(), config.model_path, "--model_path")
 
 
-def open_task(run: Run, config: RLConfig, has_reward: bool = True) -> Task:
+def open_task(run: Run, config: RLConfig, own_loop: bool = False) -> Task:
+    """A hand-written loop needs neither prompts nor a reward, and gets no embedded ones."""
+    has_reward = not own_loop or names_a_reward(config)
     with run.world.together():
         if config.temperature == 0:
             raise UserError(f"--temperature is 0, but {run.command.upper()} learns by sampling. Set it above 0.")
         if has_reward:
             check_rewards(config)
-        rows, source = prompt_rows(config), open_policy(config)
+        elif config.eval_dataset is not None:
+            raise UserError("eval_dataset needs a reward in the config. Give reward_fn or rm_path, or leave it out.")
+        rows, source = prompt_rows(config, embedded=not own_loop), open_policy(config)
         codec, (max_input_len, max_new_tokens) = codec_of(source), _lengths(config, source)
         run.chosen |= {"max_input_len": max_input_len, "max_new_tokens": max_new_tokens}
         data = encoded_prompts(config, rows, codec, max_input_len, max_new_tokens)

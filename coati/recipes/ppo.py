@@ -20,7 +20,7 @@ def train_ppo(config: PPOConfig, callbacks: Sequence[Callback] = ()) -> Result:
 
 
 def train_grpo(config: GRPOConfig, callbacks: Sequence[Callback] = ()) -> Result:
-    """Improve a policy by comparing its replies to each prompt, with no critic. Under torchrun, call it on every rank."""
+    """Improve a policy by comparing its replies to each prompt. Under torchrun, call it on every rank."""
     with running(config, "grpo", callbacks) as run:
         with run.world.together():
             if (samples := config.num_collect_steps * config.experience_batch_size * run.ranks) % config.group_size:

@@ -21,6 +21,10 @@ from coati.strategies import Strategy
 log = logging.getLogger(__name__)
 
 
+def names_a_reward(config: RewardOptions) -> bool:
+    return any((config.rm_path, config.rm_pretrain, config.rm_model, config.reward_fn, config.reward_url))
+
+
 def check_rewards(config: RewardOptions) -> None:
     models, others = _counts(config)
     if not models + others:

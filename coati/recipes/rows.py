@@ -59,11 +59,15 @@ def pair_rows(config: SupervisedConfig) -> tuple[Sequence[Pair], Sequence[Pair]]
     return (train, held_out) if held_out else _held_apart(train)
 
 
-def prompt_rows(config: RLConfig) -> Rows:
-    source = _open(config.prompt_dataset, "--prompt_dataset", config, helpdesk.prompt_rows)
-    embedded = partial(helpdesk.prompt_rows, held_out=True) if config.prompt_dataset is None else None
-    prompts = _training(source, as_prompt, config)
-    held_out = _held_out(config.eval_dataset, as_prompt, config, embedded)
+def prompt_rows(config: RLConfig, embedded: bool = True) -> Rows:
+    """With `embedded`, those rows stand in for a missing --prompt_dataset."""
+    embedded = embedded and config.prompt_dataset is None
+    prompts: Sequence[Prompt] = []
+    if embedded or config.prompt_dataset is not None:
+        source = _open(config.prompt_dataset, "--prompt_dataset", config, helpdesk.prompt_rows)
+        prompts = _training(source, as_prompt, config)
+    embedded_held_out = partial(helpdesk.prompt_rows, held_out=True) if embedded else None
+    held_out = _held_out(config.eval_dataset, as_prompt, config, embedded_held_out)
     if config.pretrain_dataset is None:
         return prompts, held_out, []
     ptx = DataSource.open(config.pretrain_dataset, "--pretrain_dataset")
@@ -75,7 +79,7 @@ def encoded_prompts(config: RLConfig, rows: Rows, codec: Codec, max_input_len: i
     codec.choose_template(config.template, chain((prompt.conversation for prompt in prompts), ptx))
     ptx_len = config.max_seq_len or max_input_len + max_new_tokens
     return PPOData(
-        encode_prompts(prompts, codec, max_input_len, "--prompt_dataset"),
+        encode_prompts(prompts, codec, max_input_len, "--prompt_dataset") if prompts else [],
         encode_prompts(held_out, codec, max_input_len, "--eval_dataset") if held_out else [],
         encode_answers(ptx, codec, ptx_len, "--pretrain_dataset", "--max_seq_len") if ptx else [],
     )

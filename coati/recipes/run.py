@@ -107,8 +107,7 @@ class Run:
 
     def train(self, trainer: Trainer, exports: Exports) -> Result:
         with closing(self), self.session(trainer, exports) as session:
-            while not trainer.done:
-                session.record(trainer.advance())
+            session.train()
             return session.finish()
 
     def conflicts(self, settings: Mapping[str, Any], before: Mapping[str, Any]) -> list[str]:

@@ -82,6 +82,10 @@ class Session(ExitStack):
         self.push(self._note_failure)
         return self
 
+    def train(self) -> None:
+        while not self.trainer.done:
+            self.record(self.trainer.advance())
+
     def record(self, report: Report) -> None:
         trainer, config, step = self.trainer, self.config, self.trainer.step
         self.tracker.log(

@@ -16,15 +16,8 @@ _FREE = {
     *("strategy", "offload", "frozen_models", "generation", "grad_checkpoint", "micro_batch_tokens", "compile"),
     *("save_path", "overwrite", "resume", "save_every", "keep_checkpoints", "need_optim_ckpt"),
     *("log_with", "use_wandb", "log_interval", "eval_every", "eval_dataset", "trust_remote_code", "plugin"),
-    *(
-        "dataset",
-        "prompt_dataset",
-        "pretrain_dataset",
-        "skip_bad_rows",
-        "reward_url",
-        "reward_timeout",
-        "reward_retries",
-    ),
+    *("dataset", "prompt_dataset", "pretrain_dataset", "skip_bad_rows"),
+    *("reward_url", "reward_timeout", "reward_retries"),
 }
 _ENDINGS = {"num_episodes", "max_steps", "max_epochs", "max_kl"}  # a resumed run may go further
 _BATCHES = (
@@ -38,15 +31,15 @@ Settings = Mapping[str, Any]
 
 
 def settings_of(config: Options) -> dict[str, Any]:
-    return {setting.name: _stored(getattr(config, setting.name)) for setting in fields(config)}
+    return {setting.name: _stored(getattr(config, setting.name), not setting.repr) for setting in fields(config)}
 
 
-def _stored(value: Any) -> Any:
+def _stored(value: Any, is_secret: bool) -> Any:
     """Rows and functions that were passed from Python are only named, and a URL loses what may be a secret."""
     if isinstance(value, tuple) and all(isinstance(item, str | int | float) or callable(item) for item in value):
-        return list(map(_stored, value))
-    if isinstance(value, str) and re.match(r"\w+://", value):
-        return re.sub(r"(?<=://).*@", "", value, flags=re.DOTALL).partition("?")[0].partition("#")[0]
+        return [_stored(item, is_secret) for item in value]
+    if isinstance(value, str) and (url := re.fullmatch(r"(?s)(\w+://)(?:.*@)?([^/?#]*)([^?#]*).*", value)):
+        return url[1] + url[2] + url[3] * (not is_secret)
     return value if isinstance(value, str | int | float | None) else f"<{getattr(value, '__name__', 'rows')}>"
 
 

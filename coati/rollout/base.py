@@ -25,6 +25,11 @@ class Reply:
     entropies: list[float]
     ended: bool  # by a stop token, which is then the last of `tokens`
 
+    def cut(self, length: int) -> "Reply":
+        if len(self.tokens) <= length:
+            return self
+        return Reply(self.tokens[:length], self.log_probs[:length], self.entropies[:length], ended=False)
+
 
 class Rollout(ABC):
     @abstractmethod

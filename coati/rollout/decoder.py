@@ -67,11 +67,11 @@ class Decoder:
             rows = [distinct[index] for index in part]
             batch = TokenBatch([Row.scored(self.prompts[row]) for row in rows], self.seeds.device)
             hidden = self.actor.run_backbone(batch.tokens[None], batch.positions[None], self.cache.prefill(batch, rows))
-            newest.update(zip(rows, hidden[0, batch.trained], strict=True))
+            # The head runs in every pass, because a sharded model's ranks must all make the same calls.
+            newest.update(zip(rows, self.actor.logits(hidden[0, batch.trained]), strict=True))
         if len(distinct) < len(origins):
             self.cache.keep(self.seeds.new_tensor(origins), self.width)
-        logits = self.actor.logits(torch.stack([newest[row] for row in origins]))
-        return sample(logits, self.seeds, self.positions + 1, self.sampling)
+        return sample(torch.stack([newest[row] for row in origins]), self.seeds, self.positions + 1, self.sampling)
 
     def _step(self) -> Draw:
         attend = self.cache.step(self.positions, self.cache.capacity if self.graphs.enabled else self.width)

@@ -145,9 +145,8 @@ class TrainingEngine(Engine, ABC):
 
     def set_moments(self, name: str, moments: Mapping[str, Tensor]) -> None:
         assert self.adam is not None
-        state = self.adam.state[self.master(name)] = self.adam.state[self.master(name)] or fresh_moments(
-            self.master(name)
-        )
+        master = self.master(name)
+        state = self.adam.state[master] = self.adam.state[master] or fresh_moments(master)
         for key in MOMENTS:
             state[key].copy_(self.part(name, moments[key]))
         state["step"].copy_(moments["step"])

@@ -53,14 +53,10 @@ class RunFolder:
 
     def release(self) -> None:
         """Let other runs have the folder. One that was made for nothing goes."""
-        if not self.lock.is_locked:
-            return
-        self.lock.release()
-        with suppress(OSError):
-            if self.made and not self.claimed:
-                (self.path / _LOCK).unlink(missing_ok=True)
-                for folder in self.made:
-                    folder.rmdir()
+        if self.lock.is_locked:
+            self.lock.release()
+            if not self.claimed:
+                self._unmake()
 
     def carry_over(self, *earlier: Mapping[str, Any]) -> None:
         """What a resumed run keeps of its former run.json and its checkpoint."""
@@ -96,6 +92,13 @@ class RunFolder:
             except OSError as error:
                 log.warning("%s cannot be written (%s).", self.path / "run.json", brief(error))
 
+    def _unmake(self) -> None:
+        with suppress(OSError):
+            if self.made:
+                (self.path / _LOCK).unlink(missing_ok=True)
+            for folder in self.made:
+                folder.rmdir()
+
     def _lock(self) -> bool:
         """The system drops the lock when its process ends, however that happens."""
         self.made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
@@ -108,9 +111,9 @@ class RunFolder:
         except Timeout:
             return False
         except OSError as error:
-            raise UserError(
-                f"--save_path {self.path} cannot be written: {brief(error)}. Choose another path."
-            ) from None
+            self._unmake()
+            problem = f"--save_path {self.path} cannot be written: {brief(error)}"
+            raise UserError(f"{problem}. Choose another path.") from None
         return True
 
     def _check(self, inputs: Mapping[str, Any]) -> None:

@@ -1,7 +1,7 @@
 import logging
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, cast
 
 from tqdm import tqdm
@@ -50,7 +50,8 @@ class Tracker:
             shown = {key.removeprefix("time/"): metrics[key] for key in _ON_THE_BAR if key in metrics}
             self.bar.set_postfix(shown, refresh=False)
             self._tell_dashboards(lambda dashboard: dashboard.log(step, metrics))
-        self.bar.update()
+        with suppress(OSError):  # stderr may go to a file on a full disk
+            self.bar.update()
         for finding in findings(self.history, self.folder.record["settings"]):
             self._warn_once(finding.key, f"Episode {step}: {finding.message}")
 
@@ -63,7 +64,8 @@ class Tracker:
             flush(file.path)
 
     def close(self) -> None:
-        self.bar.close()
+        with suppress(OSError):
+            self.bar.close()
         for file in self.files.values():
             if file.waiting:
                 file.append()

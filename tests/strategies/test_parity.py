@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.support.cases import CASES
+from tests.support.cases import CASES, RL
 from tests.support.runs import ROOT, free_port, read_rows, run, run_on_ranks
 
 EXACT = [
@@ -43,7 +43,7 @@ def test_gemini_follows_plain_bf16(cases, on_two, case, label):
     runs = cases.path(case, f"{label} on 2"), cases.alone(case, "naive --precision bf16")
     gaps = []
     for ours, theirs in zip(*(read_rows(path / "metrics.jsonl") for path in runs), strict=True):
-        keys = ["ptx_loss"] if case.startswith("ppo") else ["loss"]
+        keys = ["ptx_loss"] if case.startswith(RL) else ["loss"]
         # Rounding in bf16 can tip a draw, and the value losses of different replies say nothing.
         if case.startswith("ppo") and ours["entropy"] == pytest.approx(theirs["entropy"], rel=2e-4):
             keys.append("value_loss")

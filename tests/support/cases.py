@@ -11,8 +11,9 @@ from coati.embedded import helpdesk
 from tests.support.models import plain_classifier, plain_lm
 from tests.support.runs import PROMPTS, flags, read_rows, write_rows
 
-CASES = ["sft", "sft-lora", "reward", "reward-lora", "ppo", "ppo-lora"]
+CASES = ["sft", "sft-lora", "reward", "reward-lora", "ppo", "ppo-lora", "dpo-lora", "grpo"]
 BATCH = 12
+RL = ("ppo", "grpo")
 
 
 class Cases:
@@ -23,6 +24,7 @@ class Cases:
         rows = {
             "sft": helpdesk.sft_rows(13),
             "reward": helpdesk.pair_rows(True)[:13],
+            "dpo": helpdesk.pair_rows(True)[:13],
             "ppo": PROMPTS,
             "one": PROMPTS[:1],
         }
@@ -34,7 +36,7 @@ class Cases:
     def command(self, case, label, ranks):
         """`case` is COMMAND[-lora][-FAMILY], and `label` is a strategy with any further flags, then a # comment."""
         command, *marks = case.split("-")
-        lora = "lora" in marks
+        lora, is_rl = "lora" in marks, command in RL
         family = next((mark for mark in marks if mark != "lora"), "llama" if lora else "gpt2")
         settings = {"save_path": self.path(case, f"{label} on {ranks}"), "precision": "fp32", "lr": 1e-3}
         settings |= {
@@ -43,14 +45,15 @@ class Cases:
             "warmup_steps": 2,
             "grad_checkpoint": lora and ranks > 1,
         }
-        settings |= {"pretrain": self.tiny.causal(family, stops=range(2, 400, 7) if command == "ppo" else ())}
-        settings |= {"micro_batch_tokens": 2048 if ranks == 1 else 60 if command == "ppo" else 150}
-        if command == "ppo":
+        settings |= {"pretrain": self.tiny.causal(family, stops=range(2, 400, 7) if is_rl else ())}
+        settings |= {"micro_batch_tokens": 2048 if ranks == 1 else 60 if is_rl else 150}
+        if is_rl:
             settings |= {"prompt_dataset": self.data["ppo"], "eval_dataset": self.data["one"], "num_episodes": 2}
             settings |= {"rm_path": self.tiny.classifier(family), "max_new_tokens": 6, "top_p": 0.95}
             settings |= dict.fromkeys(["experience_batch_size", "train_batch_size", "ptx_batch_size"], BATCH // ranks)
             settings |= {"pretrain_dataset": self.data["sft"], "max_datasets_size": 7, "max_input_len": 30}
             settings |= {"kl_target": 1, "kl_horizon": 20, "normalize_rewards": True}
+            settings |= {"group_size": 4} if command == "grpo" else {}  # on two and on four ranks, groups span them
         else:
             settings |= {"dataset": self.data[command], "eval_dataset": self.data[command], "max_epochs": 2}
             settings["batch_size"] = BATCH // ranks
@@ -76,7 +79,7 @@ class Cases:
             gaps.append((error / moved).item())
         print(f"\nparity | {label} on {ranks} | {case} | weights {max(gaps):.1e} | gradient norms {max(norms):.1e}")
         assert max(gaps) < 1e-3
-        if case.startswith("ppo"):
+        if case.startswith(RL):
             texts = [
                 [(s["prompt"], s["completion"]) for s in read_rows(run / "samples.jsonl")] for run in (got, wanted)
             ]

@@ -1,5 +1,6 @@
 """Small data sets, and ways to run coati and read what it wrote."""
 
+import hashlib
 import json
 import socket
 import subprocess
@@ -68,3 +69,13 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def outcome(folder):
+    """All that a run left, timings aside, to compare bit for bit."""
+    weights = [file for file in folder.rglob("*.safetensors") if "checkpoints" not in file.parts]
+    found = {str(file.relative_to(folder)): hashlib.sha256(file.read_bytes()).hexdigest() for file in weights}
+    for file in folder.glob("*.jsonl"):
+        found[file.name] = [{k: v for k, v in row.items() if not k.startswith("time/")} for row in read_rows(file)]
+    assert "model.safetensors" in found and found["metrics.jsonl"]
+    return found

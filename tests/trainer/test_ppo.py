@@ -8,7 +8,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoTokenizer
 
 import coati
-from coati.rollout import NativeRollout
 from coati.seeding import permutation
 from coati.strategies import TrainingEngine
 from tests.support.models import CAUSAL, plain_classifier, plain_lm, weight_gap
@@ -27,21 +26,6 @@ def ppo(tiny, tmp_path):
         return coati.train_ppo(train.config)
 
     return train
-
-
-@pytest.fixture
-def rollouts(monkeypatch):
-    """Each episode's prompts and replies, in the order of the samples."""
-    episodes, generate = [], NativeRollout.generate
-
-    def spy(self, prompts, seeds, sampling):
-        replies = generate(self, prompts, seeds, sampling)
-        episodes.append((prompts, [reply.tokens for reply in replies]))
-        return replies
-
-    monkeypatch.setattr(NativeRollout, "generate", spy)
-    monkeypatch.setattr(coati.distributed.World, "share", lambda self, items, cost: list(items))
-    return episodes
 
 
 @pytest.mark.parametrize(("family", "ptx"), [("gpt2", None), ("llama", "Have a lovely day")])

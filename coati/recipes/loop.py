@@ -1,0 +1,183 @@
+"""PPO a step at a time, for people who compute rewards themselves."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from coati.config import PPOConfig
+from coati.data import EncodedPrompt
+from coati.distributed import World
+from coati.errors import TrainingError, UserError
+from coati.recipes.console import console
+from coati.recipes.handed import Responses, Text, as_list, as_number, as_query, as_range, with_log_probs
+from coati.recipes.policy import open_task
+from coati.recipes.ppo import assemble
+from coati.recipes.run import Run
+from coati.recipes.session import Result
+from coati.rewards import Score
+from coati.seeding import derive
+from coati.trainer import Callback, Report
+from coati.trainer.stages import Stopwatch, stage
+
+
+class PPOLoop:
+    """`generate`, `step` and `log_stats`, then `finish`, which a `with` block calls for you.
+
+    Under a launcher, every rank makes each call, with its own samples.
+    """
+
+    def __init__(self, config: PPOConfig, callbacks: Sequence[Callback] = ()) -> None:
+        self._world = world = World.join()
+        with ExitStack() as stack, stage("load"):
+            stack.enter_context(console(world))
+            self._run = run = stack.enter_context(closing(Run(config, "ppo", world, callbacks)))
+            self._task = task = open_task(run, config, own_loop=True)
+            self._trainer, exports = assemble(run, config, task)
+            self._session = stack.enter_context(run.session(self._trainer, exports))
+            self._stack = stack.pop_all()
+        self.tokenizer = task.codec.tokenizer
+        self.rank, self.ranks = world.rank, world.size
+        self._vocabulary = task.source.config.get_text_config().vocab_size
+        self._unlogged: Report | None = None
+        self._result: Result | None = None
+        self._start_episode()
+
+    @property
+    def episode(self) -> int:
+        """How many steps have been made, with those before a resume."""
+        return self._trainer.step
+
+    @property
+    def done(self) -> bool:
+        """Whether `num_episodes` steps have been made, or training has had to stop."""
+        return self._trainer.stop is not None or self.episode >= self._trainer.config.num_episodes
+
+    def prompts(self) -> list[Tensor]:
+        """This rank's part of the `prompt_dataset` rows that `fit` would use next, as tokens."""
+        if not self._task.data.prompts:
+            raise UserError("The config has no prompt_dataset. Give one, or bring your own queries to generate().")
+        prompts = self._trainer.next_prompts()
+        start, end = (len(prompts) * rank // self.ranks for rank in (self.rank, self.rank + 1))
+        return [torch.tensor(prompt.tokens) for prompt in prompts[start:end]]
+
+    def generate(self, queries: Sequence[Text], length: int | tuple[int, int] | None = None) -> list[Any]:
+        """A reply to each query, without the query: a text for a text, and a tensor [tokens] for tokens.
+
+        `length` is the most tokens in a reply, or a range from which that is drawn for each.
+        """
+        self._begin()
+        with self._world.together():
+            queries = as_list(queries, "queries")
+            prompts, lengths = self._queries(queries), as_range(length, self._task.sampling.max_new_tokens)
+        indices, count = self._numbered(len(prompts))
+        seeds = [derive(self._trainer.next_seed, self._drawn + index) for index in indices]
+        self._drawn += count
+        with self._watch("generate"):
+            sampling = replace(self._task.sampling, max_new_tokens=lengths[-1])
+            replies = self._trainer.collector.rollout.generate([p.tokens for p in prompts], seeds, sampling)
+        responses: list[Any] = []
+        for query, prompt, seed, reply in zip(queries, prompts, seeds, replies, strict=True):
+            reply = reply.cut(lengths[derive(seed, "length") % len(lengths)])
+            text = self._responses.remember(prompt, reply)
+            responses.append(text if isinstance(query, str) else torch.tensor(reply.tokens))
+        return responses
+
+    def step(self, queries: Sequence[Text], responses: Sequence[Text], rewards: Sequence[Any]) -> dict[str, float]:
+        """One episode's updates on the samples of all ranks. Gives its metrics, over all ranks."""
+        self._begin()
+        with self._world.together():
+            prompts, responses = self._queries(as_list(queries, "queries")), as_list(responses, "responses")
+            numbers = [as_number(item, f"rewards[{i}]") for i, item in enumerate(as_list(rewards, "rewards"))]
+            if not len(prompts) == len(responses) == len(numbers):
+                counts = f"{len(prompts)} queries, {len(responses)} responses and {len(numbers)} rewards"
+                raise UserError(f"step() got {counts}. Give one of each for every sample.")
+            known = self._responses.recognise(prompts, responses)
+        indices, count = self._numbered(len(prompts))
+        if not count:
+            raise UserError("step() got no samples on any rank.")
+        self._make_room()
+        collector = self._trainer.collector
+        with self._watch("score"):
+            replies = with_log_probs(self._trainer.actor, collector.sampling, prompts, known)
+            completions = [collector.completion(p, reply.tokens) for p, reply in zip(prompts, replies, strict=True)]
+            samples = collector.samples(indices, completions, replies, [Score(number, {}) for number in numbers])
+        self._unlogged = self._trainer.conclude(self._trainer.learn(samples, self._watch))
+        self._start_episode()
+        return dict(self._unlogged.metrics)
+
+    def log_stats(self, stats: Mapping[str, Any]) -> None:
+        """Record the last step now. Numbers that you have added to `stats` go with it, as means over the ranks."""
+        with self._world.together():
+            if (report := self._unlogged) is None:
+                raise UserError("log_stats() has no step to record. Call it once, straight after step().")
+            added = [key for key in stats if key not in report.metrics and key != "step"]
+            own = {str(key): as_number(stats[key], f"stats[{key!r}]") for key in added}
+        parts = self._world.gather(own)
+        report.metrics |= {key: fmean(part[key] for part in parts if key in part) for each in parts for key in each}
+        self._record()
+
+    def fit(self) -> Result:
+        """Run the remaining episodes on the config's prompts and reward, and finish."""
+        if self._task.reward is None or not self._task.data.prompts:
+            raise UserError("fit() needs a prompt_dataset and a reward in the config. Without them, call step().")
+        with self:
+            self._record()
+            self._session.train()
+        return self.finish()
+
+    def finish(self) -> Result:
+        """Save the models, and let go of the folder."""
+        if self._result is None:
+            with self._stack:
+                self._record()
+                self._result = self._session.finish()
+        return self._result
+
+    def __enter__(self) -> "PPOLoop":
+        return self
+
+    def __exit__(self, *failure: Any) -> None:
+        if failure[0] is None:
+            self.finish()
+        else:
+            self._stack.__exit__(*failure)
+
+    def _start_episode(self) -> None:
+        self._drawn = 0  # replies, on all ranks
+        self._responses = Responses(self._task.codec, self._vocabulary, self._task.source.context)
+        self._watch = Stopwatch()
+
+    def _begin(self) -> None:
+        if self._result is not None or self._session.was_over:
+            raise UserError(f"The run in {self._run.path} has finished. Start a new loop, or raise num_episodes.")
+        self._record()
+
+    def _record(self) -> None:
+        report, self._unlogged = self._unlogged, None
+        if report is not None:
+            self._session.record(report)
+
+    def _make_room(self) -> None:
+        """A loop may outlast `num_episodes`, unless the learning rate has run down by then."""
+        trainer = self._trainer
+        if trainer.stop:
+            raise TrainingError(f"{trainer.stop.reason} The models are in {self.finish().path}.")
+        if trainer.done and trainer.config.lr_scheduler != "constant":
+            problem = f"The {trainer.config.lr_scheduler} rate has reached 0 after num_episodes={trainer.total_steps}"
+            raise UserError(f"{problem}. Raise that, or stop when loop.done. The models are in {self.finish().path}.")
+        if trainer.done:
+            trainer.total_steps *= 2
+
+    def _queries(self, queries: list[Any]) -> list[EncodedPrompt]:
+        codec, limit = self._task.codec, self._run.chosen["max_input_len"]
+        return [as_query(item, f"queries[{i}]", codec, self._vocabulary, limit) for i, item in enumerate(queries)]
+
+    def _numbered(self, own: int) -> tuple[range, int]:
+        """This rank's places among the samples of all ranks, and how many those are."""
+        counts = self._world.gather(own)
+        return range(sum(counts[: self.rank]), sum(counts[: self.rank + 1])), sum(counts)
