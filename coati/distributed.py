@@ -88,6 +88,10 @@ class World:
         dist.all_gather(list(whole), shard.detach().to(self.device))
         return whole.flatten()
 
+    def slice(self, whole: torch.Tensor) -> torch.Tensor:
+        """This rank's part of a flattened tensor, which is padded until the ranks divide it."""
+        return torch.nn.functional.pad(whole.flatten(), (0, -whole.numel() % self.size)).chunk(self.size)[self.rank]
+
     def share(self, items: Sequence[T], cost: Callable[[T], int]) -> list[T]:
         """This rank's part of `items`, which all ranks hold. Dealt costliest first, to and fro, so that it is even."""
         turns = (self.rank, 2 * self.size - 1 - self.rank)

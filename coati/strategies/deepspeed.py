@@ -48,12 +48,15 @@ class DeepSpeedEngine(TrainingEngine):
     def update(self, lr: float) -> float:
         """DeepSpeed clips, and skips a non-finite step, by itself. It is told our loss scale only for the step."""
         set_lr(self.optimizer, lr)
+        is_first = not self.optimizer.state
         self.optimizer.override_loss_scale(self.loss_scale.value)
         self.engine.step()
         self.optimizer.override_loss_scale(1.0)
-        return (
-            math.inf if self.optimizer.overflow else float(self.engine.get_global_grad_norm()) * self.loss_scale.value
-        )
+        if self.optimizer.overflow:
+            return math.inf
+        if is_first and not self.sharded:  # it maps Adam's state to the weights when only one group has any
+            self.optimizer._relink_hp_params_optimizer_state()
+        return float(self.engine.get_global_grad_norm()) * self.loss_scale.value
 
     def named_weights(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, self.deepspeed.utils.safe_get_full_fp32_param(w)) for name, w in self.trainable.items())
@@ -67,12 +70,23 @@ class DeepSpeedEngine(TrainingEngine):
 
     def set_moments(self, name: str, moments: Mapping[str, Tensor]) -> None:
         for key in MOMENTS:
-            self.deepspeed.utils.safe_set_full_optimizer_state(self.trainable[name], moments[key], key)
+            self.set_moment(name, key, moments[key])
         for state in self.optimizer.state.values():  # weights are stepped together, in a few flat tensors
             state["step"].copy_(moments["step"])
 
+    def set_moment(self, name: str, key: str, whole: Tensor) -> None:
+        self.deepspeed.utils.safe_set_full_optimizer_state(self.trainable[name], whole, key)
+
 
 class Zero3Engine(ShardedTrainingEngine, DeepSpeedEngine):
+    # Its setters for whole tensors fail on a weight whose size the ranks do not divide.
+
+    def set_weight(self, name: str, whole: Tensor) -> None:
+        self.deepspeed.utils.safe_set_local_fp32_param(self.trainable[name], self.world.slice(whole))
+
+    def set_moment(self, name: str, key: str, whole: Tensor) -> None:
+        self.deepspeed.utils.safe_set_local_optimizer_state(self.trainable[name], self.world.slice(whole), key)
+
     def gather(self, weights: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         for name, weight in weights.items():
             if weight.requires_grad:

@@ -36,7 +36,7 @@ def checkpoints(folder):
         ("ppo-lora", "naive --eval_every 1 --offload", 1),
         ("sft", "naive --precision fp16", 1),
         *(("ppo", label, 2) for label in ("ddp", "accelerate", *SHARDED, "colossalai_gemini --precision bf16")),
-        *(("sft", f"{name} --precision bf16", 2) for name in ("colossalai_zero2", "deepspeed_zero3 --offload")),
+        *(("reward", f"{name} --precision bf16", 2) for name in ("colossalai_zero2", "deepspeed_zero3 --offload")),
     ],
 )
 def test_killed_at_random_and_again_during_a_save(cases, tmp_path, case, label, ranks):

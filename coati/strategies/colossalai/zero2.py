@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from types import ModuleType
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from coati.distributed import World
 from coati.spec import ModelSpec, OptimizerConfig
@@ -38,8 +38,7 @@ class Zero2Engine(TrainingEngine):
         return self.world.concatenate(part)[: weight.numel()].view(weight.shape)
 
     def part(self, name: str, whole: Tensor) -> Tensor:
-        flat = nn.functional.pad(whole.flatten(), (0, -whole.numel() % self.world.size))
-        return flat.chunk(self.world.size)[self.world.rank]
+        return self.world.slice(whole)
 
     def _gradient_shards(self) -> Iterator[Tensor]:
         for group in range(self.optimizer.num_param_groups):
