@@ -1,83 +1,132 @@
-"""Bytes on each rank under each strategy, and peak host memory while loading. It runs on the CPU.
+"""Bytes on each rank under each strategy, beside those that `coati plan` expects. It runs on the CPU.
 
-    torchrun --nproc_per_node=4 benchmarks/memory.py [--precision bf16] [STRATEGY ...]
+    torchrun --nproc_per_node=4 benchmarks/memory.py [--loading] [CASE ...]
 
-It asks no engine for its figures. It finds every live tensor after each backward pass of a step, and sorts them:
-what a torch optimizer holds as state is `optimizer`; what appeared or changed in the backward pass is `gradients`
-(with communication buffers); the rest is `weights` (with fp32 masters). Each is the most on any rank.
+A case is a strategy, or a value of --frozen_models for a frozen model, with any of bf16, lora, 8bit and 4bit after
+commas: fsdp,bf16,lora. Gemini always takes bf16.
+
+It asks no engine for its figures. It notes every tensor that torch makes, in Python or not, and sorts those that live
+after each backward pass of a step: what a torch optimizer holds as state is `optimizer`; what the step's passes leave
+as it was is `weights` (with fp32 masters); the rest is `gradients` (with communication buffers). `resting` is all that
+lives between steps. All are bytes for each parameter, on the rank that holds the most.
 """
 
 import argparse
+import ctypes
 import gc
 import json
 import warnings
+import weakref
 import zlib
-from functools import partial
+from collections import Counter
+from dataclasses import replace
+from functools import reduce
+from operator import and_
 from pathlib import Path
 
 import torch
+from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from coati.batch import Row
 from coati.distributed import World
 from coati.embedded.tokenizer import built_in_tokenizer
-from coati.models import Actor, Source
+from coati.memory.shape import Model
+from coati.models import Actor, Source, Tuning
 from coati.models.families import Llama
 from coati.recipes.console import console
-from coati.spec import ModelSpec, OptimizerConfig
-from coati.strategies import Strategy, StrategyOptions, create_strategy
+from coati.recipes.parts import spec_of
+from coati.spec import OptimizerConfig
+from coati.strategies import Strategy, StrategyOptions, TrainingEngine, create_strategy, memory
+from coati.strategies.colossalai import Zero2Strategy
 from coati.strategies.registry import STRATEGIES
 from coati.trainer.sft import LikelihoodLoss
 
-Storages = dict[int, torch.UntypedStorage]
+KINDS = ("weights", "gradients", "optimizer", "resting")
+PLACEMENTS = ("replicate", "shard")
+ADAM = OptimizerConfig(1e-3, 2)
 
 
-def llama(width: int, layers: int) -> ModelSpec:
+def llama(width: int, layers: int) -> Source:
     sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_hidden_layers": layers}
-    return ModelSpec(partial(Actor, Source.random(Llama(), built_in_tokenizer(), 0, **sizes)))
+    return Source.random(Llama(), built_in_tokenizer(), 0, **sizes)
 
 
-def storages_of(tensors: list[torch.Tensor]) -> Storages:
-    with torch._C.DisableTorchFunction():
-        local = (getattr(tensor, "_local_tensor", tensor) for tensor in tensors)
-        storages = [tensor.untyped_storage() for tensor in local if type(tensor).__name__ != "FakeTensor"]
-    return {storage.data_ptr(): storage for storage in storages if storage.device.type == "cpu" and storage.nbytes()}
+class Storages(TorchDispatchMode):
+    """`live` holds the memory of the tensors that were made inside it, for as long as anything else does."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.live = weakref.WeakSet()
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        if DTensor in types:
+            return NotImplemented  # it comes back with the local shards
+        with torch._C.DisableTorchFunction():  # Gemini's parameters have seen this call already
+            result = operator(*arguments, **(options or {}))
+        for item in result if isinstance(result, list | tuple) else [result]:
+            if type(item) is torch.Tensor and item.is_cpu:
+                self.live.add(item.untyped_storage())
+        return result
+
+    def contents(self, world: World) -> Counter[tuple[int, int]]:
+        """How often each checksum and size occurs. Engines move weights, so an address would not identify them."""
+        world.gather(None)  # gloo's threads let go of the tensors that they sent last
+        gc.collect()
+        return Counter(map(content, list(self.live)))
 
 
-def live(kind: type) -> list:
-    return [item for item in gc.get_objects() if issubclass(type(item), kind)]
+def content(storage: torch.UntypedStorage) -> tuple[int, int]:
+    return zlib.crc32(ctypes.string_at(storage.data_ptr(), storage.nbytes())), storage.nbytes()
 
 
-def live_storages() -> Storages:
-    gc.collect()
-    tensors = live(torch.Tensor)
-    return storages_of(tensors + [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None])
+def size(contents: Counter[tuple[int, int]]) -> int:
+    return sum(size for _, size in contents.elements())
 
 
-def checksum(storage: torch.UntypedStorage) -> int:
-    return zlib.crc32(torch.empty(0, dtype=torch.uint8).set_(storage).numpy())
-
-
-def bytes_per_parameter(strategy: Strategy) -> dict[str, float]:
-    gc.freeze()  # hides all that exists so far from the search for tensors
-    engine = strategy.prepare(llama(64, 8), OptimizerConfig(1e-3, 2))
-    parameters = sum(weight.numel() for _, weight in engine.named_weights())
+def bytes_in_training(engine: TrainingEngine, storages: Storages) -> dict[str, int]:
     first, *others = (engine.micro_batches([[Row.reply([token], [6, 7])]])[0] for token in (5, 8, 9))
-    engine.step([first], LikelihoodLoss(2))
-    before, backward, samples = {checksum(storage) for storage in live_storages().values()}, engine.backward, []
+    world, moments, samples, backward = engine.world, Counter(), [], engine.backward
 
-    def backward_then_measure(loss: torch.Tensor) -> None:
-        backward(loss)
-        states = [state for optimizer in live(torch.optim.AdamW) for state in optimizer.state.values()]
-        optimizer = storages_of([value for state in states for value in state.values() if torch.is_tensor(value)])
-        samples.append(sizes := dict.fromkeys(("weights", "gradients", "optimizer"), 0))
-        for address, storage in live_storages().items():
-            kind = "optimizer" if address in optimizer else "weights" if checksum(storage) in before else "gradients"
-            sizes[kind] += storage.nbytes()
+    def note_state(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        tensors = tree_leaves(list(optimizer.state.values()))
+        moments.clear()  # a subclass's step calls the hook twice
+        moments.update(content(getattr(tensor, "_local_tensor", tensor).untyped_storage()) for tensor in tensors)
 
-    engine.backward = backward_then_measure
+    with register_optimizer_step_post_hook(note_state):
+        engine.step([first], LikelihoodLoss(2))
+    before = storages.contents(world)
+    engine.backward = lambda loss: (backward(loss), samples.append(storages.contents(world)))
     engine.step(others, LikelihoodLoss(4))
-    everywhere = [sizes for rank in strategy.world.gather(samples) for sizes in rank]
-    return {kind: round(max(sizes[kind] for sizes in everywhere) / parameters, 2) for kind in everywhere[0]}
+    weights, optimizer = size(reduce(and_, samples, before - moments)), size(moments)
+    return dict(
+        zip(KINDS, (weights, max(map(size, samples)) - weights - optimizer, optimizer, size(before)), strict=True)
+    )
+
+
+def measure(strategy: Strategy, lora_rank: int, trained: bool) -> dict[str, dict[str, float]]:
+    source, options = llama(128, 2), strategy.options
+    spec = spec_of(Actor, source, Tuning(lora_rank))
+    shape = Model("", source, "actor", trained).shape(lora_rank, options.quantize)
+    gc.freeze()  # so that each collection has little to go through
+    with Storages() as storages:
+        if trained:
+            measured = bytes_in_training(strategy.prepare(spec, ADAM), storages)
+            # A CPU has nowhere to offload to, so there is no offloading to plan for.
+            kind = Zero2Strategy if isinstance(strategy, Zero2Strategy) else strategy
+            planned = kind.footprint(shape.weights, replace(strategy.compute, offload=False))
+        else:
+            strategy.prepare(spec).infer([Row.reply([5], [6, 7])])
+            measured = dict.fromkeys(("weights", "resting"), size(storages.contents(strategy.world)))
+            planned = memory.frozen(shape.weights, strategy.compute, options.frozen_models)
+    gc.unfreeze()
+    fullest = max(strategy.world.gather(measured), key=lambda rank: rank["resting"])
+    return {
+        "measured": {kind: round(fullest[kind] / shape.parameters, 4) for kind in measured},
+        "planned": {kind: round(getattr(planned, kind) / shape.parameters, 4) for kind in (*measured, "reducing")},
+    }
 
 
 def resident(field: str) -> int:
@@ -90,25 +139,36 @@ def peak_while_loading(strategy: Strategy) -> list[float]:
     gc.collect()
     Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
     start = resident("VmRSS")
-    engine = strategy.prepare(llama(384, 12), OptimizerConfig(1e-3, 2))
+    engine = strategy.prepare(spec_of(Actor, llama(384, 12)), ADAM)
     rise = resident("VmHWM") - start
-    size = 4 * sum(getattr(weight, "ds_numel", weight.numel()) for weight in engine.module.parameters())
-    return strategy.world.gather(round(rise / size, 2))
+    whole = 4 * sum(getattr(weight, "ds_numel", weight.numel()) for weight in engine.module.parameters())
+    return strategy.world.gather(round(rise / whole, 2))
+
+
+def run(case: str, world: World, loading: bool) -> dict[str, object]:
+    name, *marks = case.split(",")
+    trained = name not in PLACEMENTS
+    options = StrategyOptions(
+        "bf16" if "bf16" in marks or name == "colossalai_gemini" else "fp32",
+        frozen_models="replicate" if trained else name,
+        quantize=next((mark for mark in marks if mark.endswith("bit")), None),
+    )
+    strategy = create_strategy(name if trained else None, world, options)
+    row = {"case": case, **measure(strategy, 32 * ("lora" in marks), trained)}
+    if loading and case in ("ddp", "fsdp", "deepspeed_zero3"):
+        row["loading"] = peak_while_loading(strategy)
+    return row
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("strategies", nargs="*", default=[name for name in STRATEGIES if name != "naive"])
-    parser.add_argument("--precision", default="fp32", help="Gemini always takes bf16")
+    parser.add_argument("cases", nargs="*", default=[name for name in STRATEGIES if name != "naive"])
+    parser.add_argument("--loading", action="store_true", help="also the peak host memory while a model loads")
     flags, world = parser.parse_args(), World.join()
     warnings.simplefilter("ignore")
-    for name in flags.strategies:
+    for case in flags.cases:
         with console(world):
-            precision = "bf16" if name == "colossalai_gemini" else flags.precision
-            strategy = create_strategy(name, world, StrategyOptions(precision))
-            row = {"strategy": name, "precision": precision, **bytes_per_parameter(strategy)}
-            if name in ("ddp", "fsdp", "deepspeed_zero3"):
-                row["loading"] = peak_while_loading(strategy)
+            row = run(case, World() if case.startswith("naive") else world, flags.loading)
         if world.is_main:
             print(json.dumps(row), flush=True)
 

@@ -19,7 +19,7 @@ FLOORS = [
         "threads",
     },
     {"data", "embedded", "models", "objectives", "strategies", "tracking"},
-    {"rewards", "rollout"},
+    {"memory", "rewards", "rollout"},
     {"trainer"},
     {"recipes"},
     {"tools"},

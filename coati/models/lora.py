@@ -11,6 +11,8 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from coati.errors import UserError, brief
+
 
 def add_lora(
     model: PreTrainedModel, targets: Sequence[str] | str, rank: int, alpha: float, task: str | None, heads: list[str]
@@ -24,7 +26,11 @@ def add_lora(
         modules_to_save=heads or None,
         task_type=task,
     )
-    return get_peft_model(model, config)
+    try:
+        return get_peft_model(model, config)
+    except ValueError as error:
+        cure = "Leave --lora_rank out, or name other layers in a family of your own (--plugin)"
+        raise UserError(f"peft cannot add LoRA to this model: {brief(error)}. {cure}.") from None
 
 
 def base_of_adapter(adapter: Path) -> str:

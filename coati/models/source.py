@@ -48,7 +48,14 @@ class Source:
     altered: bool = False  # loading `weights` in plain transformers would give another model
 
     @staticmethod
-    def open(location: str | Path, flag: str, seed: int = 0, trust_remote_code: bool = False) -> "Source":
+    def open(
+        location: str | Path,
+        flag: str,
+        seed: int = 0,
+        trust_remote_code: bool = False,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+    ) -> "Source":
+        """Given a `tokenizer` to stand in for the model's own, it reads only the config."""
         label, folder = f"{flag} {location}", Path(location)
         if folder.is_file():
             raise UserError(f"{label} is a file. Give the folder that holds config.json and the weights.")
@@ -61,7 +68,7 @@ class Source:
                 weights, adapter = base_of_adapter(folder), folder
             config = AutoConfig.from_pretrained(weights, trust_remote_code=trust_remote_code)
             own_tokenizer = (folder / "tokenizer_config.json").exists()
-            tokenizer = AutoTokenizer.from_pretrained(
+            tokenizer = tokenizer or AutoTokenizer.from_pretrained(
                 str(folder) if own_tokenizer else weights, trust_remote_code=trust_remote_code
             )
             if adapter and (folder / "base_config.json").exists():
@@ -141,6 +148,13 @@ class Source:
         if max(self.tokenizer.get_vocab().values()) >= model.get_input_embeddings().num_embeddings:
             log.warning("%s: its tokenizer has tokens that the model has no embedding for.", self.label)
         return model
+
+    def hollow(self) -> PreTrainedModel:
+        """The model on the meta device: all its shapes, and no weights."""
+        kind = AutoModelForSequenceClassification if self.classifies else AutoModelForCausalLM
+        with _explained(self.label), torch.device("meta"):
+            config = copy.deepcopy(self.config)
+            return kind.from_config(config, dtype=torch.float32, trust_remote_code=self.trust_remote_code)
 
     def _load_folder(self) -> PreTrainedModel:
         kind = AutoModelForSequenceClassification if self.classifies else AutoModelForCausalLM

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from coati.distributed import World
 from coati.errors import UserError
 from coati.spec import ModelSpec, OptimizerConfig
-from coati.strategies.compute import Compute, StrategyOptions
+from coati.strategies import memory
+from coati.strategies.compute import Compute, StrategyOptions, token_budget
 from coati.strategies.engine import Engine
 from coati.strategies.frozen import frozen_engine
 from coati.strategies.precision import DTYPES, cast, choose_precision
@@ -21,13 +22,14 @@ class Strategy(ABC):
     name: ClassVar[str]
     loads_once: ClassVar[bool] = False  # only the first rank reads a model's weights into host memory
     compiles: ClassVar[bool] = True  # not where weights are gathered from inside a block
+    footprint = staticmethod(memory.naive)  # what it keeps on a device, for `coati plan`
 
     def __init__(self, world: World, options: StrategyOptions) -> None:
         on_gpu = world.device.type == "cuda"
         self.world = world
         self.options = options
         self.precision = choose_precision(options.precision, world.device)
-        budget = options.micro_batch_tokens or (8192 if on_gpu else 2048)
+        budget = token_budget(options.micro_batch_tokens, world.device)
         self.compute = Compute(world, DTYPES[self.precision], budget, options.offload, options.generation)
         self._engines: list[Engine] = []
         if on_gpu:

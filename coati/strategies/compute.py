@@ -45,6 +45,10 @@ class Compute:
         return torch.cuda.mem_get_info(device)[0] + idle
 
 
+def token_budget(asked: int | None, device: torch.device) -> int:
+    return asked or (8192 if device.type == "cuda" else 2048)
+
+
 def require(package: str, series: str, install: str) -> None:
     """An engine's workarounds hold only for the versions that they were checked against."""
     try:

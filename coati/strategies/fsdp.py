@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from coati.spec import ModelSpec, OptimizerConfig
+from coati.strategies import memory
 from coati.strategies.base import Strategy
 from coati.strategies.compute import Compute
 from coati.strategies.fully_shard import fully_sharded
@@ -42,6 +43,7 @@ class FSDPEngine(ShardedTrainingEngine, NaiveEngine):
 
 class FSDPStrategy(Strategy):
     name = "fsdp"
+    footprint = staticmethod(memory.fsdp)
     loads_once = True
 
     def wrap(self, model: ModelSpec, optimizer: OptimizerConfig) -> TrainingEngine:

@@ -50,8 +50,12 @@ def buffers_kept(module: nn.Module, device: torch.device) -> Iterator[None]:
 
 
 def bucket_size(module: nn.Module) -> int:
+    return bucket_for(sum(weight.numel() for weight in module.parameters() if weight.requires_grad))
+
+
+def bucket_for(trainable: int) -> int:
     """How many values an engine should send at once: enough to fill a link, but never much of the model."""
-    return min(2**25, max(2**10, sum(weight.numel() for weight in module.parameters() if weight.requires_grad) // 16))
+    return min(2**25, max(2**10, trainable // 16))
 
 
 def squared_norm(tensors: Iterable[Tensor]) -> float:

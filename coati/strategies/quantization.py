@@ -22,6 +22,10 @@ SHARDING = ("fsdp", "colossalai_gemini", "deepspeed_zero3")
 
 def check_quantization(strategy: str, frozen_models: str, frozen: bool) -> None:
     _bitsandbytes()
+    check_unsharded(strategy, frozen_models, frozen)
+
+
+def check_unsharded(strategy: str, frozen_models: str, frozen: bool) -> None:
     if frozen and frozen_models == "shard":
         raise UserError("--frozen_models shard cannot split quantized weights. Set it to replicate or offload.")
     if not frozen and strategy in SHARDING:
@@ -36,6 +40,21 @@ def quantized(model: ModelSpec, width: str, device: torch.device, frozen: bool) 
 
 def _build(model: ModelSpec, width: str, device: torch.device, frozen: bool) -> nn.Module:
     module = model.build()
+    for parent, name in _places(module, width, frozen):
+        setattr(parent, name, QuantizedLinear(getattr(parent, name), width, device))
+    return module
+
+
+def packed_bytes(module: nn.Module, width: str, frozen: bool) -> dict[Tensor, int]:
+    """The weights that would be quantized, and the bytes of each one's codes and scales."""
+    sizes = {}
+    for layer in (getattr(parent, name) for parent, name in _places(module, width, frozen)):
+        values, rows = layer.weight.numel(), layer.weight.shape[isinstance(layer, Conv1D)]
+        sizes[layer.weight] = values + 4 * rows if width == "8bit" else -(-values // BLOCK) * (BLOCK // 2 + 4)
+    return sizes
+
+
+def _places(module: nn.Module, width: str, frozen: bool) -> list[tuple[nn.Module, str]]:
     places = [
         (parent, name)
         for block in blocks(module)
@@ -45,9 +64,7 @@ def _build(model: ModelSpec, width: str, device: torch.device, frozen: bool) -> 
     ]
     if not places:
         raise UserError(f"The model's blocks have no frozen linear layer to hold in {width}. Do not quantize it.")
-    for parent, name in dict.fromkeys(places):
-        setattr(parent, name, QuantizedLinear(getattr(parent, name), width, device))
-    return module
+    return list(dict.fromkeys(places))
 
 
 class QuantizedLinear(nn.Module):

@@ -31,6 +31,11 @@ def register_strategy(kind: type[Strategy]) -> type[Strategy]:
 
 
 def create_strategy(name: str | None, world: World, options: StrategyOptions) -> Strategy:
+    kind, options = choose_strategy(name, world, options)
+    return kind(world, options)
+
+
+def choose_strategy(name: str | None, world: World, options: StrategyOptions) -> tuple[type[Strategy], StrategyOptions]:
     if name == "naive" and world.size > 1:
         log.warning("--strategy naive is for one process; these %d train as ddp.", world.size)
         name = "ddp"
@@ -39,4 +44,4 @@ def create_strategy(name: str | None, world: World, options: StrategyOptions) ->
     name = name or ("naive" if world.size == 1 else "ddp")
     if name not in STRATEGIES:
         raise UserError(f"--strategy {name!r} is unknown. Choose one of: {', '.join(STRATEGIES)}.")
-    return STRATEGIES[name](world, options)
+    return STRATEGIES[name], options

@@ -9,8 +9,8 @@ from tests.support.runs import ROOT, torchrun
 
 # Bytes for each parameter on one of four ranks: weights with their masters, gradients, and Adam's state.
 PROMISES = {
-    "ddp": (4, 4, 8),
-    "accelerate": (4, 4, 8),
+    "ddp": (4, 4 + 4, 8),  # the gradients that a step accumulates, and the buckets that it sends them in
+    "accelerate": (4, 4 + 4, 8),
     "deepspeed_zero1": (4 + 1, 4, 2),
     "deepspeed_zero2": (4 + 1, 1, 2),
     "colossalai_zero2": (4 + 1, 1, 2),
@@ -25,15 +25,16 @@ BUFFERS = 0.6  # communication buckets, and the unused ends of Gemini's chunks
 @pytest.fixture(scope="module")
 def measured():
     # By default, malloc keeps freed blocks, which would count as resident.
-    done = torchrun(4, ROOT / "benchmarks/memory.py", env={**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"})
+    environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"}
+    done = torchrun(4, ROOT / "benchmarks/memory.py", "--loading", env=environment)
     print(done.stdout)
-    return {row["strategy"]: row for row in map(json.loads, done.stdout.splitlines())}
+    return {row["case"]: row for row in map(json.loads, done.stdout.splitlines())}
 
 
 @pytest.mark.parametrize("strategy", PROMISES)
 def test_bytes_on_each_rank(measured, strategy):
     for kind, promised in zip(("weights", "gradients", "optimizer"), PROMISES[strategy], strict=True):
-        assert 0.95 * promised <= measured[strategy][kind] <= promised + BUFFERS, kind
+        assert 0.95 * promised <= measured[strategy]["measured"][kind] <= promised + BUFFERS, kind
 
 
 def test_under_sharding_only_the_first_rank_ever_holds_the_whole_model(measured):

@@ -12,6 +12,7 @@ from torch import Tensor
 from coati.distributed import World
 from coati.errors import UserError
 from coati.spec import ModelSpec, OptimizerConfig
+from coati.strategies import memory
 from coati.strategies.base import Strategy
 from coati.strategies.colossalai.compat import import_zero, mend_gemini
 from coati.strategies.colossalai.scaling import Scaling
@@ -109,6 +110,7 @@ class GeminiEngine(ShardedTrainingEngine):
 
 class GeminiStrategy(Strategy):
     name, compiles = "colossalai_gemini", False
+    footprint = staticmethod(memory.colossalai_gemini)
 
     def __init__(self, world: World, options: StrategyOptions) -> None:
         if options.precision == "fp32":

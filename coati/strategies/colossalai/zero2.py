@@ -8,6 +8,7 @@ from torch import Tensor
 
 from coati.distributed import World
 from coati.spec import ModelSpec, OptimizerConfig
+from coati.strategies import memory
 from coati.strategies.base import Strategy
 from coati.strategies.colossalai.compat import import_zero
 from coati.strategies.colossalai.scaling import Scaling
@@ -63,6 +64,7 @@ class Zero2Engine(TrainingEngine):
 
 class Zero2Strategy(Strategy):
     name = "colossalai_zero2"
+    footprint = staticmethod(memory.colossalai_zero2)
 
     def __init__(self, world: World, options: StrategyOptions) -> None:
         super().__init__(world, options)
@@ -78,6 +80,7 @@ class Zero2Strategy(Strategy):
 
 class Zero2CpuStrategy(Zero2Strategy):
     name = "colossalai_zero2_cpu"
+    footprint = staticmethod(memory.colossalai_zero2_cpu)
 
     def __init__(self, world: World, options: StrategyOptions) -> None:
         super().__init__(world, replace(options, offload=True))

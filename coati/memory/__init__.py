@@ -1,0 +1,1 @@
+"""What a run will hold on each device, worked out from its models' configs alone."""
