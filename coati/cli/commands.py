@@ -7,7 +7,7 @@ from itertools import zip_longest
 from typing import Any
 
 import coati
-from coati.cli import bench, data, experiments, serving
+from coati.cli import bench, data, experiments, plan, serving
 from coati.cli.command import Command
 
 SHOWN_REPLIES = 5
@@ -65,6 +65,7 @@ COMMANDS = {
     "grpo": Command(coati.GRPOConfig, _recipe("train_grpo")),
     "score": Command(coati.ScoreConfig, _score),
     "chat": Command(coati.ChatConfig, _chat),
+    **plan.COMMANDS,
     **data.COMMANDS,
     **serving.COMMANDS,
     **bench.COMMANDS,

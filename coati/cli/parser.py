@@ -22,6 +22,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(arguments: Sequence[str]) -> tuple[str, Options]:
+    if (two_words := " ".join(arguments[:2])) in COMMANDS:  # as in `coati plan sft`
+        arguments = [two_words, *arguments[2:]]
     parser = _parser()
     namespace, unknown = parser.parse_known_args(arguments or ["--help"])
     given = vars(namespace)

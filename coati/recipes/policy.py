@@ -12,7 +12,7 @@ from coati.data import Codec
 from coati.errors import UserError
 from coati.models import Actor, Source
 from coati.recipes.defaults import embedded_stage
-from coati.recipes.parts import codec_of, open_model, spec_of, with_state_dict, within_context
+from coati.recipes.parts import codec_of, open_model, reply_lengths, spec_of, with_state_dict
 from coati.recipes.rewards import RewardPlan, check_rewards, names_a_reward
 from coati.recipes.rows import column_names, encoded_prompts, prompt_rows
 from coati.recipes.run import Run
@@ -53,7 +53,7 @@ def open_task(run: Run, config: RLConfig, own_loop: bool = False) -> Task:
         elif config.eval_dataset is not None:
             raise UserError("eval_dataset needs a reward in the config. Give reward_fn or rm_path, or leave it out.")
         rows, source = prompt_rows(config, embedded=not own_loop), open_policy(config)
-        codec, (max_input_len, max_new_tokens) = codec_of(source), _lengths(config, source)
+        codec, (max_input_len, max_new_tokens) = codec_of(source), reply_lengths(config, source)
         run.chosen |= {"max_input_len": max_input_len, "max_new_tokens": max_new_tokens}
         data = encoded_prompts(config, rows, codec, max_input_len, max_new_tokens)
         plan = RewardPlan(config, source, column_names(data), run.world) if has_reward else None
@@ -75,20 +75,3 @@ def _without_adapters(actor: Engine, rows: Sequence[Row], temperature: float) ->
     assert isinstance(actor.module, Actor)
     with actor.module.as_reference():
         return actor.infer(rows, temperature)
-
-
-def _lengths(config: RLConfig, source: Source) -> tuple[int, int]:
-    """The most tokens in a prompt and in a reply."""
-    prompt, reply = config.max_input_len, config.max_new_tokens
-    given = " plus ".join(flag for flag, value in (("--max_input_len", prompt), ("--max_new_tokens", reply)) if value)
-    least = (prompt or 1) + (reply or 1)
-    if config.max_seq_len is None:
-        within_context(least, given + (", with room for the other," if not (prompt and reply) else ""), source)
-        total = source.context or least + 1024
-        reply = reply or min(128, total - (prompt or total // 2))
-        return prompt or min(512, total - reply), reply
-    total = within_context(config.max_seq_len, "--max_seq_len", source)
-    if least > total:
-        raise UserError(f"--max_seq_len {total} leaves no room for a prompt and a reply within {given}. Raise it.")
-    reply = reply or total - (prompt or total // 2)
-    return prompt or total - reply, reply

@@ -6,7 +6,7 @@ from dataclasses import replace
 from coati.config import GRPOConfig, PPOConfig
 from coati.errors import UserError
 from coati.models import Critic, Source
-from coati.recipes.parts import spec_of
+from coati.recipes.parts import reads_as_far, spec_of
 from coati.recipes.policy import Task, open_task, start_actor
 from coati.recipes.run import Run, running
 from coati.recipes.session import Exports, Result
@@ -44,5 +44,4 @@ def _critic_source(actor: Source, judge: Source | None) -> Source:
     """A critic reads the actor's tokens one by one, so a reward model can start it only if it could do the same."""
     if judge is None or judge.is_encoder or judge.tokenizer.get_vocab() != actor.tokenizer.get_vocab():
         return actor
-    reads_as_far = judge.context is None or (actor.context is not None and judge.context >= actor.context)
-    return judge if reads_as_far else actor
+    return judge if reads_as_far(judge, actor) else actor

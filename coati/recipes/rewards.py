@@ -26,7 +26,7 @@ def names_a_reward(config: RewardOptions) -> bool:
 
 
 def check_rewards(config: RewardOptions) -> None:
-    models, others = _counts(config)
+    models, others = reward_counts(config)
     if not models + others:
         algorithm = type(config).__name__.removesuffix("Config")
         cure = "Give --rm_path DIR (from `coati reward`), --reward_fn FILE.py:NAME or --reward_url URL"
@@ -71,7 +71,7 @@ class RewardPlan:
         return WeightedSum(rewards, weights)
 
 
-def _counts(config: RewardOptions) -> tuple[int, int]:
+def reward_counts(config: RewardOptions) -> tuple[int, int]:
     """How many rewards are models, and how many are not."""
     others = len(each(config.reward_fn)) + len(each(config.reward_url))
     implied = config.rm_pretrain or config.rm_model or (config.pretrain is None and not others)
@@ -83,7 +83,7 @@ def _models(config: RewardOptions, actor: Source) -> list[tuple[str | None, Sour
     if paths := each(config.rm_path):
         sources = {path: open_reward_model(config, path, seed=config.seed, base=config.rm_pretrain) for path in paths}
         return [(path, sources[path].expect_family(config.rm_model, "--rm_model")) for path in paths]
-    if not _counts(config)[0]:
+    if not reward_counts(config)[0]:
         return []
     if not (config.pretrain or config.model or config.rm_pretrain or config.rm_model):
         return [(None, open_reward_model(config, embedded_stage("reward"), seed=config.seed))]

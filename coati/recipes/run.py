@@ -13,7 +13,8 @@ from coati.config import RunConfig, TrainConfig
 from coati.distributed import World
 from coati.models import Source, Tuning
 from coati.recipes.console import console
-from coati.recipes.parts import start_strategy, within_context
+from coati.recipes.parts import default_max_len, start_strategy, within_context
+from coati.recipes.planning import warn_if_too_large
 from coati.recipes.session import Exports, Result, Session
 from coati.recipes.settings import batch_ranks, conflicts, refuse, settings_of
 from coati.spec import OptimizerConfig
@@ -72,6 +73,7 @@ class Run:
         # The values of settings that were left open.
         self.chosen: dict[str, Any] = {"strategy": strategy.name, "precision": strategy.precision}
         self.chosen |= {"micro_batch_tokens": strategy.compute.micro_batch_tokens, "offload": strategy.compute.offload}
+        warn_if_too_large(replace(config, **self.chosen), world)
         may_compile = world.device.type == "cuda" or config.compile
         self.chosen |= {"save_path": str(self.path), "compile": config.compile if may_compile else False}
         if world.size > 1 and world.device.type == "cpu" and torch.cuda.is_available():
@@ -89,7 +91,7 @@ class Run:
         )
 
     def max_len(self, source: Source) -> int:
-        return within_context(self.choose("max_len", min(1024, source.context or 1024)), "--max_len", source)
+        return within_context(self.choose("max_len", default_max_len(source)), "--max_len", source)
 
     def choose(self, name: str, default: Any) -> Any:
         """A setting's value: as it was given, else as the resumed run chose it, else `default`."""

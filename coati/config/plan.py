@@ -1,0 +1,24 @@
+"""A training command's settings, with the machine that it is planned for."""
+
+from dataclasses import dataclass, make_dataclass
+
+from coati.config.common import TrainConfig
+from coati.config.rl import GRPOConfig, PPOConfig
+from coati.config.supervised import DPOConfig, RewardConfig, SFTConfig
+from coati.options import option
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanOptions:
+    gpus: int | None = option(None, "how many GPUs, over all hosts (default: those of this one, or 1)", least=1)
+    gpu_memory: float | None = option(None, "GiB on each (default: that of this host's first GPU)", above=0)
+    json: bool = option(False, "print JSON, with sizes in bytes")
+
+
+def _planned(command: str, kind: type[TrainConfig]) -> type[TrainConfig]:
+    about = {"__doc__": f"Memory on each GPU for `coati {command}` with these flags, and whether it fits."}
+    return make_dataclass(kind.__name__, [], bases=(kind, PlanOptions), namespace=about, frozen=True, kw_only=True)
+
+
+_TRAINERS = {"sft": SFTConfig, "reward": RewardConfig, "dpo": DPOConfig, "ppo": PPOConfig, "grpo": GRPOConfig}
+PLAN_CONFIGS = {command: _planned(command, kind) for command, kind in _TRAINERS.items()}

@@ -1,0 +1,113 @@
+"""Flags -> a memory plan. It reads no weights, no tokenizers and no data."""
+
+import logging
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from coati.config import PPOConfig, RewardConfig, RLConfig, SFTConfig, SupervisedConfig, TrainConfig
+from coati.distributed import World
+from coati.embedded.tokenizer import built_in_tokenizer
+from coati.errors import UserError, brief
+from coati.memory.advice import changes, cures
+from coati.memory.plan import GIB, Flags, Job, Plan, Rows, estimate
+from coati.memory.shape import Model
+from coati.models import Source
+from coati.models.families import family_named
+from coati.options import each
+from coati.recipes.parts import default_max_len, reads_as_far, reply_lengths, within_context
+from coati.recipes.rewards import reward_counts
+
+log = logging.getLogger(__name__)
+
+
+def plan_of(config: TrainConfig, world: World, memory: float) -> Plan:
+    """For devices of `memory` bytes. `config.precision` must have been chosen."""
+    given: dict[str, Any] = {setting.name: getattr(config, setting.name, None) for setting in fields(Flags)}
+    flags = Flags(**given)
+    if isinstance(config, RLConfig):
+        return estimate(_reinforcement(config, world, memory), flags)
+    assert isinstance(config, SupervisedConfig)
+    return estimate(_supervised(config, world, memory), flags)
+
+
+def warn_if_too_large(config: TrainConfig, world: World) -> None:
+    if not world.is_main or config.pretrain is None:  # without it, the model is tiny
+        return
+    try:
+        plan = plan_of(config, world, device_memory(world))
+        if not plan.fits:
+            need = f"up to {plan.peak / GIB:.1f} GiB on each device, where {plan.job.usable / GIB:.1f} can be used"
+            cure = next((f"It fits with {' '.join(changes(plan.flags, other.flags))}. " for other in cures(plan)), "")
+            log.warning("This run may run out of memory: it needs %s. %sSee `coati plan`.", need, cure)
+    except Exception as error:  # a plan must never stop a run, which has its own words for a mistake in the flags
+        log.debug("There is no memory plan: %s.", brief(error))
+
+
+def device_memory(world: World) -> int:
+    if world.device.type == "cuda":
+        return torch.cuda.get_device_properties(world.device).total_memory
+    return psutil.virtual_memory().total // world.local_size
+
+
+def _supervised(config: SupervisedConfig, world: World, memory: float) -> Job:
+    if isinstance(config, RewardConfig):
+        goes_on = config.model_path is not None and not Path(config.model_path).is_file()
+        source = _open(config, "model_path" if goes_on else "pretrain", config.model).as_classifier(new_head=True)
+        model = Model("model", source, "scorer", trained=True)
+    else:
+        model = Model("model", _open(config, "pretrain", config.model).as_language_model(), "actor", trained=True)
+    length = within_context(config.max_len or default_max_len(model.source), "--max_len", model.source)
+    group = 1 if isinstance(config, SFTConfig) else 2
+    rows = Rows(length, length, group * config.batch_size, config.accumulation_steps, group)
+    return Job((model,), rows, world, memory)
+
+
+def _reinforcement(config: RLConfig, world: World, memory: float) -> Job:
+    actor, judges = _open(config, "pretrain", config.model).as_language_model(), _judges(config)
+    models = [Model("actor", actor, "actor", trained=True)]
+    if isinstance(config, PPOConfig):
+        models.append(Model("critic", _critic_source(actor, judges), "critic", trained=True))
+    models.append(Model("reference", actor, "actor", trained=False))
+    for number, judge in enumerate(judges, 1):
+        models.append(Model(f"reward {number}" if len(judges) > 1 else "reward", judge, "scorer", trained=False))
+    (prompt, reply), samples = reply_lengths(config, actor), config.num_collect_steps * config.experience_batch_size
+    rows = Rows(prompt + reply, reply, min(samples, config.train_batch_size), generated=samples)
+    length = config.max_seq_len or prompt + reply
+    ptx = Rows(length, length, config.ptx_batch_size) if config.pretrain_dataset and config.ptx_coef else None
+    return Job(tuple(models), rows, world, memory, ptx)
+
+
+def _judges(config: RLConfig) -> list[Source]:
+    def under_a_new_head() -> Source:
+        return _open(config, "rm_pretrain", config.rm_model or config.model).as_classifier(new_head=True)
+
+    paths = each(config.rm_path)
+    if any(Path(path).is_file() for path in paths) and config.rm_pretrain is None:
+        raise UserError("--rm_path is a state-dict file. Name the model that it belongs to with --rm_pretrain.")
+    if not paths:
+        return [under_a_new_head() for _ in range(reward_counts(config)[0])]
+    return [under_a_new_head() if Path(p).is_file() else _read(config, p, "--rm_path").as_classifier() for p in paths]
+
+
+def _critic_source(actor: Source, judges: list[Source]) -> Source:
+    """Training compares the tokenizers, for which the sizes of the vocabularies stand in here."""
+    if not judges or judges[0].is_encoder:
+        return actor
+    ours, theirs = (source.config.get_text_config().vocab_size for source in (actor, judges[0]))
+    is_alike = abs(ours - theirs) <= ours // 100  # models pad their embeddings differently
+    return judges[0] if is_alike and reads_as_far(judges[0], actor) else actor
+
+
+def _open(config: TrainConfig, name: str, family: str | None) -> Source:
+    """The model that this setting names, else a tiny one, as those of the embedded default are."""
+    if (location := getattr(config, name)) is None:
+        return Source.random(family_named(family or "llama", "--model"), built_in_tokenizer(), 0)
+    return _read(config, location, f"--{name}")
+
+
+def _read(config: TrainConfig, location: str | Path, flag: str) -> Source:
+    return Source.open(location, flag, 0, config.trust_remote_code, tokenizer=built_in_tokenizer())

@@ -1,0 +1,108 @@
+"""`coati plan`: a memory plan as tables, or as JSON."""
+
+import json
+import math
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+
+from coati.config import RLConfig, TrainConfig
+from coati.config.plan import PlanOptions
+from coati.distributed import World
+from coati.memory.advice import alternatives, changes, cures
+from coati.memory.plan import GIB, Plan
+from coati.plugins import import_file
+from coati.recipes.console import console
+from coati.recipes.planning import device_memory, plan_of
+from coati.recipes.rewards import check_rewards
+
+MODEL_COLUMNS = ("weights", "gradients", "optimizer", "host")
+
+
+def describe(config: TrainConfig) -> str:
+    assert isinstance(config, PlanOptions)
+    if isinstance(config, RLConfig):
+        check_rewards(config)
+    world = World(size=config.gpus or torch.cuda.device_count() or 1, device=torch.device("cuda", 0))
+    at_hand = config.gpu_memory is None and torch.cuda.is_available()
+    memory = device_memory(world) if at_hand else (config.gpu_memory or math.inf) * GIB
+    with console(World()):
+        if config.plugin is not None:
+            import_file(config.plugin, f"--plugin {config.plugin}")
+        plan = plan_of(replace(config, precision=config.precision.replace("auto", "bf16")), world, memory)
+        facts = _facts(plan)
+    return json.dumps(facts, indent=2) if config.json else text_of(facts)
+
+
+def _facts(plan: Plan) -> dict[str, Any]:
+    job, is_known = plan.job, math.isfinite(plan.job.memory)
+    found = [] if plan.fits else cures(plan)
+    return {
+        "gpus": job.world.size,
+        "gpu_memory": round(job.memory) if is_known else None,
+        "usable": max(0, round(job.usable)) if is_known else None,
+        "row_tokens": job.rows.length,
+        "flags": asdict(plan.flags),
+        "models": {
+            name: {"parameters": plan.shapes[name].parameters}
+            | {column: round(getattr(model, column)) for column in MODEL_COLUMNS}
+            for name, model in plan.models.items()
+        },
+        "stages": {
+            name: {column: round(size) for column, size in (vars(stage) | {"total": stage.total}).items()}
+            for name, stage in plan.stages.items()
+        },
+        "peak": round(plan.peak),
+        "fits": plan.fits if is_known else None,
+        "cures": [_change(plan, other) for other in found],
+        "smallest": None if plan.fits or found else _change(plan, min(alternatives(plan), key=lambda p: p.peak)),
+    }
+
+
+def _change(plan: Plan, other: Plan) -> dict[str, Any]:
+    return {"flags": changes(plan.flags, other.flags), "peak": round(other.peak), "host": round(other.host)}
+
+
+def text_of(facts: dict[str, Any]) -> str:
+    flags, models = facts["flags"], facts["models"]
+    how = f"{flags['strategy']}, {flags['precision']}, rows of {facts['row_tokens']} tokens"
+    lines = [f"GiB on each GPU ({facts['gpus']} x {how}, passes of up to {flags['micro_batch_tokens']})", ""]
+    labelled = {f"{name} ({_count(row['parameters'])})": row for name, row in models.items()}
+    lines += _table("model", labelled, MODEL_COLUMNS)
+    lines += _table("stage", facts["stages"], tuple(next(iter(facts["stages"].values()))))
+    return "\n".join(lines + _verdict(facts))
+
+
+def _table(title: str, rows: dict[str, dict[str, int]], columns: tuple[str, ...]) -> list[str]:
+    cells = {name: [f"{row[key] / GIB:.2f}" if row[key] else "-" for key in columns] for name, row in rows.items()}
+    lines = {title: list(columns), **cells}
+    return [f"{name:20}" + "".join(f"{cell:>12}" for cell in line) for name, line in lines.items()] + [""]
+
+
+def _verdict(facts: dict[str, Any]) -> list[str]:
+    peak = f"The peak is {_gib(facts['peak'])}"
+    if facts["fits"] is None:
+        return [f"{peak}. There is no GPU here: give --gpu_memory to learn whether it fits."]
+    room = f"{peak}, and {_gib(facts['usable'])} of {_gib(facts['gpu_memory'])} can be used."
+    if facts["fits"]:
+        return [f"It fits. {room}"]
+    if smallest := facts["smallest"]:
+        advice = ["No flags make it fit: it takes more or larger GPUs, shorter rows or a smaller model."]
+        advice += ["These come closest:", _advice(smallest)] if smallest["flags"] else []
+    else:
+        advice = ["It fits with:", *map(_advice, facts["cures"])]
+    return [f"It does not fit. {room}", *advice]
+
+
+def _advice(change: dict[str, Any]) -> str:
+    host = f", and {_gib(change['host'])} of host memory for each GPU" if change["host"] else ""
+    return f"  {' '.join(change['flags'])}\n      a peak of {_gib(change['peak'])}{host}"
+
+
+def _gib(size: float) -> str:
+    return f"{size / GIB:.1f} GiB"
+
+
+def _count(parameters: int) -> str:
+    return f"{parameters / 1e9:.1f}B" if parameters >= 1e9 else f"{parameters / 1e6:.3g}M"
