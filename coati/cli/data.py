@@ -17,23 +17,25 @@ def _data(config: PreviewConfig) -> None:
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # as JSON Lines are, whatever the locale
+    is_main = os.environ.get("RANK", "0") == "0"
     try:
-        with _counts_on_stderr():
+        with _counts_on_stderr(is_main):
             for row in preview(config):
-                print(json.dumps(row, ensure_ascii=False))
+                if is_main:
+                    print(json.dumps(row, ensure_ascii=False))
             sys.stdout.flush()
     except BrokenPipeError:  # as with `| head`; Python would fail again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 @contextmanager
-def _counts_on_stderr() -> Iterator[None]:
+def _counts_on_stderr(is_main: bool) -> Iterator[None]:
     """The recipes' console would import torch."""
     logger, handler = logging.getLogger("coati"), logging.StreamHandler()
     handler.setFormatter(logging.Formatter("coati: %(message)s"))
     level = logger.level
     logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.INFO if is_main else logging.ERROR)
     try:
         yield
     finally:

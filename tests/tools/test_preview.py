@@ -49,6 +49,11 @@ def test_what_is_left_out_is_counted_on_stderr(show):
     )
 
 
+def test_only_the_first_rank_prints(show, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    assert show([{"text": "a"}]) == ([], "")
+
+
 @pytest.mark.parametrize(
     ("row", "flags", "message"),
     [({"txt": "a"}, [], "line 1"), ({"text": " "}, [], "no usable rows"), ({"text": "a"}, ["--render"], "--pretrain")],
