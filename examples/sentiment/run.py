@@ -1,4 +1,4 @@
-"""Teach distilgpt2 to finish film reviews on a positive note: SFT, a reward model, then PPO.
+"""Teach distilgpt2 to finish film reviews on a positive note: SFT, a reward model, then PPO, GRPO or DPO.
 
     python examples/sentiment/run.py --dataset cornell-movie-review-data/rotten_tomatoes
     python examples/sentiment/run.py --positive rt-polarity.pos --negative rt-polarity.neg
@@ -27,8 +27,10 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("--held_out", type=int, default=331, help="the last so many of each kind are never trained on")
     parser.add_argument("--pretrain", default="distilbert/distilgpt2")
     parser.add_argument("--judge", default=JUDGE, help="the classifier that measures the result")
+    parser.add_argument("--algorithm", choices=("ppo", "grpo", "dpo"), default="ppo")
+    parser.add_argument("--resume", action="store_true", help="reuse the stages that --save_path has already")
     parser.add_argument("--sft_sentences", type=int, default=1000)
-    parser.add_argument("--pairs", type=int, default=2400)
+    parser.add_argument("--pairs", type=int, default=2400, help="for the reward model; DPO takes half as many")
     parser.add_argument("--num_episodes", type=int, default=40, help="of 32 samples each")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--precision", default="auto")
@@ -43,13 +45,23 @@ def pairs(sentences: Sentences) -> list[dict[str, str]]:
     return [{"chosen": good, "rejected": bad} for good, bad in zip(*sentences, strict=False)]
 
 
+def reinforce(flags: argparse.Namespace, sentences: list[str], **settings: object) -> None:
+    settings |= {"prompt_dataset": [{"prompt": prompt} for prompt in first_words(sentences)], "max_new_tokens": 16}
+    settings |= {"num_episodes": flags.num_episodes, "experience_batch_size": 32, "train_batch_size": 16}
+    settings |= {"num_update_steps": 1, "lr": 4e-5, "lr_scheduler": "linear"}
+    if flags.algorithm == "grpo":
+        coati.train_grpo(coati.GRPOConfig(group_size=4, kl_coef=0.1, **settings))
+    else:  # a fixed coefficient ends at a KL that varies with the reward model
+        coati.train_ppo(coati.PPOConfig(kl_coef=0.3, kl_target=8, kl_horizon=128, **settings))
+
+
 def main(flags: argparse.Namespace) -> None:
     everything = from_dataset(flags.dataset) if flags.dataset else from_files(flags.positive, flags.negative)
     train, held_out = everything.split(flags.held_out)
     rng = random.Random(flags.seed)
     train = Sentences(*(rng.sample(kind, len(kind)) for kind in train))
     mixed = rng.sample(train.positive + train.negative, len(train.positive) + len(train.negative))
-    shared = {"seed": flags.seed, "precision": flags.precision}
+    shared = {"seed": flags.seed, "precision": flags.precision, "resume": flags.resume}
     clock = [time.perf_counter()]
 
     sft = coati.train_sft(
@@ -62,45 +74,24 @@ def main(flags: argparse.Namespace) -> None:
         )
     )
     clock.append(time.perf_counter())
-    reward = coati.train_reward_model(
-        coati.RewardConfig(
-            pretrain=sft.path,
-            dataset=pairs(train)[: flags.pairs],
-            eval_dataset=pairs(held_out),
-            lr=1e-4,
-            warmup_steps=10,
-            save_path=flags.save_path / "reward",
-            **shared,
-        )
-    )
-    clock.append(time.perf_counter())
-    ppo = coati.train_ppo(
-        coati.PPOConfig(
-            pretrain=sft.path,
-            rm_path=reward.path,
-            prompt_dataset=[{"prompt": prompt} for prompt in first_words(mixed)],
-            max_new_tokens=16,
-            num_episodes=flags.num_episodes,
-            experience_batch_size=32,
-            train_batch_size=16,
-            num_update_steps=1,
-            lr=4e-5,
-            lr_scheduler="linear",
-            kl_coef=0.3,
-            kl_target=8,  # a fixed coefficient ends at a KL that varies with the reward model
-            kl_horizon=128,
-            save_path=flags.save_path / "ppo",
-            **shared,
-        )
-    )
+    on_pairs = {"pretrain": sft.path, "eval_dataset": pairs(held_out), "warmup_steps": 10, **shared}
+    path, stages = flags.save_path / flags.algorithm, ("sft", "reward", flags.algorithm)
+    if flags.algorithm == "dpo":
+        dataset, stages = pairs(train)[: flags.pairs // 2], ("sft", "dpo")
+        ranker = coati.train_dpo(coati.DPOConfig(dataset=dataset, lr=3e-5, save_path=path, **on_pairs))
+    else:
+        dataset, rm_path = pairs(train)[: flags.pairs], flags.save_path / "reward"
+        ranker = coati.train_reward_model(coati.RewardConfig(dataset=dataset, lr=1e-4, save_path=rm_path, **on_pairs))
+        clock.append(time.perf_counter())
+        reinforce(flags, mixed, pretrain=sft.path, rm_path=rm_path, save_path=path, **shared)
     clock.append(time.perf_counter())
 
     prompts = first_words(held_out.positive)[:128] + first_words(held_out.negative)[:128]
     results = {
-        "seconds": {stage: round(clock[i + 1] - clock[i]) for i, stage in enumerate(("sft", "reward", "ppo"))},
-        "reward_accuracy": reward.metrics[-1]["eval/accuracy"],
+        "seconds": {stage: round(clock[i + 1] - clock[i]) for i, stage in enumerate(stages)},
+        "reward_accuracy": ranker.metrics[-1]["eval/accuracy"],
         "before": judge(sft.path, sft.path, prompts, flags.judge, flags.seed),
-        "after": judge(ppo.path, sft.path, prompts, flags.judge, flags.seed),
+        "after": judge(path, sft.path, prompts, flags.judge, flags.seed),
     }
     (flags.save_path / "results.json").write_text(json.dumps(results, indent=2) + "\n", "utf-8")
     print(json.dumps(results, indent=2))
