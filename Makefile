@@ -2,14 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test lint bench gpu
 
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt Makefile
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(PIP) torch
-	$(PIP) --editable ".[accelerate,colossalai,deepspeed,report,tensorboard,wandb,dev]"
+	$(PIP) --editable ".[accelerate,colossalai,deepspeed,quantization,report,tensorboard,wandb,dev]"
 	$(PIP) --no-deps colossalai  # its own pins would downgrade torch and transformers
 	touch $@
 
@@ -27,3 +27,10 @@ lint: install
 bench: install
 	$(PIP) --no-deps trl==1.12.0
 	$(BIN)/python benchmarks/versus_trl.py $(FLAGS)
+
+gpu: install
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
+	COATI_TEST_GPU=1 $(BIN)/python -m pytest tests/gpu
+	./test_ci.sh
+	$(MAKE) bench
+	$(BIN)/python benchmarks/scaling.py

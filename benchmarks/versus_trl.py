@@ -1,109 +1,131 @@
-"""Seconds for one PPO iteration in coati and in TRL 1.12.0, side by side on the CPU in fp32. Run it with `make bench`.
+"""Seconds for one PPO iteration in coati and in TRL 1.12.0, side by side. Run it with `make bench`.
 
 An iteration generates, scores (reference, reward model, critic) and makes one optimizer step for actor and critic.
+Each side has a process of its own, so that its peak memory is its own.
 """
 
 import argparse
 import os
-import statistics
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from itertools import pairwise
-from pathlib import Path
+from multiprocessing import get_context
+from statistics import median
+from typing import Any, NamedTuple
 
-import workload
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, TrainerCallback
+import torch
 
-import coati
+from coati.config.bench import BenchConfig
 from coati.distributed import World
-from coati.recipes.ppo import assemble
-from coati.recipes.run import Run
-from coati.tracking import Tracker
+from coati.strategies.precision import has_instructions
+from coati.tools.bench import bench
+from coati.tools.bench.hardware import peak_memory
+from coati.tools.bench.workload import Workload
 
 
-def time_coati(folder: Path, iterations: int) -> list[float]:
-    config = coati.PPOConfig(
-        pretrain=folder / "actor",
-        rm_path=folder / "reward",
-        prompt_dataset=[{"prompt": " ".join(map(str, prompt))} for prompt in workload.prompts()],
-        max_new_tokens=workload.NEW_TOKENS,
-        num_episodes=iterations,
-        experience_batch_size=workload.PROMPTS,
-        train_batch_size=workload.PROMPTS,
-        num_update_steps=1,
-        precision="fp32",
-        save_path=folder / "coati",
-    )
-    trainer, _, _ = assemble(Run(config, "ppo", World()), config)
-    trainer.collector = replace(
-        trainer.collector, sampling=replace(trainer.collector.sampling, stop_tokens=frozenset())
-    )
-    trainer.fit(tracker := Tracker(None, iterations))
-    assert all(
-        line["response_length"] == workload.NEW_TOKENS and line["optimizer_steps"] == 1 for line in tracker.history
-    )
-    print("coati's last iteration:", {key: round(v, 1) for key, v in tracker.history[-1].items() if "time/" in key})
-    return [line["time/total"] for line in tracker.history]
+class Contest(NamedTuple):
+    config: BenchConfig
+    trl_micro_batch: int
+    trl_has_masters: bool = True  # coati always keeps fp32 masters
 
 
-def time_trl(folder: Path, iterations: int, micro_batch: int) -> list[float]:
-    os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
+SMALL = BenchConfig(workload="cpu-small", precision="fp32")
+FULL_STOP = 13
+CONTESTS = {
+    "cpu-small": Contest(SMALL, 8),
+    "cpu-small-bf16": Contest(replace(SMALL, precision="bf16"), 8),
+    "cpu-uneven": Contest(replace(SMALL, pretrain="distilbert/distilgpt2", stop_tokens=(FULL_STOP,)), 8),
+    "gpu-gpt2": Contest(BenchConfig(workload="gpu-gpt2", precision="bf16"), 128),
+    "gpu-1b": Contest(BenchConfig(workload="gpu-1b", precision="bf16"), 8, trl_has_masters=False),
+}
+
+
+def time_coati(contest: Contest) -> dict[str, Any]:
+    return bench(contest.config)
+
+
+def time_trl(contest: Contest) -> dict[str, Any]:
+    os.environ |= {"TRL_EXPERIMENTAL_SILENCE": "1", "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
     from datasets import Dataset
+    from transformers import TrainerCallback
     from trl.experimental.ppo import PPOConfig, PPOTrainer
 
-    ticks = []
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every length
+    config, device, ticks = contest.config, World.alone().device, []
+    workload = Workload.of(config, device.type == "cuda")
+    source, prompts = workload.open(config, ranks=1)
 
     class Clock(TrainerCallback):
         def on_train_begin(self, *arguments: object, **options: object) -> None:
+            torch.zeros((), device=device).item()  # waits for a GPU
             ticks.append(time.perf_counter())
 
         on_step_end = on_train_begin
 
-    settings = PPOConfig(
-        output_dir=str(folder / "trl"),
-        total_episodes=workload.PROMPTS * iterations,
-        per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=workload.PROMPTS // micro_batch,
-        local_rollout_forward_batch_size=workload.PROMPTS,
-        response_length=workload.NEW_TOKENS,
-        num_ppo_epochs=1,
-        temperature=1.0,
-        use_cpu=True,
-        bf16=False,
-        gradient_checkpointing=False,
-        num_sample_generations=0,
-        save_strategy="no",
-        report_to=[],
-        disable_tqdm=True,
-    )
-    policy, reference = (AutoModelForCausalLM.from_pretrained(folder / "actor") for _ in range(2))
-    reward, critic = (AutoModelForSequenceClassification.from_pretrained(folder / "reward") for _ in range(2))
+    half = torch.bfloat16 if config.precision == "bf16" else torch.float32
+    trained, judge = torch.float32 if contest.trl_has_masters else half, source.as_classifier(new_head=True)
+    models = [each.load().to(dtype) for each in (source, judge) for dtype in (trained, half)]
+    policy, reference, critic, reward = models
     policy.generation_config.eos_token_id = None
-    data = Dataset.from_dict({"input_ids": workload.prompts()})
-    trainer = PPOTrainer(settings, workload.tokenizer(), policy, reference, reward, data, critic, eval_dataset=data)
-    trainer.add_callback(Clock())
-    trainer.log = lambda *arguments, **options: None
-    trainer.train()
-    return [end - start for start, end in pairwise(ticks)]
+    with tempfile.TemporaryDirectory() as folder:
+        settings = PPOConfig(
+            output_dir=folder,
+            total_episodes=len(prompts) * (config.iterations + 1),
+            per_device_train_batch_size=contest.trl_micro_batch,
+            gradient_accumulation_steps=len(prompts) // contest.trl_micro_batch,
+            local_rollout_forward_batch_size=len(prompts),
+            response_length=workload.max_new_tokens,
+            stop_token_id=next(iter(config.stop_tokens), None),
+            num_ppo_epochs=1,
+            temperature=1.0,
+            use_cpu=device.type == "cpu",
+            bf16=config.precision == "bf16",
+            gradient_checkpointing=False,
+            num_sample_generations=0,
+            save_strategy="no",
+            report_to=[],
+            disable_tqdm=True,
+        )
+        data = Dataset.from_dict({"input_ids": prompts})
+        trainer = PPOTrainer(settings, source.tokenizer, policy, reference, reward, data, critic, eval_dataset=data)
+        trainer.add_callback(Clock())
+        trainer.log = lambda *arguments, **options: None
+        trainer.train()
+    warm_up, *seconds = (end - start for start, end in pairwise(ticks))
+    return {"warm_up_seconds": warm_up, "iteration_seconds": seconds, "peak_memory_gib": peak_memory(device) / 2**30}
+
+
+def compare(name: str, contest: Contest) -> None:
+    results = {}
+    for side, measure in (("coati", time_coati), ("TRL", time_trl)):
+        with ProcessPoolExecutor(1, get_context("spawn")) as process:
+            results[side] = process.submit(measure, contest).result()
+    print(f"\n{name}, on {results['coati']['device']}; replies of {results['coati']['response_length']:.1f} tokens")
+    for side, result in results.items():
+        times = result["iteration_seconds"]
+        rest = f"warm-up {result['warm_up_seconds']:.1f} s, peak {result['peak_memory_gib']:.1f} GiB"
+        print(f"  {side:6} median {median(times):6.2f} s of {[round(each, 2) for each in times]}, {rest}")
+    ours, theirs = (median(result["iteration_seconds"]) for result in results.values())
+    stages = ", ".join(f"{stage} {seconds:.2f}" for stage, seconds in results["coati"]["seconds"].items())
+    print(f"  coati is {theirs / ours:.2f} times as fast ({stages}; {results['coati']['share_of_peak']:.0%} of peak)")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--iterations", type=int, default=4, help="the first is warm-up")
-    parser.add_argument("--trl_micro_batch", type=int, default=8)
-    flags = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        for name, kind in (("actor", AutoModelForCausalLM), ("reward", AutoModelForSequenceClassification)):
-            kind.from_config(workload.config(num_labels=1)).save_pretrained(folder / name)
-            workload.tokenizer().save_pretrained(folder / name)
-        seconds = {"coati": time_coati(folder, flags.iterations)}
-        seconds["TRL"] = time_trl(folder, flags.iterations, flags.trl_micro_batch)
-    medians = {name: statistics.median(times[1:]) for name, times in seconds.items()}
-    for name, (warm_up, *times) in seconds.items():
-        print(f"{name:6} median {medians[name]:5.1f} s of {[round(t, 1) for t in times]}; warm-up {warm_up:.1f} s")
-    print(f"coati is {medians['TRL'] / medians['coati']:.2f} times as fast")
+    parser.add_argument("names", nargs="*", help=f"{', '.join(CONTESTS)} (default: all that suit this machine)")
+    parser.add_argument("--iterations", type=int, default=3, help="after one that warms up")
+    parser.add_argument("--trl_micro_batch", type=int)
+    flags, device = parser.parse_args(), World.alone().device
+    kind = "gpu" if device.type == "cuda" else "cpu"
+    here = [name for name in CONTESTS if name.startswith(kind)]
+    if unknown := set(flags.names) - set(here):
+        parser.error(f"{min(unknown)} is not one of {', '.join(here)}; CUDA_VISIBLE_DEVICES= hides a GPU")
+    for name in flags.names or [name for name in here if has_instructions(CONTESTS[name].config.precision, device)]:
+        config, micro_batch, has_masters = CONTESTS[name]
+        config = replace(config, iterations=flags.iterations)
+        compare(name, Contest(config, flags.trl_micro_batch or micro_batch, has_masters))
 
 
 if __name__ == "__main__":

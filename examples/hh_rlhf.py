@@ -37,9 +37,7 @@ with gzip.open(flags.file, "rt", encoding="utf-8") as file:
     rows = list(map(json.loads, file))
 train, held_out = rows[: -flags.held_out], rows[-flags.held_out :]
 settings = {"max_len": 128, "lr": 5e-5, "warmup_steps": 10, "save_path": flags.save_path}
-run = coati.train_reward_model(
-    coati.RewardConfig(pretrain=flags.pretrain, dataset=train, eval_dataset=held_out, **settings)
-)
-scores = coati.score(coati.ScoreConfig(rm_path=run.path, dataset=held_out))  # of every row; evaluation drops ties
+run = coati.train_reward_model(coati.RewardConfig(pretrain=flags.pretrain, dataset=train, **settings))
+scores = coati.score(coati.ScoreConfig(rm_path=run.path, dataset=held_out))
 print("reward model:", share([wins(row["chosen_score"], row["rejected_score"]) for row in scores]))
 print("shorter text:", share([wins(-len(row["chosen"]), -len(row["rejected"])) for row in held_out]))

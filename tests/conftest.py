@@ -7,7 +7,8 @@ from hypothesis import settings
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo")
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0", TOKENIZERS_PARALLELISM="false")
-os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")  # ./test_ci.sh is what runs on GPUs
+if os.environ.get("COATI_TEST_GPU") != "1":  # `make gpu` sets it
+    os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from more
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
