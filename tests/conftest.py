@@ -11,6 +11,12 @@ if os.environ.get("COATI_TEST_GPU") != "1":  # `make gpu` sets it
     os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from more
 
+if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+    # Ranks wait for each other thousands of times, and would each time queue behind another worker's test.
+    cores, workers = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+    os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) % workers :: workers] or cores)
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 

@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -49,7 +50,7 @@ class Actor(Network):
     def rounded_once(self) -> Iterator[None]:
         """Give each linear layer its weight as autocast would round it, so that decoding reads half the bytes."""
         kind = next(self.parameters()).device.type
-        layers = [part for part in self.modules() if type(part) in (nn.Linear, Conv1D, VocabularyHead)]
+        layers: list[Any] = [part for part in self.modules() if type(part) in (nn.Linear, Conv1D, VocabularyHead)]
         exact = {layer: layer.weight for layer in layers} if torch.is_autocast_enabled(kind) and not self.pads else {}
         try:
             for layer, weight in exact.items():

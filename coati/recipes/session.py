@@ -49,7 +49,8 @@ class Session(ExitStack):
         super().__init__()
         self.run, self.trainer, self.exports = run, trainer, exports
         self.config, self.world, self.folder = run.config, run.world, run.folder
-        self.facts = {"settings": settings_of(run.config) | run.chosen, "world_size": run.world.size}
+        self.settings = settings_of(run.config) | run.chosen
+        self.facts: dict[str, Any] = {"settings": self.settings, "world_size": run.world.size}
         self.facts |= {"batch_ranks": run.ranks, "data": [fingerprint(rows) for rows in trainer.training_data]}
         self.best = -math.inf  # held-out reward
         self.saved_step = 0
@@ -65,8 +66,8 @@ class Session(ExitStack):
             trainer.step = trainer.total_steps
         elif run.saved:
             self._resume(run.saved)
-        if self.facts["settings"]["compile"] and not self.was_over:
-            self.facts["settings"]["compile"] = run.strategy.compile()
+        if self.settings["compile"] and not self.was_over:
+            self.settings["compile"] = run.strategy.compile()
         with self.world.together():
             if self.folder and not self.was_over:
                 self.folder.note(**self.facts)
@@ -152,14 +153,14 @@ class Session(ExitStack):
         return Result(path, history, stop.reason if stop else None)
 
     def _is_over_already(self) -> bool:
-        earlier, settings = self.run.earlier, self.facts["settings"]
+        earlier, settings = self.run.earlier, self.settings
         if earlier.get("status") not in ("finished", "stopped") or earlier["command"] != self.run.command:
             return False
         return ends_alike(settings, earlier["settings"]) and not self._conflicts(earlier)
 
     def _conflicts(self, before: Mapping[str, Any]) -> list[str]:
         rows_differ = before.get("data", self.facts["data"]) != self.facts["data"]
-        found = self.run.conflicts(self.facts["settings"], before)
+        found = self.run.conflicts(self.settings, before)
         return found or ["the training rows, or their tokens, are not the same"] * rows_differ
 
     def _resume(self, saved: Mapping[str, Any]) -> None:
@@ -190,7 +191,7 @@ class Session(ExitStack):
 
     def _compile_if_it_pays(self, seconds: float) -> None:
         """Decided once, by the second step: the first is slow for reasons of its own."""
-        settings, trainer = self.facts["settings"], self.trainer
+        settings, trainer = self.settings, self.trainer
         if settings["compile"] is None and trainer.step >= 2:
             pays = self.world.from_main(seconds * (trainer.total_steps - trainer.step) > WORTH_COMPILING_SECONDS)
             settings["compile"] = pays and self.run.strategy.compile()

@@ -62,7 +62,7 @@ class Decoder:
         """Fill the cache, and draw each row's first token. A prompt that repeats is read once."""
         firsts: dict[tuple[int, ...], int] = {}
         origins = [firsts.setdefault(tuple(prompt), row) for row, prompt in enumerate(self.prompts)]
-        distinct, newest = list(firsts.values()), {}
+        distinct, newest = list(firsts.values()), dict[int, Tensor]()
         for part in cut_by_budget([[len(prompt)] for prompt in firsts], budget):
             rows = [distinct[index] for index in part]
             batch = TokenBatch([Row.scored(self.prompts[row]) for row in rows], self.seeds.device)

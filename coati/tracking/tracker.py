@@ -36,7 +36,7 @@ class Tracker:
         for kind in dashboards if folder else ():
             with self._may_fail(kind):
                 self.dashboards[kind] = DASHBOARDS[kind](cast(RunFolder, folder), start)
-        name, pace = folder and folder.record["command"], 0.2 if sys.stderr.isatty() else 10
+        name, pace = folder.record["command"] if folder else None, 0.2 if sys.stderr.isatty() else 10
         self.bar = tqdm(total=total, initial=start, desc=name, disable=not folder, mininterval=pace)
 
     def log(self, step: int, metrics: Mapping[str, float], samples: Rows = (), held_out_samples: Rows = ()) -> None:
