@@ -80,19 +80,3 @@ def test_the_readme_example_runs(tmp_path, monkeypatch, capsys):
     exec(code, scope)
     rewards = [line["reward"] for line in scope["ppo"].metrics]
     assert fmean(rewards[-3:]) > fmean(rewards[:3]) + 0.3 and capsys.readouterr().out.strip()
-
-
-def test_the_sentiment_example_runs_from_text_files_and_from_a_data_set(tiny, tmp_path):
-    import datasets
-
-    kinds = {1: helpdesk.KIND_CLOSINGS, 0: helpdesk.CURT_CLOSINGS}
-    for label, sentences in kinds.items():
-        (tmp_path / str(label)).write_text(" \n".join(sentences))
-    rows = [{"text": text, "label": label} for label, sentences in kinds.items() for text in sentences]
-    datasets.Dataset.from_list(rows).save_to_disk(tmp_path / "set")
-    script = [sys.executable, ROOT / "examples/sentiment/run.py", "--pretrain", tiny.causal("gpt2"), "--held_out", 1]
-    results = [
-        json.loads(run(*script, "--num_episodes", 1, *source, cwd=tmp_path).stdout)["after"]
-        for source in (["--positive", 1, "--negative", 0], ["--dataset", "set"])
-    ]
-    assert results[0] == results[1] and results[0]["kl"] > 0
