@@ -2,14 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: install demo test lint bench gpu
+.PHONY: install demo test lint bench gpu vllm
 
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt Makefile
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(PIP) torch
-	$(PIP) --editable ".[accelerate,colossalai,deepspeed,quantization,report,tensorboard,wandb,dev]"
+	$(PIP) --editable ".[accelerate,colossalai,deepspeed,quantization,ray,report,tensorboard,wandb,dev]"
 	$(PIP) --no-deps colossalai  # its own pins would downgrade torch and transformers
 	touch $@
 
@@ -34,3 +34,10 @@ gpu: install
 	./test_ci.sh
 	$(MAKE) bench
 	$(BIN)/python benchmarks/scaling.py
+
+# In an environment of its own, because vLLM pins torch and transformers.
+VLLM ?= vllm
+vllm:
+	test -x .venv-vllm/bin/python || $(PYTHON) -m venv .venv-vllm
+	.venv-vllm/bin/python -m pip install --quiet $(VLLM) hypothesis pytest --editable .
+	COATI_TEST_GPU=1 .venv-vllm/bin/python -m pytest tests/rollout/test_vllm.py $(FLAGS)

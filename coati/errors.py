@@ -1,5 +1,7 @@
 """The errors that coati raises on purpose. The command line prints them without a traceback."""
 
+import importlib.util
+
 
 class CoatiError(Exception):
     exit_status = 1
@@ -19,3 +21,9 @@ class TrainingError(CoatiError):
 def brief(error: BaseException) -> str:
     """The first line of another library's error, to quote in one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
+
+
+def require_extra(name: str, flag: str) -> None:
+    """For a package whose extra has the same name."""
+    if importlib.util.find_spec(name) is None:
+        raise UserError(f'{flag} needs {name}. Install it, in coati\'s folder, with: pip install ".[{name}]"')

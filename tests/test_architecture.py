@@ -17,6 +17,8 @@ FLOORS = [
         "slurm",
         "spec",
         "threads",
+        "workers",
+        "cluster",
     },
     {"data", "embedded", "models", "objectives", "strategies", "tracking"},
     {"memory", "rewards", "rollout"},
@@ -49,6 +51,8 @@ def test_each_engine_is_imported_in_one_package():
         "colossalai": "strategies",
         "wandb": "tracking",
         "triton": "rollout",
+        "vllm": "rollout",
+        "ray": "cluster",
         "datasets": "data",
         "peft": "models",
     }
@@ -56,7 +60,7 @@ def test_each_engine_is_imported_in_one_package():
 
 
 def test_optional_packages_are_imported_only_when_used():
-    optional = {"wandb", "datasets", "colossalai", "deepspeed", "tensorboard"}
+    optional = {"wandb", "datasets", "colossalai", "deepspeed", "tensorboard", "ray", "vllm"}
     run(sys.executable, "-c", f"import sys, coati.recipes; assert not {optional} & set(sys.modules)")
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from coati.config.common import EngineConfig, Location
+from coati.config.placement import PlacementOptions
 from coati.options import option
 
 SHAPES = ("tiny", "distilgpt2", "gpt2", "llama-1b", "llama-7b")
@@ -10,7 +11,7 @@ WORKLOADS = ("cpu-small", "gpu-gpt2", "gpu-1b")
 
 
 @dataclass(frozen=True, kw_only=True)
-class BenchConfig(EngineConfig):
+class BenchConfig(PlacementOptions, EngineConfig):
     """Time PPO iterations at fixed prompt and reply lengths."""
 
     workload: str | None = option(

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 from coati.config.common import SCHEDULES, SamplingConfig
 from coati.config.data import DATA, Dataset
+from coati.config.placement import PlacementOptions
 from coati.config.rewards import RewardOptions
 from coati.options import option
 
 
 @dataclass(frozen=True, kw_only=True)
-class RLConfig(SamplingConfig, RewardOptions):
+class RLConfig(PlacementOptions, SamplingConfig, RewardOptions):
     lr_scheduler: str = option("constant", "how the rate decays after the warm-up", choices=SCHEDULES)
     prompt_dataset: Dataset | None = option(None, f"{DATA} (default: the embedded prompts)")
     max_input_len: int | None = option(None, "a longer prompt loses its oldest text (default: up to 512)", least=1)

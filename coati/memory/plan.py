@@ -1,5 +1,6 @@
 """Add up what each model keeps on a device, and what each stage of a step holds on top of that."""
 
+import math
 from dataclasses import dataclass, field, replace
 
 from coati.distributed import World
@@ -34,6 +35,9 @@ class Job:
     world: World
     memory: float  # bytes of each device
     ptx: Rows | None = None
+    generates: bool = True  # on these devices, with the first model
+    vllm_share: float | None = None  # of a device, if that is done by vLLM
+    tensor_parallel: int = 1
 
     @property
     def usable(self) -> float:
@@ -106,8 +110,14 @@ def estimate(job: Job, flags: Flags) -> Plan:
     compute = Compute(job.world, DTYPES[flags.precision], budget, options.offload, flags.generation)
     plan = Plan(job, replace(flags, strategy=strategy.name, micro_batch_tokens=budget, offload=options.offload))
     # Under LoRA, the reference is the actor with its adapters off.
-    for model in (model for model in job.models if model.trained or model.role != "actor" or not flags.lora_rank):
+    shares_reference = flags.lora_rank and job.models[0].name == "actor"
+    for model in (model for model in job.models if model.name != "reference" or not shares_reference):
         quantize = flags.rm_quantize if model.role == "scorer" and not model.trained else flags.quantize
+        if model.name == "rollout":
+            shape = plan.shapes[model.name] = model.shape(0, None)
+            whole = memory.frozen(shape.weights, compute, "replicate")
+            plan.models[model.name] = replace(whole, weights=whole.weights / job.tensor_parallel)
+            continue
         if quantize:
             check_unsharded(strategy.name, flags.frozen_models, frozen=not model.trained)
         shape = plan.shapes[model.name] = model.shape(flags.lora_rank, quantize)
@@ -116,8 +126,9 @@ def estimate(job: Job, flags: Flags) -> Plan:
             if model.trained
             else memory.frozen(shape.weights, compute, flags.frozen_models)
         )
-    if job.rows.generated:
-        plan.stages["generate"] = _generating(plan, compute, job.models[0].name)
+    if job.rows.generated and job.generates:
+        plan.stages["generate"] = (_in_vllm if job.vllm_share else _generating)(plan, compute, job.models[0].name)
+    if job.rows.generated and "rollout" not in plan.models:
         plan.stages["score"] = _fullest([_scoring(plan, compute, name) for name in plan.models])
     for model in filter(lambda model: model.trained, job.models):
         kinds = [job.rows, job.ptx] if job.ptx and model.role == "actor" else [job.rows]
@@ -152,6 +163,14 @@ def _generating(plan: Plan, compute: Compute, name: str) -> Stage:
     held = Stage(plan.resting, copies=copies, cache=wave * row)
     logits = wave * shape.vocabulary * LOGIT_BYTES
     return _fullest([replace(held, activations=prefill.scoring()), replace(held, logits=logits)])
+
+
+def _in_vllm(plan: Plan, compute: Compute, name: str) -> Stage:
+    """vLLM fills its share with cache. A share that is too small for its weights and one row counts as not fitting."""
+    job, weights = plan.job, plan.shapes[name].parameters * compute.dtype.itemsize / plan.job.tensor_parallel
+    row = job.rows.length * _pass(plan, compute, name, job.rows).cache_per_token() / job.tensor_parallel
+    cache = (job.vllm_share or 0) * job.memory - weights if math.isfinite(job.memory) else row
+    return Stage(plan.resting, copies=weights * (name != "rollout"), cache=cache if cache >= row else job.memory)
 
 
 def _scoring(plan: Plan, compute: Compute, name: str) -> Stage:

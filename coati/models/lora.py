@@ -7,7 +7,7 @@ from pathlib import Path
 
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
@@ -58,3 +58,12 @@ def adapters_off(model: nn.Module) -> Iterator[None]:
     finally:
         for layer in layers:
             layer._disable_adapters = False
+
+
+def merged_weights(model: nn.Module) -> dict[str, Tensor]:
+    """The state dict that `model` would have with its adapters merged. It stays as it is."""
+    state = {name.replace(".base_layer.", "."): own for name, own in model.state_dict().items() if "lora_" not in name}
+    for name, layer in model.named_modules():
+        if isinstance(layer, LoraLayer):
+            state[f"{name}.weight"] = state[f"{name}.weight"] + layer.get_delta_weight(layer.active_adapters[0])
+    return state

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import os
 import subprocess
 import sys
 import tempfile
@@ -15,10 +14,9 @@ import coati
 from coati.data.cache import cache_folder
 from coati.embedded import helpdesk
 from coati.errors import TrainingError, UserError, brief
+from coati.workers import environment_alone
 
 log = logging.getLogger(__name__)
-
-_LAUNCHER = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "TORCHELASTIC_", "SLURM_", "ACCELERATE_")
 
 
 def embedded_stage(stage: Literal["sft", "reward"]) -> Path:
@@ -36,10 +34,8 @@ def embedded_stage(stage: Literal["sft", "reward"]) -> Path:
 
 def _run_alone(arguments: list[str]) -> None:
     """In a new process, because in this one transformers would save nothing unless it is the first rank."""
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCHER)}
-    environment["CUDA_VISIBLE_DEVICES"] = ""
-    environment["OMP_NUM_THREADS"] = "1"  # more gain little here, and crawl on a busy host
-    environment["PYTHONPATH"] = os.pathsep.join(sys.path)  # so that it finds this very coati
+    # More than one thread gains little here, and crawls on a busy host.
+    environment = environment_alone() | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     if subprocess.run([sys.executable, "-m", "coati", *arguments], env=environment).returncode:
         raise TrainingError(f"The embedded {arguments[0]} stage failed to train; its own message is above.")
 

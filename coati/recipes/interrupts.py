@@ -9,14 +9,14 @@ from typing import NoReturn
 
 
 @contextmanager
-def noted_signals() -> Iterator[list[int]]:
+def noted_signals(announce: bool = True) -> Iterator[list[int]]:
     """The signals that have arrived. A second Ctrl-C does not wait."""
     arrived: list[int] = []
 
     def note(number: int, _: object) -> None:
         if number == signal.SIGINT and number in arrived:
             raise KeyboardInterrupt
-        if not arrived and os.environ.get("RANK", "0") == "0":
+        if announce and not arrived and os.environ.get("RANK", "0") == "0":
             os.write(2, b"\ncoati: saving after this step. Ctrl-C again stops at once.\n")  # logging takes locks
         arrived.append(number)
 

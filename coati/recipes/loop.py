@@ -32,6 +32,8 @@ class PPOLoop:
     """
 
     def __init__(self, config: PPOConfig, callbacks: Sequence[Callback] = ()) -> None:
+        if config.placement or config.overlap:
+            raise UserError("A hand-written loop takes neither placement nor overlap. Use train_ppo for those.")
         self._world = world = World.join()
         with ExitStack() as stack, stage("load"):
             stack.enter_context(console(world))
@@ -61,7 +63,7 @@ class PPOLoop:
         """This rank's part of the `prompt_dataset` rows that `fit` would use next, as tokens."""
         if not self._task.data.prompts:
             raise UserError("The config has no prompt_dataset. Give one, or bring your own queries to generate().")
-        prompts = self._trainer.next_prompts()
+        prompts = self._trainer.prompts_of(self.episode + 1)
         start, end = (len(prompts) * rank // self.ranks for rank in (self.rank, self.rank + 1))
         return [torch.tensor(prompt.tokens) for prompt in prompts[start:end]]
 
@@ -75,7 +77,7 @@ class PPOLoop:
             queries = as_list(queries, "queries")
             prompts, lengths = self._queries(queries), as_range(length, self._task.sampling.max_new_tokens)
         indices, count = self._numbered(len(prompts))
-        seeds = [derive(self._trainer.next_seed, self._drawn + index) for index in indices]
+        seeds = [derive(self._trainer.seed_of(self.episode + 1), self._drawn + index) for index in indices]
         self._drawn += count
         with self._watch("generate"):
             sampling = replace(self._task.sampling, max_new_tokens=lengths[-1])
@@ -105,7 +107,7 @@ class PPOLoop:
         with self._watch("score"):
             replies = with_log_probs(self._trainer.actor, collector.sampling, prompts, known)
             completions = [collector.completion(p, reply.tokens) for p, reply in zip(prompts, replies, strict=True)]
-            samples = collector.samples(indices, completions, replies, [Score(number, {}) for number in numbers])
+            samples = collector.samples(indices, completions, replies, lambda: [Score(n, {}) for n in numbers])
         self._unlogged = self._trainer.conclude(self._trainer.learn(samples, self._watch))
         self._start_episode()
         return dict(self._unlogged.metrics)

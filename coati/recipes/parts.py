@@ -19,6 +19,7 @@ from coati.plugins import import_file
 from coati.rewards import ModelReward
 from coati.spec import ModelSpec
 from coati.strategies import Strategy, StrategyOptions, create_strategy
+from coati.strategies.remote import RemoteStrategy
 from coati.tracking.run_folder import read_record
 
 log = logging.getLogger(__name__)
@@ -70,7 +71,9 @@ def codec_of(source: Source) -> Codec:
     return Codec(source.tokenizer, source.stop_tokens, causal=not source.is_encoder)
 
 
-def model_reward(strategy: Strategy, source: Source, label: str | None, max_len: int | None) -> ModelReward:
+def model_reward(
+    strategy: Strategy | RemoteStrategy, source: Source, label: str | None, max_len: int | None
+) -> ModelReward:
     spec = spec_of(MeanRewardModel, source) if source.state_dict else spec_of(RewardModel, source, None, label)
     return ModelReward(strategy.prepare(spec), codec_of(source), max_len)
 

@@ -1,7 +1,8 @@
 """Flags -> a memory plan. It reads no weights, no tokenizers and no data."""
 
 import logging
-from dataclasses import fields
+import math
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import psutil
 import torch
 
 from coati.config import PPOConfig, RewardConfig, RLConfig, SFTConfig, SupervisedConfig, TrainConfig
+from coati.config.placement import ROLES, Group, read_placement
 from coati.distributed import World
 from coati.embedded.tokenizer import built_in_tokenizer
 from coati.errors import UserError, brief
@@ -25,13 +27,19 @@ log = logging.getLogger(__name__)
 
 
 def plan_of(config: TrainConfig, world: World, memory: float) -> Plan:
-    """For devices of `memory` bytes. `config.precision` must have been chosen."""
+    """For the trainer's own devices, of `memory` bytes. `config.precision` must have been chosen."""
+    return next(iter(plans_of(config, world, memory).values()))
+
+
+def plans_of(config: TrainConfig, world: World, memory: float) -> dict[str, Plan]:
+    """One for each group of devices, and the trainer's first."""
     given: dict[str, Any] = {setting.name: getattr(config, setting.name, None) for setting in fields(Flags)}
-    flags = Flags(**given)
     if isinstance(config, RLConfig):
-        return estimate(_reinforcement(config, world, memory), flags)
-    assert isinstance(config, SupervisedConfig)
-    return estimate(_supervised(config, world, memory), flags)
+        jobs = _placed(config, _reinforcement(config, world, memory))
+    else:
+        assert isinstance(config, SupervisedConfig)
+        jobs = {"trainer": _supervised(config, world, memory)}
+    return {name: estimate(job, Flags(**given)) for name, job in jobs.items()}
 
 
 def warn_if_too_large(config: TrainConfig, world: World) -> None:
@@ -79,6 +87,34 @@ def _reinforcement(config: RLConfig, world: World, memory: float) -> Job:
     length = config.max_seq_len or prompt + reply
     ptx = Rows(length, length, config.ptx_batch_size) if config.pretrain_dataset and config.ptx_coef else None
     return Job(tuple(models), rows, world, memory, ptx)
+
+
+def _placed(config: RLConfig, whole: Job) -> dict[str, Job]:
+    groups = [Group(models=ROLES, gpus=whole.world.size)]
+    if config.placement:
+        groups = read_placement(config, isinstance(config, PPOConfig))
+    elif config.rollout_gpus:
+        groups = [
+            Group(models=ROLES[:-1], gpus=whole.world.size),
+            Group(models=ROLES[-1:], gpus=len(config.rollout_gpus)),
+        ]
+    jobs, ranks = {}, groups[0].nodes * groups[0].per_node
+    for group in groups:
+        size, is_apart = group.nodes * group.per_node, group.models == ("rollout",)
+        models = tuple(model for model in whole.models if model.name.split()[0] in group.models)
+        models += (Model("rollout", whole.models[0].source, "actor", trained=False),) * is_apart
+        batch, generated = (math.ceil(rows * ranks / size) for rows in (whole.rows.batch, whole.rows.generated))
+        if models and (group.gpus or group is groups[0]):
+            jobs[group.name] = replace(
+                whole,
+                models=models,
+                rows=replace(whole.rows, batch=batch, generated=generated),
+                world=replace(whole.world, size=size),
+                generates="rollout" in group.models,
+                vllm_share=config.vllm_share(is_apart) if config.rollout == "vllm" else None,
+                tensor_parallel=config.tensor_parallel,
+            )
+    return jobs
 
 
 def _judges(config: RLConfig) -> list[Source]:

@@ -14,13 +14,15 @@ from coati.models import Actor, Source
 from coati.recipes.defaults import embedded_stage
 from coati.recipes.parts import codec_of, open_model, reply_lengths, spec_of, with_state_dict
 from coati.recipes.rewards import RewardPlan, check_rewards, names_a_reward
+from coati.recipes.rollouts import check_rollout, start_rollout
 from coati.recipes.rows import column_names, encoded_prompts, prompt_rows
 from coati.recipes.run import Run
 from coati.rewards import Reward
-from coati.rollout import NativeRollout, Sampling
+from coati.rollout import Sampling
 from coati.spec import ModelSpec
 from coati.strategies import Engine, TrainingEngine
 from coati.trainer import Collector, PPOData
+from coati.trainer.experience import TokenScorer
 from coati.trainer.on_policy import optimizer_steps
 
 
@@ -48,6 +50,7 @@ def open_task(run: Run, config: RLConfig, own_loop: bool = False) -> Task:
     with run.world.together():
         if config.temperature == 0:
             raise UserError(f"--temperature is 0, but {run.command.upper()} learns by sampling. Set it above 0.")
+        check_rollout(run, config)
         if has_reward:
             check_rewards(config)
         elif config.eval_dataset is not None:
@@ -58,16 +61,23 @@ def open_task(run: Run, config: RLConfig, own_loop: bool = False) -> Task:
         data = encoded_prompts(config, rows, codec, max_input_len, max_new_tokens)
         plan = RewardPlan(config, source, column_names(data), run.world) if has_reward else None
     sampling = Sampling(max_new_tokens, codec.stop_tokens, config.temperature, config.top_k, config.top_p)
-    return Task(source, codec, data, sampling, plan.build(run.strategy) if plan else None, plan.judge if plan else None)
+    reward, judge = (plan.build(run.strategy_for("reward")), plan.judge) if plan else (None, None)
+    return Task(source, codec, data, sampling, reward, judge)
 
 
 def start_actor(run: Run, config: RLConfig, task: Task) -> tuple[ModelSpec, TrainingEngine, Collector]:
-    spec, strategy = spec_of(Actor, task.source, run.tuning), run.strategy
-    actor = strategy.prepare(spec, run.optimizer(task.source, optimizer_steps(config)))
-    reference = (
-        partial(_without_adapters, actor) if config.lora_rank else strategy.prepare(spec_of(Actor, task.source)).infer
-    )
-    return spec, actor, Collector(run.world, task.codec, NativeRollout(actor), task.sampling, task.reward, reference)
+    spec = spec_of(Actor, task.source, run.tuning)
+    actor = run.strategy.prepare(spec, run.optimizer(task.source, optimizer_steps(config)))
+    reference: TokenScorer
+    if "reference" in run.elsewhere:
+        reference = run.strategy_for("reference").prepare(spec_of(Actor, task.source)).start_infer
+    elif config.lora_rank:
+        reference = partial(actor.submit, _without_adapters)
+    else:
+        reference = partial(run.strategy.prepare(spec_of(Actor, task.source)).submit, Engine.infer)
+    rollout = start_rollout(run, config, spec, actor, run.chosen["max_input_len"] + task.sampling.max_new_tokens)
+    collector = Collector(run.world, task.codec, rollout, task.sampling, task.reward, reference, actor.start_infer)
+    return spec, actor, collector
 
 
 def _without_adapters(actor: Engine, rows: Sequence[Row], temperature: float) -> list[Tensor]:

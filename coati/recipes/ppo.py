@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from coati.config import GRPOConfig, PPOConfig
 from coati.errors import UserError
 from coati.models import Critic, Source
 from coati.recipes.parts import reads_as_far, spec_of
+from coati.recipes.placing import Elsewhere, placed
 from coati.recipes.policy import Task, open_task, start_actor
 from coati.recipes.run import Run, running
 from coati.recipes.session import Exports, Result
@@ -15,13 +17,21 @@ from coati.trainer import Callback, GRPOTrainer, PPOTrainer
 
 def train_ppo(config: PPOConfig, callbacks: Sequence[Callback] = ()) -> Result:
     """Improve a policy against a reward model or function. Under torchrun, call it on every rank."""
-    with running(config, "ppo", callbacks) as run:
-        return run.train(*assemble(run, config, open_task(run, config)))
+    return placed(config, partial(_ppo, config, callbacks))
 
 
 def train_grpo(config: GRPOConfig, callbacks: Sequence[Callback] = ()) -> Result:
     """Improve a policy by comparing its replies to each prompt. Under torchrun, call it on every rank."""
-    with running(config, "grpo", callbacks) as run:
+    return placed(config, partial(_grpo, config, callbacks))
+
+
+def _ppo(config: PPOConfig, callbacks: Sequence[Callback], elsewhere: Elsewhere) -> Result:
+    with running(config, "ppo", callbacks, elsewhere) as run:
+        return run.train(*assemble(run, config, open_task(run, config)))
+
+
+def _grpo(config: GRPOConfig, callbacks: Sequence[Callback], elsewhere: Elsewhere) -> Result:
+    with running(config, "grpo", callbacks, elsewhere) as run:
         with run.world.together():
             if (samples := config.num_collect_steps * config.experience_batch_size * run.ranks) % config.group_size:
                 problem = f"--group_size {config.group_size} does not divide an episode's {samples} samples"
@@ -35,7 +45,7 @@ def assemble(run: Run, config: PPOConfig, task: Task) -> tuple[PPOTrainer, Expor
     actor_spec, actor, collector = start_actor(run, config, task)
     critic_spec = spec_of(Critic, _critic_source(task.source, task.judge), run.tuning)
     rate = run.choose("critic_lr", actor.config.lr * (5 if config.lr is None else 1))
-    critic = run.strategy.prepare(critic_spec, replace(actor.config, lr=rate))
+    critic = run.strategy_for("critic").prepare(critic_spec, replace(actor.config, lr=rate))
     trainer = PPOTrainer(config, actor, critic, collector, task.data, run.ranks)
     return trainer, {"": (actor_spec, actor), "critic": (critic_spec, critic)}
 

@@ -17,6 +17,7 @@ from coati.recipes.defaults import embedded_stage
 from coati.recipes.parts import model_reward, open_model, open_reward_model, trained_max_len
 from coati.rewards import CHECKS, AnswerCheck, FunctionReward, RemoteReward, Reward, WeightedSum
 from coati.strategies import Strategy
+from coati.strategies.remote import RemoteStrategy
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ class RewardPlan:
         """The model that may start the critic."""
         return self.models[0][1] if self.models else None
 
-    def build(self, strategy: Strategy) -> Reward:
+    def build(self, strategy: Strategy | RemoteStrategy) -> Reward:
         strategy = copy.copy(strategy)  # reward models follow --rm_quantize, and not the policy's --quantize
         strategy.options = replace(strategy.options, quantize=self.config.rm_quantize)
         rewards: dict[str, Reward] = {}

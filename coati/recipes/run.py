@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,13 @@ from coati.distributed import World
 from coati.models import Source, Tuning
 from coati.recipes.console import console
 from coati.recipes.parts import default_max_len, start_strategy, within_context
+from coati.recipes.placing import Elsewhere
 from coati.recipes.planning import warn_if_too_large
 from coati.recipes.session import Exports, Result, Session
 from coati.recipes.settings import batch_ranks, conflicts, refuse, settings_of
 from coati.spec import OptimizerConfig
+from coati.strategies import Strategy
+from coati.strategies.remote import RemoteStrategy
 from coati.tracking import RunFolder
 from coati.tracking.checkpoints import Checkpoint, Checkpoints
 from coati.tracking.dashboards import dashboard_names
@@ -44,9 +47,12 @@ _OPEN = (None, "auto")
 
 
 @contextmanager
-def running(config: TrainConfig, command: str, callbacks: Sequence[Callback] = ()) -> Iterator["Run"]:
+def running(
+    config: TrainConfig, command: str, callbacks: Sequence[Callback] = (), elsewhere: Elsewhere | None = None
+) -> Iterator["Run"]:
     world = World.join()
     with console(world), closing(Run(config, command, world, callbacks)) as run, stage("load"):
+        run.elsewhere = elsewhere or {}
         yield run
 
 
@@ -60,6 +66,9 @@ class Run:
         self.earlier: dict[str, Any] = {}  # with --resume: the run.json that was there
         self.saved: dict[str, Any] | None = None  # and the state of its newest checkpoint,
         self.checkpoint: Checkpoint | None = None  # which the first rank holds
+        self.elsewhere: Elsewhere = {}
+        self.remote: list[RemoteStrategy] = []
+        self.resources = ExitStack()  # which end with the run
         self.folder, self.path = open_folder(config, command, world)
         try:
             config = self._resumed() if config.resume else config
@@ -78,6 +87,16 @@ class Run:
         self.chosen |= {"save_path": str(self.path), "compile": config.compile if may_compile else False}
         if world.size > 1 and world.device.type == "cpu" and torch.cuda.is_available():
             log.warning("There are fewer GPUs than processes, so ALL run on the CPU. Lower --nproc_per_node.")
+
+    def strategy_for(self, role: str) -> Strategy | RemoteStrategy:
+        if role not in self.elsewhere:
+            return self.strategy
+        options = replace(self.strategy.options, precision=self.strategy.precision)
+        self.remote.append(RemoteStrategy(self.world, self.elsewhere[role], self.config.strategy, options, role))
+        return self.remote[-1]
+
+    def compile(self) -> bool:
+        return self.strategy.compile() + sum(strategy.compile() for strategy in self.remote) > 0
 
     def optimizer(self, source: Source, total_steps: int) -> OptimizerConfig:
         config = self.config
@@ -116,6 +135,7 @@ class Run:
         return conflicts(settings, before["settings"], self.ranks, before.get("batch_ranks", before["world_size"]))
 
     def close(self) -> None:
+        self.resources.close()
         if self.folder:
             self.folder.release()
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from coati.errors import TrainingError, UserError, brief
 from coati.models import Network, export
 from coati.spec import ModelSpec
-from coati.strategies import TrainingEngine
+from coati.strategies import Handle, TrainingEngine
 from coati.strategies.state import counters, load_state, named_state
 from coati.tracking.checkpoints import WRITE_ERRORS, Checkpoint
 from coati.trainer import Trainer
@@ -27,8 +27,12 @@ Write = Callable[[Mapping[str, Any], Iterator[tuple[str, Tensor]]], Path]
 def save_checkpoint(trainer: Trainer, facts: Mapping[str, Any], write: Write) -> Path | None:
     """The first rank calls `write`. If that fails, the run goes on, because room may be made before the next."""
     engines, path = trainer.engines, None
-    state = {**facts, "trainer": trainer.state(), "engines": {role: counters(engines[role]) for role in engines}}
-    tensors = ((f"{role}/{name}", tensor) for role in engines for name, tensor in named_state(engines[role]))
+    state = {
+        **facts,
+        "trainer": trainer.state(),
+        "engines": {role: engines[role].submit(counters)() for role in engines},
+    }
+    tensors = ((f"{role}/{name}", tensor) for role in engines for name, tensor in engines[role].stream(named_state))
     if trainer.world.is_main:
         try:
             path = write(state, tensors)
@@ -42,19 +46,33 @@ def save_checkpoint(trainer: Trainer, facts: Mapping[str, Any], write: Write) ->
 
 def load_checkpoint(trainer: Trainer, state: Mapping[str, Any], checkpoint: Checkpoint | None) -> None:
     """Only the first rank has the `checkpoint`."""
-    world = trainer.world
     for role, engine in trainer.engines.items():
-
-        def read(name: str, role: str = role) -> Tensor:
-            with world.together():
-                tensor = checkpoint.tensor(f"{role}/{name}") if checkpoint else None
-            return world.broadcast(tensor)
-
-        load_state(engine, state["engines"][role], read)
+        engine.submit(_load, role, state["engines"][role], checkpoint)()
     trainer.restore(state["trainer"])
 
 
-def export_model(spec: ModelSpec, engine: TrainingEngine, folder: Path) -> None:
+def _load(engine: TrainingEngine, role: str, saved: Mapping[str, Any], checkpoint: Checkpoint | None) -> None:
+    def read(name: str) -> Tensor:
+        with engine.world.together():
+            tensor = checkpoint.tensor(f"{role}/{name}") if checkpoint and engine.world.is_main else None
+        return engine.world.broadcast(tensor)
+
+    load_state(engine, saved, read)
+
+
+def can_save(engine: Handle) -> bool:
+    return engine.submit(_has_adam)()
+
+
+def _has_adam(engine: TrainingEngine) -> bool:
+    return engine.adam is not None
+
+
+def export_model(spec: ModelSpec, engine: Handle, folder: Path) -> None:
+    engine.submit(_export, spec, folder)()
+
+
+def _export(engine: TrainingEngine, spec: ModelSpec, folder: Path) -> None:
     world = engine.world
     weights = {name: weight.cpu() for name, weight in engine.named_weights() if world.is_main}
     with world.together():

@@ -13,10 +13,10 @@ from torch import Tensor
 from coati.data import fingerprint
 from coati.errors import TrainingError, UserError
 from coati.recipes.interrupts import leave, noted_signals
-from coati.recipes.saving import export_model, load_checkpoint, replacing, save_checkpoint
+from coati.recipes.saving import can_save, export_model, load_checkpoint, replacing, save_checkpoint
 from coati.recipes.settings import ends_alike, refuse, settings_of
 from coati.spec import ModelSpec
-from coati.strategies import TrainingEngine
+from coati.strategies import Handle
 from coati.tracking import Tracker
 from coati.tracking.checkpoints import Checkpoints
 from coati.trainer import Report, Trainer
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 LOGGED_SAMPLES = 8
 WORTH_COMPILING_SECONDS = 900  # compiling takes a minute or two, and saves about a quarter of a GPU's time
 
-Exports = Mapping[str, tuple[ModelSpec, TrainingEngine]]  # sub-folders, and the models that are saved in them
+Exports = Mapping[str, tuple[ModelSpec, Handle]]  # sub-folders, and the models that are saved in them
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Session(ExitStack):
         self.facts |= {"batch_ranks": run.ranks, "data": [fingerprint(rows) for rows in trainer.training_data]}
         self.best = -math.inf  # held-out reward
         self.saved_step = 0
-        self.can_save = all(engine.adam is not None for engine in trainer.engines.values())
+        self.can_save = all(map(can_save, trainer.engines.values()))
 
     def __enter__(self) -> "Session":
         run, trainer, config = self.run, self.trainer, self.config
@@ -67,7 +67,7 @@ class Session(ExitStack):
         elif run.saved:
             self._resume(run.saved)
         if self.settings["compile"] and not self.was_over:
-            self.settings["compile"] = run.strategy.compile()
+            self.settings["compile"] = run.compile()
         with self.world.together():
             if self.folder and not self.was_over:
                 self.folder.note(**self.facts)
@@ -194,7 +194,7 @@ class Session(ExitStack):
         settings, trainer = self.settings, self.trainer
         if settings["compile"] is None and trainer.step >= 2:
             pays = self.world.from_main(seconds * (trainer.total_steps - trainer.step) > WORTH_COMPILING_SECONDS)
-            settings["compile"] = pays and self.run.strategy.compile()
+            settings["compile"] = pays and self.run.compile()
 
     def _announce(self, path: Path) -> None:
         for callback in self.trainer.callbacks:

@@ -2,8 +2,10 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from coati.data import EncodedPrompt
+from coati.workers import Pending
 
 
 @dataclass(frozen=True)
@@ -24,5 +26,13 @@ class Reward(ABC):
     def __call__(self, completions: Sequence[Completion]) -> Sequence[float | None]:
         """A raw reward for each of this rank's completions, or None for no opinion. All ranks call this together."""
 
+    def start(self, completions: Sequence[Completion]) -> Pending[Sequence[float | None]]:
+        """Only a model on other workers begins before its result is asked for."""
+        return partial(self, completions)
+
+    def start_scores(self, completions: Sequence[Completion]) -> Pending[list[Score]]:
+        totals = self.start(completions)
+        return lambda: [Score(math.nan if total is None else total, {}) for total in totals()]
+
     def scores(self, completions: Sequence[Completion]) -> list[Score]:
-        return [Score(math.nan if total is None else total, {}) for total in self(completions)]
+        return self.start_scores(completions)()

@@ -8,7 +8,8 @@ from coati.data import Codec, Conversation
 from coati.data.codec import fit
 from coati.errors import UserError, brief
 from coati.rewards.base import Completion, Reward
-from coati.strategies import Engine
+from coati.strategies import Handle
+from coati.workers import Pending
 
 log = logging.getLogger(__name__)
 
@@ -16,18 +17,26 @@ log = logging.getLogger(__name__)
 class ModelReward(Reward):
     """A reward model always gets text, and encodes it as it did in training."""
 
-    def __init__(self, engine: Engine, codec: Codec, max_len: int | None) -> None:
+    def __init__(self, engine: Handle, codec: Codec, max_len: int | None) -> None:
         self.engine = engine
         self.codec = codec
         self.max_len = max_len
         self.shortened = 0
 
     def __call__(self, completions: Sequence[Completion]) -> list[float]:
-        return self.score([completion.source.seen.answered(completion.text) for completion in completions])
+        return self.start(completions)()
+
+    def start(self, completions: Sequence[Completion]) -> Pending[list[float]]:
+        return self._start([completion.source.seen.answered(completion.text) for completion in completions], None)
 
     def score(
         self, conversations: Sequence[Conversation], encode: Callable[[Conversation], list[int]] | None = None
     ) -> list[float]:
+        return self._start(conversations, encode)()
+
+    def _start(
+        self, conversations: Sequence[Conversation], encode: Callable[[Conversation], list[int]] | None
+    ) -> Pending[list[float]]:
         with self.engine.world.together():
             try:
                 fitted = [fit(conversation, encode or self.codec.whole, self.max_len) for conversation in conversations]
@@ -38,4 +47,5 @@ class ModelReward(Reward):
         if (shortened := sum(self.engine.world.gather(shortened))) and not self.shortened:
             log.warning("The reward model reads at most %s tokens, so longer texts are shortened.", self.max_len)
         self.shortened += shortened
-        return [score.item() for score in self.engine.infer([Row.scored(tokens) for _, tokens in fitted])]
+        scores = self.engine.start_infer([Row.scored(tokens) for _, tokens in fitted])
+        return lambda: [score.item() for score in scores()]

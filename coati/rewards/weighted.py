@@ -2,6 +2,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from coati.rewards.base import Completion, Reward, Score
+from coati.workers import Pending
 
 
 class WeightedSum(Reward):
@@ -14,9 +15,9 @@ class WeightedSum(Reward):
     def __call__(self, completions: Sequence[Completion]) -> list[float]:
         return [score.total for score in self.scores(completions)]
 
-    def scores(self, completions: Sequence[Completion]) -> list[Score]:
-        columns = [reward(completions) for reward in self.rewards.values()]
-        return [self._score(values) for values in zip(*columns, strict=True)]
+    def start_scores(self, completions: Sequence[Completion]) -> Pending[list[Score]]:
+        columns = [reward.start(completions) for reward in self.rewards.values()]
+        return lambda: [self._score(values) for values in zip(*(column() for column in columns), strict=True)]
 
     def _score(self, values: Sequence[float | None]) -> Score:
         terms = [w * value for w, value in zip(self.weights, values, strict=True) if w and value is not None]

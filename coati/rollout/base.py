@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from coati.workers import Pending
+
 Watch = Callable[[Tensor], None]  # is shown each step's tokens [B]
 
 
@@ -32,6 +34,13 @@ class Reply:
 
 
 class Rollout(ABC):
+    is_the_trainers_own = True  # its log-probs are those that the next update starts from
+
     @abstractmethod
     def generate(self, prompts: Sequence[list[int]], seeds: Sequence[int], sampling: Sampling) -> list[Reply]:
         """A reply depends on its prompt and its seed, and not on the rest of the batch."""
+
+    def start(self, prompts: Sequence[list[int]], seeds: Sequence[int], sampling: Sampling) -> Pending[list[Reply]]:
+        """`generate`, with the weights as they are now. Only a rollout in other processes returns before it is done."""
+        replies = self.generate(prompts, seeds, sampling)
+        return lambda: replies

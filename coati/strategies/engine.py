@@ -1,16 +1,19 @@
 """An engine runs one model under one strategy."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from coati.batch import Row, RowT, TokenBatch, cut_by_budget
+from coati.distributed import World
 from coati.strategies.compiling import compile_checked
 from coati.strategies.compute import Compute
+from coati.workers import Pending
 
 T = TypeVar("T")
 
@@ -29,6 +32,23 @@ class Loss:
 
 
 LossFunction = Callable[[Tensor, TokenBatch[Any]], Loss]
+
+
+class Handle(Protocol):
+    """What a trainer needs of a model that may live on other workers: an `Engine`, or a `RemoteEngine`."""
+
+    @property
+    def world(self) -> World:
+        """The trainer's ranks, which call each method, and each pending result, together."""
+
+    def submit(self, work: Callable[..., T], *arguments: Any) -> Pending[T]:
+        """`work(engine, *arguments)` on each of the engine's ranks. The arguments must be the same on all."""
+
+    def stream(self, work: Callable[[Any], Iterator[T]]) -> Iterator[T]:
+        """`work(engine)`, for named tensors."""
+
+    def start_infer(self, rows: Sequence[Row], temperature: float = 1.0) -> Pending[list[Tensor]]:
+        """`infer` on this rank's own rows."""
 
 
 class Engine:
@@ -61,6 +81,23 @@ class Engine:
         for batch, output in zip(batches, self.outputs(batches), strict=True):
             outputs.update(zip(batch.rows, batch.split(output.cpu()), strict=True))
         return [outputs[row] for row in rows]
+
+    def infer_together(self, rows: Sequence[Row], temperature: float = 1.0) -> list[Tensor]:
+        """The same for rows that all ranks hold. They share the work, and all get the whole result."""
+        mine = self.world.share(range(len(rows)), lambda index: len(rows[index].tokens))
+        own = dict(zip(mine, (row.tolist() for row in self.infer([rows[i] for i in mine], temperature)), strict=True))
+        outputs = {index: row for part in self.world.gather(own) for index, row in part.items()}
+        return [torch.tensor(outputs[index]) for index in range(len(rows))]
+
+    def start_infer(self, rows: Sequence[Row], temperature: float = 1.0) -> Pending[list[Tensor]]:
+        return partial(self.infer, rows, temperature)  # late, so that work elsewhere is started first
+
+    def submit(self, work: Callable[..., T], *arguments: Any) -> Pending[T]:
+        result = work(self, *arguments)
+        return lambda: result
+
+    def stream(self, work: Callable[[Any], Iterator[T]]) -> Iterator[T]:
+        return work(self)
 
     def evaluate(self, micro_batches: Sequence[TokenBatch[Row]], loss_fn: LossFunction) -> dict[str, float]:
         """The metrics of a step, without the step."""

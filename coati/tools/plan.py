@@ -14,7 +14,7 @@ from coati.memory.advice import alternatives, changes, cures
 from coati.memory.plan import GIB, Plan
 from coati.plugins import import_file
 from coati.recipes.console import console
-from coati.recipes.planning import device_memory, plan_of
+from coati.recipes.planning import device_memory, plans_of
 from coati.recipes.rewards import check_rewards
 
 MODEL_COLUMNS = ("weights", "gradients", "optimizer", "host")
@@ -30,9 +30,15 @@ def describe(config: TrainConfig) -> str:
     with console(World()):
         if config.plugin is not None:
             import_file(config.plugin, f"--plugin {config.plugin}")
-        plan = plan_of(replace(config, precision=config.precision.replace("auto", "bf16")), world, memory)
-        facts = _facts(plan)
-    return json.dumps(facts, indent=2) if config.json else text_of(facts)
+        plans = plans_of(replace(config, precision=config.precision.replace("auto", "bf16")), world, memory)
+        groups = {name: _facts(plan) for name, plan in plans.items()}
+    if len(groups) == 1:
+        [facts] = groups.values()
+        return json.dumps(facts, indent=2) if config.json else text_of(facts)
+    if config.json:
+        fits = all(plan.fits for plan in plans.values()) if math.isfinite(memory) else None
+        return json.dumps({"groups": groups, "fits": fits}, indent=2)
+    return "\n\n".join(f"{name}: {text_of(facts)}" for name, facts in groups.items())
 
 
 def _facts(plan: Plan) -> dict[str, Any]:

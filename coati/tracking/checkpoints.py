@@ -40,6 +40,10 @@ class Checkpoint:
                 raise ValueError(f"{name} has changed")
         self.state: dict[str, Any] = json.loads((path / "state.json").read_bytes())
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process opens the files for itself."""
+        return {name: value for name, value in vars(self).items() if name != "_holders"}
+
     def tensor(self, name: str) -> Tensor:
         if name not in self._holders:
             raise UserError(f"--resume: {self.path} has no {name}. Resume with the model that the run started from.")

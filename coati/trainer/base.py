@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from coati.batch import Row
-from coati.strategies import Engine, StepStats, TrainingEngine
+from coati.strategies import Engine, Handle, StepStats
 from coati.trainer.callbacks import Callback
 from coati.trainer.stages import stage
 
@@ -29,7 +29,7 @@ class Report:
 class Trainer(ABC):
     """Every rank runs the same steps and sees the same metrics, so all stop together."""
 
-    def __init__(self, engines: dict[str, TrainingEngine], total_steps: int, eval_every: int | None) -> None:
+    def __init__(self, engines: dict[str, Handle], total_steps: int, eval_every: int | None) -> None:
         self.engines = engines  # the first is the model that the run is for
         self.world = next(iter(engines.values())).world
         self.total_steps = total_steps

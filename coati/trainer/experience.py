@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from statistics import StatisticsError, correlation, fmean
 from typing import Any
 
@@ -15,10 +16,10 @@ from coati.distributed import World
 from coati.rewards import Completion, Reward, Score
 from coati.rollout import Reply, Rollout, Sampling
 from coati.seeding import derive
-from coati.trainer.stages import Stopwatch
+from coati.workers import Pending
 
 # Rows and a temperature -> for each row, a number for each trained token.
-TokenScorer = Callable[[Sequence[Row], float], list[Tensor]]
+TokenScorer = Callable[[Sequence[Row], float], Pending[list[Tensor]]]
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,14 @@ class Sample:
     text: str
     score: Score
     reference_log_probs: list[float]
+    sampled_log_probs: list[float] | None = None  # another sampler's; the reply then has the trainer's own
+
+    @property
+    def log_gaps(self) -> list[float]:
+        """For each token, the trainer's log-prob less that of the sampler."""
+        return [
+            a - b for a, b in zip(self.reply.log_probs, self.sampled_log_probs or self.reply.log_probs, strict=True)
+        ]
 
     @property
     def kl(self) -> float:
@@ -38,7 +47,7 @@ class Sample:
 
     @property
     def is_finite(self) -> bool:
-        return math.isfinite(self.score.total + sum(self.reply.log_probs) + sum(self.reference_log_probs))
+        return math.isfinite(self.score.total + sum(self.log_gaps) + sum(self.reference_log_probs))
 
     def shown(self) -> dict[str, Any]:
         return {"prompt": self.prompt, "completion": self.text, "reward": self.score.total}
@@ -52,35 +61,45 @@ class Collector:
     sampling: Sampling
     reward: Reward | None  # None: the user's own loop brings the rewards
     reference: TokenScorer
+    policy: TokenScorer  # is asked only if the rollout is not the trainer's own
 
-    def collect(
-        self, prompts: Sequence[EncodedPrompt], seed: int, watch: Stopwatch | None = None, group_size: int = 1
-    ) -> list[Sample]:
+    def collect(self, prompts: Sequence[EncodedPrompt], seed: int) -> list[Sample]:
         """One sample for each prompt, in their order, whatever the number of ranks."""
-        watch = watch or Stopwatch()
+        return self.judge(prompts, self.start(prompts, seed, 1)(), 1)
+
+    def start(self, prompts: Sequence[EncodedPrompt], seed: int, group_size: int) -> Pending[list[Reply]]:
+        """Every prompt's reply, on every rank."""
         mine = self._mine(prompts, group_size)
-        with watch("generate"):
-            seeds = [derive(seed, index) for index in mine]
-            replies = self.rollout.generate([prompts[index].tokens for index in mine], seeds, self.sampling)
-        with watch("score"):
-            completions = [self.completion(prompts[i], reply.tokens) for i, reply in zip(mine, replies, strict=True)]
-            return self.samples(mine, completions, replies, self.scores(completions))
+        own = self.rollout.start([prompts[i].tokens for i in mine], [derive(seed, i) for i in mine], self.sampling)
+
+        @cache
+        def replies() -> list[Reply]:
+            found = dict(pair for part in self.world.gather(list(zip(mine, own(), strict=True))) for pair in part)
+            return [found[index] for index in range(len(prompts))]
+
+        return replies
+
+    def judge(self, prompts: Sequence[EncodedPrompt], replies: list[Reply], group_size: int) -> list[Sample]:
+        assert self.reward is not None
+        mine = self._mine(prompts, group_size)
+        completions = [self.completion(prompts[index], replies[index].tokens) for index in mine]
+        return self.samples(mine, completions, [replies[i] for i in mine], self.reward.start_scores(completions))
 
     def completion(self, prompt: EncodedPrompt, reply: list[int]) -> Completion:
         return Completion(prompt, self.codec.reply_text(prompt.tokens, reply), reply)
 
-    def scores(self, completions: Sequence[Completion]) -> list[Score]:
-        assert self.reward is not None
-        return self.reward.scores(completions)
-
     def samples(
-        self, indices: Sequence[int], completions: list[Completion], replies: list[Reply], scores: list[Score]
+        self, indices: Sequence[int], completions: list[Completion], replies: list[Reply], scores: Pending[list[Score]]
     ) -> list[Sample]:
-        """This rank's scored replies -> the samples of all ranks."""
+        """This rank's replies -> the samples of all ranks. Models on other workers score at the same time."""
         rows = [Row.reply(completion.source.tokens, completion.tokens) for completion in completions]
-        reference = [row.tolist() for row in self.reference(rows, self.sampling.temperature)]
+        reference = self.reference(rows, self.sampling.temperature)
+        exact = [] if self.rollout.is_the_trainers_own else self.policy(rows, self.sampling.temperature)()
         prompts, texts = [c.source.prompt.original for c in completions], [c.text for c in completions]
-        own = list(map(Sample, indices, rows, replies, prompts, texts, scores, reference))
+        own = list(map(Sample, indices, rows, replies, prompts, texts, scores(), (r.tolist() for r in reference())))
+        for number, (sample, log_probs) in enumerate(zip(own, exact, strict=False)):
+            reply = replace(sample.reply, log_probs=log_probs.tolist())
+            own[number] = replace(sample, reply=reply, sampled_log_probs=sample.reply.log_probs)
         return sorted((sample for part in self.world.gather(own) for sample in part), key=lambda s: s.index)
 
     def _mine(self, prompts: Sequence[EncodedPrompt], group_size: int) -> list[int]:
@@ -100,6 +119,8 @@ def summarize(samples: Sequence[Sample]) -> dict[str, float]:
         "response_length": [len(sample.reply.tokens) for sample in samples],
         "eos_rate": [sample.reply.ended for sample in samples],
     }
+    if samples[0].sampled_log_probs is not None:
+        columns["rollout_gap"] = [abs(gap) for sample in sound for gap in sample.log_gaps]
     for name in samples[0].score.parts:
         columns[f"reward/{name}"] = [part for sample in sound if math.isfinite(part := sample.score.parts[name])]
     metrics = {key: fmean(values) if values else math.nan for key, values in columns.items()}

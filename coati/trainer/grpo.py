@@ -25,7 +25,7 @@ class GRPOTrainer(OnPolicyTrainer):
             groups = torch.tensor(scores, dtype=torch.float64).split(sizes)
             advantages = [group_advantages(group, self.config.advantage == "leave_one_out") for group in groups]
             experience = [
-                Experience.of(sample, advantage.float().repeat(len(sample.reply.tokens)))
+                Experience.of(sample, advantage.float().repeat(len(sample.reply.tokens)), self.config.importance_cap)
                 for sample, advantage in zip(samples, torch.cat(advantages), strict=True)
             ]
             steps = []

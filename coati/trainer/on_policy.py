@@ -14,12 +14,14 @@ from coati.batch import Row
 from coati.config import RLConfig
 from coati.data import EncodedPrompt
 from coati.objectives.shaping import KLController, RewardShaper
+from coati.rollout import Reply
 from coati.seeding import cycled, derive, permutation
 from coati.strategies import StepStats, TrainingEngine
 from coati.trainer.base import Report, Stop, Trainer, my_share, trained_tokens
 from coati.trainer.experience import Collector, Sample, summarize
 from coati.trainer.rl_losses import ActorLoss, Experience
 from coati.trainer.stages import Stopwatch
+from coati.workers import Pending
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +52,7 @@ class OnPolicyTrainer(Trainer):
             config.normalize_rewards, config.reward_scale, config.reward_clip, config.missing_eos_penalty
         )
         self.smoothed: float | None = None
+        self.ahead: Pending[list[Reply]] | None = None  # with --overlap: the next episode's replies
 
     @property
     def group_size(self) -> int:
@@ -61,17 +64,23 @@ class OnPolicyTrainer(Trainer):
         """Make an episode's optimizer steps on these finite samples, whose rewards have been shaped into `scores`."""
 
     def train_step(self, step: int) -> Report:
-        watch = Stopwatch()
-        return self.learn(self.collector.collect(self.next_prompts(), self.next_seed, watch, self.group_size), watch)
+        watch, prompts = Stopwatch(), self.prompts_of(step)
+        with watch("generate"):
+            replies = (self.ahead or self.collector.start(prompts, self.seed_of(step), self.group_size))()
+            self.ahead = None
+            if self.config.overlap and step < self.total_steps:
+                self.ahead = self.collector.start(self.prompts_of(step + 1), self.seed_of(step + 1), self.group_size)
+        with watch("score"):
+            samples = self.collector.judge(prompts, replies, self.group_size)
+        return self.learn(samples, watch)
 
-    def next_prompts(self) -> list[EncodedPrompt]:
+    def prompts_of(self, episode: int) -> list[EncodedPrompt]:
         count = self.config.num_collect_steps * self.config.experience_batch_size * self.ranks // self.group_size
-        order = cycled(len(self.data.prompts), self.step * count, count, self.config.seed, "prompts")
+        order = cycled(len(self.data.prompts), (episode - 1) * count, count, self.config.seed, "prompts")
         return [prompt for index in order for prompt in [self.data.prompts[index]] * self.group_size]
 
-    @property
-    def next_seed(self) -> int:
-        return derive(self.config.seed, "episode", self.step + 1)
+    def seed_of(self, episode: int) -> int:
+        return derive(self.config.seed, "episode", episode)
 
     def learn(self, samples: list[Sample], watch: Stopwatch) -> Report:
         config, sound = self.config, [sample for sample in samples if sample.is_finite]
@@ -124,12 +133,16 @@ class OnPolicyTrainer(Trainer):
         return [self.data.prompts, self.data.ptx]
 
     def state(self) -> dict[str, Any]:
-        return super().state() | {"kl_coef": self.kl.coef, "rewards": asdict(self.shape), "smoothed": self.smoothed}
+        own = {"kl_coef": self.kl.coef, "rewards": asdict(self.shape), "smoothed": self.smoothed}
+        # The weights that wrote these replies are in no checkpoint.
+        return super().state() | own | ({"ahead": list(map(asdict, self.ahead()))} if self.ahead else {})
 
     def restore(self, state: Mapping[str, Any]) -> None:
         super().restore(state)
         self.kl.coef, self.smoothed = state["kl_coef"], state["smoothed"]
         self.shape = replace(self.shape, **state["rewards"])
+        if self.config.overlap and (replies := [Reply(**reply) for reply in state.get("ahead", ())]):
+            self.ahead = lambda: replies
 
     def _ptx_rows(self) -> list[Row]:
         size = self.config.ptx_batch_size * self.ranks if self.data.ptx and self.config.ptx_coef else 0

@@ -7,9 +7,10 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from coati.batch import Row
 from coati.config import PPOConfig
 from coati.objectives.advantages import gae, token_rewards, whiten
-from coati.strategies import LossFunction, StepStats, TrainingEngine
+from coati.strategies import Engine, Handle, LossFunction, StepStats, TrainingEngine
 from coati.trainer.base import my_share, trained_tokens
 from coati.trainer.experience import Collector, Sample
 from coati.trainer.on_policy import OnPolicyTrainer, PPOData, actor_metrics
@@ -24,7 +25,7 @@ class PPOTrainer(OnPolicyTrainer):
         self,
         config: PPOConfig,
         actor: TrainingEngine,
-        critic: TrainingEngine,
+        critic: Handle,
         collector: Collector,
         data: PPOData,
         ranks: int,
@@ -35,22 +36,26 @@ class PPOTrainer(OnPolicyTrainer):
     def train_on(self, samples: list[Sample], scores: list[float], watch: Stopwatch) -> dict[str, float]:
         config, minibatches = self.config, self.minibatches(len(samples))
         rows = [self._rewarded(index, *pair) for index, pair in enumerate(zip(samples, scores, strict=True))]
-        values, first = self._values_and_first_step(rows, minibatches[0], watch)
+        # The first minibatch needs no pass for its values: the critic's first step computes those very numbers.
+        # A critic on other workers makes that pass all the same, so that the actor need not wait for its step.
+        first = [rows[index] for index in minibatches[0]] if isinstance(self.critic, Engine) else []
+        with watch("score"):
+            others = sorted(set(rows) - set(first), key=lambda row: row.index)
+            values = dict(zip(others, self.critic.submit(Engine.infer_together, others)(), strict=True))
         with watch("update"):
-            advantages = gae([row.rewards for row in rows], values, config.gamma, config.gae_lambda)
-            valued = [Valued(r.tokens, r.trained, v, v + a) for r, v, a in zip(rows, values, advantages, strict=True)]
-            experience = list(
-                map(Experience.of, samples, whiten(advantages) if config.whiten_advantages else advantages)
-            )
-            actor, critic = [], [first]
-            for number, minibatch in enumerate(minibatches):
-                actor.append(self.update_actor([experience[index] for index in minibatch]))
-                if number > 0:
-                    chosen = [valued[index] for index in minibatch]
-                    critic.append(
-                        self._update_critic(chosen, CriticLoss(trained_tokens(chosen), config.value_clip_range))
-                    )
-                self.count(actor[-1], critic[-1])
+            critic = [self._first_step(first, values)] if first else []
+            advantages = gae([row.rewards for row in rows], [values[r] for r in rows], config.gamma, config.gae_lambda)
+            valued = [
+                Valued(r.tokens, r.trained, values[r], values[r] + a) for r, a in zip(rows, advantages, strict=True)
+            ]
+            advantages = whiten(advantages) if config.whiten_advantages else advantages
+            experience = [Experience.of(*pair, config.importance_cap) for pair in zip(samples, advantages, strict=True)]
+            waiting = [[valued[index] for index in minibatch] for minibatch in minibatches[len(critic) :]]
+            rest = self.critic.submit(_critic_steps, waiting, config.value_clip_range)
+            actor = [self.update_actor([experience[index] for index in minibatch]) for minibatch in minibatches]
+            critic += rest()
+        for steps in zip(actor, critic, strict=True):
+            self.count(*steps)
         return actor_metrics(actor) | _critic_metrics(critic, valued)
 
     def no_update(self) -> dict[str, float]:
@@ -61,22 +66,21 @@ class PPOTrainer(OnPolicyTrainer):
         rewards = token_rewards(score, log_probs, reference, self.kl.coef)
         return Rewarded(sample.row.tokens, sample.row.trained, index, rewards)
 
-    def _values_and_first_step(
-        self, rows: list[Rewarded], first: Sequence[int], watch: Stopwatch
-    ) -> tuple[list[Tensor], StepStats]:
-        """The first minibatch needs no pass for its values: the critic's first step computes those very numbers."""
-        chosen, others = [rows[index] for index in first], sorted(set(range(len(rows))) - set(first))
-        with watch("score"):
-            mine = self.world.share(others, lambda index: len(rows[index].tokens))
-            own = dict(zip(mine, (row.tolist() for row in self.critic.infer([rows[i] for i in mine])), strict=True))
-        with watch("update"):
-            loss = FirstCriticLoss(trained_tokens(chosen), self.config.gamma, self.config.gae_lambda, own)
-            stats = self._update_critic(chosen, loss)
-            values = {index: row for part in self.world.gather(own) for index, row in part.items()}
-        return [torch.tensor(values[index]) for index in range(len(rows))], stats
+    def _first_step(self, rows: list[Rewarded], values: dict[Rewarded, Tensor]) -> StepStats:
+        """It adds these rows' `values`."""
+        loss = FirstCriticLoss(trained_tokens(rows), self.config.gamma, self.config.gae_lambda, seen={})
+        stats = self.critic.submit(_critic_step, rows, loss)()
+        seen = {index: row for part in self.world.gather(loss.seen) for index, row in part.items()}
+        values.update({row: torch.tensor(seen[row.index]) for row in rows})
+        return stats
 
-    def _update_critic(self, rows: Sequence[Rewarded | Valued], loss: LossFunction) -> StepStats:
-        return self.critic.step(self.critic.micro_batches(my_share(self.critic, [[row] for row in rows])), loss)
+
+def _critic_steps(critic: TrainingEngine, minibatches: list[list[Valued]], clip: float) -> list[StepStats]:
+    return [_critic_step(critic, rows, CriticLoss(trained_tokens(rows), clip)) for rows in minibatches]
+
+
+def _critic_step(critic: TrainingEngine, rows: Sequence[Row], loss: LossFunction) -> StepStats:
+    return critic.step(critic.micro_batches(my_share(critic, [[row] for row in rows])), loss)
 
 
 def _critic_metrics(steps: list[StepStats], rows: list[Valued]) -> dict[str, float]:

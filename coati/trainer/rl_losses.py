@@ -23,7 +23,9 @@ class Experience(Row):
     advantages: Tensor
 
     @staticmethod
-    def of(sample: Sample, advantages: Tensor) -> "Experience":
+    def of(sample: Sample, advantages: Tensor, cap: float) -> "Experience":
+        """A truncated importance weight on each advantage makes up for a sampler that was not quite this policy."""
+        advantages = advantages * torch.tensor(sample.log_gaps).exp().clamp(max=cap)
         log_probs, reference = torch.tensor(sample.reply.log_probs), torch.tensor(sample.reference_log_probs)
         return Experience(sample.row.tokens, sample.row.trained, log_probs, reference, advantages)
 

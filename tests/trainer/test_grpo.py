@@ -1,5 +1,6 @@
 import copy
 import json
+from dataclasses import replace
 from statistics import fmean, stdev
 
 import pytest
@@ -11,6 +12,7 @@ from transformers import AutoTokenizer
 import coati
 from coati.batch import Row
 from coati.objectives.advantages import group_advantages
+from coati.rollout import NativeRollout
 from coati.rollout.cache import KVCache
 from tests.support.models import plain_lm, plain_log_probs, weight_gap
 from tests.support.runs import PROMPTS, count_vowels, read_rows
@@ -41,8 +43,17 @@ def test_advantages_follow_their_formulas(scores, leave_one_out):
     assert got == pytest.approx(advantages(scores, "leave_one_out" if leave_one_out else "group"), abs=1e-9)
 
 
-@pytest.mark.parametrize("kind", ["group", "leave_one_out"])
-def test_grpo_equals_its_formula_in_a_plain_loop(grpo, tiny, rollouts, kind):
+@pytest.mark.parametrize(("kind", "error"), [("group", 0), ("leave_one_out", 0), ("group", 0.5)])
+def test_grpo_equals_its_formula_in_a_plain_loop(grpo, tiny, rollouts, monkeypatch, kind, error):
+    """With an `error`, the sampler is off by that much for each token of a reply, and importance weights mend it."""
+    generate = NativeRollout.generate
+
+    def inexact(*arguments):
+        replies = generate(*arguments)
+        return [replace(r, log_probs=[p - error * (i - 1) for i, p in enumerate(r.log_probs)]) for r in replies]
+
+    monkeypatch.setattr(NativeRollout, "generate", inexact)
+    monkeypatch.setattr(NativeRollout, "is_the_trainers_own", not error)
     result = grpo(advantage=kind, kl_coef=0.4, temperature=0.8, num_update_steps=2, micro_batch_tokens=30)
     start = tiny.causal("gpt2", stops=STOPS)
     policy, tokenizer = plain_lm(start), AutoTokenizer.from_pretrained(start)
@@ -53,6 +64,9 @@ def test_grpo_equals_its_formula_in_a_plain_loop(grpo, tiny, rollouts, kind):
         rewards, rows = count_vowels(prompts, texts), list(map(Row.reply, prompts, replies))
         each = advantages(rewards[:3], kind) + advantages(rewards[3:], kind)
         advantage = torch.tensor([value for value, reply in zip(each, replies, strict=True) for _ in reply])
+        gaps = torch.tensor([error * (i - 1.0) for reply in replies for i in range(len(reply))])
+        advantage *= gaps.exp().clamp(max=2)
+        assert line.get("rollout_gap", 0) == pytest.approx(gaps.abs().mean().item(), abs=1e-4)
         with torch.no_grad():
             old, base = (torch.cat([plain_log_probs(model, row, 0.8) for row in rows]) for model in (policy, reference))
         steps = []

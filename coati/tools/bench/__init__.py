@@ -3,6 +3,7 @@
 import tempfile
 import time
 from dataclasses import asdict, fields
+from functools import partial
 from statistics import fmean, median
 from typing import Any
 
@@ -11,13 +12,16 @@ import torch
 from coati.config import PPOConfig
 from coati.config.bench import BenchConfig
 from coati.config.common import EngineConfig
+from coati.config.placement import PlacementOptions, read_placement
 from coati.data import Conversation, EncodedPrompt, Prompt, Turn
 from coati.distributed import World
 from coati.errors import TrainingError
 from coati.models import Source
 from coati.recipes.parts import codec_of, model_reward
+from coati.recipes.placing import Elsewhere, placed
 from coati.recipes.policy import Task
 from coati.recipes.ppo import assemble
+from coati.recipes.rollouts import check_rollout
 from coati.recipes.run import Run, running
 from coati.rollout import Sampling
 from coati.tools.bench.hardware import iteration_flops, peak_flops, peak_memory
@@ -29,14 +33,23 @@ STAGES = ("total", "generate", "score", "update")
 
 def bench(config: BenchConfig) -> dict[str, Any]:
     """Seconds are medians, and counts are over all ranks."""
+    return placed(_ppo(config, 1, None), partial(_measure, config))
+
+
+def _measure(config: BenchConfig, elsewhere: Elsewhere) -> dict[str, Any]:
     world = World.join()
     workload = Workload.of(config, world.device.type == "cuda")
-    with tempfile.TemporaryDirectory() as unused, running(ppo := _ppo(config, workload, unused), "ppo") as run:
+    with (
+        tempfile.TemporaryDirectory() as unused,
+        running(ppo := _ppo(config, workload.experience_batch_size, unused), "ppo", (), elsewhere) as run,
+    ):
+        run.chosen["max_input_len"] = workload.max_input_len
         with world.together():
+            check_rollout(run, ppo)
             source, prompts = workload.open(config, world.size)
         trainer, _ = assemble(run, ppo, _task(run, source, prompts, workload, config))
         start = time.perf_counter()
-        compiled = run.chosen["compile"] is not False and run.strategy.compile()
+        compiled = run.chosen["compile"] is not False and run.compile()
         trainer.advance()
         warm_up = time.perf_counter() - start
         lines = [trainer.advance().metrics for _ in range(config.iterations)]
@@ -47,8 +60,10 @@ def bench(config: BenchConfig) -> dict[str, Any]:
     reply = fmean(line["response_length"] for line in lines)
     flops = iteration_flops(source, list(map(len, prompts)), reply, bool(config.lora_rank)) / seconds["total"]
     peak = sum(world.gather(peak_flops(world.device, run.strategy.compute.dtype)))
+    peak *= _devices(ppo, world) / world.size
     setting = {**asdict(workload), "shape": str(config.pretrain or workload.shape), "lora_rank": config.lora_rank}
     setting |= {"strategy": run.strategy.name, "precision": run.strategy.precision, "compiled": compiled}
+    setting |= {"rollout": config.rollout, "overlap": config.overlap, "placement": config.placement}
     return {
         **setting,
         "ranks": world.size,
@@ -68,7 +83,7 @@ def bench(config: BenchConfig) -> dict[str, Any]:
 
 def table(result: dict[str, Any]) -> str:
     head = (
-        "{shape}, {strategy}, {precision}, {ranks} x {device}\n"
+        "{shape}, {strategy}, {rollout} rollouts, {precision}, {ranks} x {device}\n"
         "{experience_batch_size} prompts of {min_input_len}-{max_input_len} tokens for each rank, "
         "and replies of {response_length:.4g}\n"
     )
@@ -83,15 +98,17 @@ def table(result: dict[str, Any]) -> str:
     return "\n".join([head, *(f"{name:23}{value}" for name, value in rows.items())]).format(**result)
 
 
-def _ppo(config: BenchConfig, workload: Workload, folder: str) -> PPOConfig:
+def _ppo(config: BenchConfig, samples: int, folder: str | None) -> PPOConfig:
     """One pass over the samples. Nothing is ever written to the folder."""
-    samples = workload.experience_batch_size
     return PPOConfig(
-        **{setting.name: getattr(config, setting.name) for setting in fields(EngineConfig)},
+        **{
+            setting.name: getattr(config, setting.name)
+            for setting in (*fields(EngineConfig), *fields(PlacementOptions))
+        },
         experience_batch_size=samples,
         train_batch_size=config.train_batch_size or samples,
         num_update_steps=1,
-        num_episodes=config.iterations + 1,
+        num_episodes=config.iterations + 2,  # so that with --overlap, the last one that is timed generates too
         save_path=folder,
     )
 
@@ -106,8 +123,15 @@ def _task(run: Run, source: Source, prompts: list[list[int]], workload: Workload
         source.as_classifier(new_head=True),
         Sampling(workload.max_new_tokens, frozenset(config.stop_tokens)),
     )
-    reward = model_reward(run.strategy, judge, None, None)
+    reward = model_reward(run.strategy_for("reward"), judge, None, None)
     return Task(source, codec_of(source), PPOData(list(map(encoded, prompts))), sampling, reward, judge)
+
+
+def _devices(config: PPOConfig, world: World) -> int:
+    """All that the run has. They are taken to be as fast as the actor's."""
+    if config.placement:
+        return sum(group.nodes * group.per_node for group in read_placement(config, has_critic=True))
+    return world.size + len(config.rollout_gpus) * (world.size // world.local_size)
 
 
 def _name_of(device: torch.device) -> str:

@@ -1,0 +1,98 @@
+"""Start a recipe on a Ray cluster. The actor's workers run it as ranks, and the other groups serve them."""
+
+import logging
+import os
+import signal
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import FIRST_EXCEPTION, wait
+from contextlib import ExitStack
+from itertools import count
+from typing import TypeVar
+
+from coati.cluster import RayWorker, connected, workers_for
+from coati.config import RLConfig
+from coati.config.common import Location
+from coati.config.placement import Group, read_placement
+from coati.distributed import World
+from coati.errors import UserError
+from coati.plugins import import_file
+from coati.recipes.console import console
+from coati.recipes.interrupts import leave, noted_signals
+from coati.slurm import is_one_of_several
+from coati.workers import Held, Worker, WorkerDied, results
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Elsewhere = Mapping[str, Sequence[Worker]]  # the workers of each model that is not in the actor's group
+
+POLL_SECONDS = 1.0
+
+
+def placed(config: RLConfig, recipe: Callable[[Elsewhere], T]) -> T:
+    """`recipe`'s result: here, or with --placement on the cluster."""
+    if config.placement is None:
+        return recipe({})
+    if is_one_of_several():
+        raise UserError("--placement starts its own ranks. Run the command once, without torchrun or srun.")
+    groups = read_placement(config, has_critic=hasattr(config, "critic_lr"))
+    with console(World()), connected():
+        for restart in count(1):
+            try:
+                return _attempt(config, groups, recipe)
+            except WorkerDied as error:
+                if restart > config.max_restarts:
+                    raise WorkerDied(f"{error} --resume goes on from the newest checkpoint.") from None
+                log.warning("%s Restart %d of %d, from the newest checkpoint.", error, restart, config.max_restarts)
+    raise AssertionError
+
+
+def furnish(held: Held, plugin: Location | None) -> None:
+    """Give a worker that only serves what a recipe would have set up."""
+    held["console"] = ExitStack()
+    held["console"].enter_context(console(World(rank=int(os.environ.get("RANK", 0)))))
+    if plugin is not None:
+        import_file(plugin, f"--plugin {plugin}")
+
+
+def _attempt(config: RLConfig, groups: list[Group], recipe: Callable[[Elsewhere], T]) -> T:
+    with workers_for(groups, config.tensor_parallel) as (ranks, *others):
+        serving = [worker for workers in others for worker in workers]
+        furnished = [worker.submit(furnish, config.plugin) for worker in serving]
+        first_process = ranks[0].submit(_process).result()
+        results(furnished)
+        elsewhere = {
+            model: workers for group, workers in zip(groups[1:], others, strict=True) for model in group.models
+        }
+        running = [worker.submit(_run, recipe, elsewhere) for worker in ranks]
+        with noted_signals(announce=False) as signals:
+            passed_on = 0
+            while (state := wait(running, POLL_SECONDS, FIRST_EXCEPTION)).not_done:
+                if any(future.exception() for future in state.done):
+                    break
+                if len(signals) > passed_on:
+                    ranks[0].signal(first_process, signal.SIGTERM)
+                    passed_on = len(signals)
+        if any(future.done() and future.exception() for future in running):
+            _raise_if_one_died([*ranks, *serving])
+        if (result := results(running)[0]) is None:
+            leave(signals[0] if signals else signal.SIGTERM)
+        return result
+
+
+def _raise_if_one_died(workers: list[RayWorker]) -> None:
+    """A worker's death often shows first as another's broken connection."""
+    for future in wait([worker.submit(_process) for worker in workers], 10, FIRST_EXCEPTION).done:
+        future.result()
+
+
+def _process(_: Held) -> int:
+    return os.getpid()
+
+
+def _run(_: Held, recipe: Callable[[Elsewhere], T], elsewhere: Elsewhere) -> T | None:
+    """None if a signal has ended it."""
+    try:
+        return recipe(elsewhere)
+    except (SystemExit, KeyboardInterrupt):
+        return None

@@ -1,0 +1,77 @@
+"""Flags -> what generates an RL run's replies, and where."""
+
+import os
+import socket
+from functools import partial
+
+from coati.config import RLConfig
+from coati.config.placement import PlacementOptions
+from coati.distributed import World
+from coati.errors import UserError, require_extra
+from coati.recipes.placing import furnish
+from coati.recipes.run import Run
+from coati.rollout import NativeRollout, Rollout
+from coati.rollout.remote import NativeGenerator, RemoteRollout
+from coati.rollout.vllm import VllmGenerator, VllmOptions
+from coati.spec import ModelSpec
+from coati.strategies import StrategyOptions, TrainingEngine
+from coati.workers import Subprocess, Worker, results
+
+
+def check_rollout(run: Run, config: PlacementOptions) -> None:
+    if config.rollout == "vllm":
+        require_extra("vllm", "--rollout vllm")
+    if config.overlap and run.world.device.type == "cuda" and not _has_own_devices(run, config):
+        cure = "Give --rollout_gpus, or a rollout group in --placement"
+        raise UserError(f"--overlap generates during the update, so it needs GPUs of its own. {cure}.")
+    if config.rollout_gpus and run.world.device.type != "cuda":
+        raise UserError("--rollout_gpus is given, but this run has no GPU. Leave it out.")
+
+
+def start_rollout(run: Run, config: RLConfig, spec: ModelSpec, actor: TrainingEngine, context: int) -> Rollout:
+    is_apart, compute = _has_own_devices(run, config), run.strategy.compute
+    if config.rollout == "native" and not is_apart and not config.overlap:
+        return NativeRollout(actor)
+    workers = list(run.elsewhere["rollout"]) * run.world.is_main if "rollout" in run.elsewhere else _spawn(run, config)
+    if config.rollout == "native":
+        options = StrategyOptions(run.strategy.precision, compute.micro_batch_tokens)
+        return RemoteRollout(actor, workers, partial(NativeGenerator, spec, options))
+    sleeps, share = run.world.device.type == "cuda" and not is_apart, config.vllm_share(is_apart)
+    vllm = VllmOptions(compute.dtype, context, config.tensor_parallel, share, sleeps, config.trust_remote_code)
+    return RemoteRollout(actor, workers, partial(VllmGenerator, spec, vllm))
+
+
+def engine_devices(places: list[tuple[str, str]], rank: int, own_gpus: list[str], size: int) -> list[list[str]]:
+    """The GPUs of each engine that this rank starts. `places` has every rank's host and GPU, which is "" on a CPU."""
+    here = [number for number, (host, _) in enumerate(places) if host == places[rank][0]]
+    gpus = [places[number][1] for number in here]
+    if shared := set(own_gpus) & set(gpus):
+        raise UserError(f"--rollout_gpus has GPU {min(shared)}, which a rank trains on. Name others, or start fewer.")
+    if own_gpus:
+        return [own_gpus[start : start + size] for start in range(0, len(own_gpus), size) if rank == here[0]]
+    if len(here) % size:
+        raise UserError(f"--tensor_parallel {size} does not divide the {len(here)} ranks on a host. Change it.")
+    return [gpus[start : start + size] for start in range(0, len(here), size) if rank == here[start]]
+
+
+def _spawn(run: Run, config: RLConfig) -> list[Worker]:
+    world, workers = run.world, list[Worker]()
+    places = world.gather((socket.gethostname(), _gpu_of(world)))
+    with world.together():
+        for gpus in engine_devices(places, world.rank, list(map(str, config.rollout_gpus)), config.tensor_parallel):
+            name = f"Rollout engine {len(workers)} of rank {world.rank}"
+            workers.append(worker := Subprocess(name, {"CUDA_VISIBLE_DEVICES": ",".join(filter(None, gpus))}))
+            run.resources.callback(worker.close)
+        results(worker.submit(furnish, config.plugin) for worker in workers)
+    return workers
+
+
+def _gpu_of(world: World) -> str:
+    if world.device.type != "cuda":
+        return ""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",")[world.device.index].strip() if visible else str(world.device.index)
+
+
+def _has_own_devices(run: Run, config: PlacementOptions) -> bool:
+    return bool(config.rollout_gpus) or "rollout" in run.elsewhere

@@ -1,0 +1,124 @@
+"""Generate in other processes, which are sent the actor's weights after every update."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from coati.distributed import World
+from coati.errors import CoatiError, TrainingError
+from coati.rollout.base import Reply, Rollout, Sampling
+from coati.rollout.native import NativeRollout
+from coati.spec import ModelSpec
+from coati.strategies import StrategyOptions, TrainingEngine, create_strategy
+from coati.workers import Held, Pending, Worker, results
+
+BUCKET_BYTES = 2**28
+
+
+class Generator(Rollout, ABC):
+    """A worker's own copy of the policy."""
+
+    @abstractmethod
+    def receive(self, weights: Mapping[str, Tensor]) -> None:
+        """Some of the actor's trained weights, by the actor's names."""
+
+    def commit(self) -> None:
+        """All have arrived."""
+
+
+class NativeGenerator(NativeRollout, Generator):
+    def __init__(self, model: ModelSpec, options: StrategyOptions) -> None:
+        super().__init__(create_strategy("naive", World.alone(), options).prepare(model))
+
+    def receive(self, weights: Mapping[str, Tensor]) -> None:
+        for name, weight in weights.items():
+            self.engine.module.get_parameter(name).data.copy_(weight)
+
+
+class RemoteRollout(Rollout):
+    """Each rank brings its own workers, or none. Together they serve the prompts of all ranks."""
+
+    is_the_trainers_own = False
+
+    def __init__(self, actor: TrainingEngine, workers: Sequence[Worker], make: Callable[[], Generator]) -> None:
+        self.actor, self.world, self.workers = actor, actor.world, workers
+        self.counts = self.world.gather(len(workers))
+        self.version: int | None = None  # the actor's steps when its weights were last sent
+        self._free_the_gpu()
+        self._on_each(_start, make)
+
+    def generate(self, prompts: Sequence[list[int]], seeds: Sequence[int], sampling: Sampling) -> list[Reply]:
+        return self.start(prompts, seeds, sampling)()
+
+    def start(self, prompts: Sequence[list[int]], seeds: Sequence[int], sampling: Sampling) -> Pending[list[Reply]]:
+        self._free_the_gpu()
+        if self.version != self.actor.steps:
+            self._send_weights()
+        parts = self.world.gather(list(zip(prompts, seeds, strict=True)))
+        requests, first = [request for part in parts for request in part], sum(map(len, parts[: self.world.rank]))
+        # Neighbours stay together, so that an engine reads a repeated prompt once.
+        cuts = [len(requests) * number // sum(self.counts) for number in range(sum(self.counts) + 1)]
+        futures = [
+            worker.submit(_generate, self.version, requests[cuts[number] : cuts[number + 1]], sampling)
+            for number, worker in enumerate(self.workers, sum(self.counts[: self.world.rank]))
+        ]
+
+        @cache
+        def replies() -> list[Reply]:
+            with self.world.together():
+                own = [reply for part in results(futures) for reply in part]
+            return [reply for part in self.world.gather(own) for reply in part][first : first + len(prompts)]
+
+        return replies
+
+    def _send_weights(self) -> None:
+        try:
+            for bucket in self._buckets():
+                self._on_each(_receive, bucket)
+            self._on_each(_commit, self.actor.steps)
+        except CoatiError as error:
+            error.args = (f"The new weights did not reach the rollout engines, so the run stops. {error}",)
+            raise
+        self.version = self.actor.steps
+
+    def _buckets(self) -> Iterator[dict[str, Tensor]]:
+        bucket, size = {}, 0
+        for name, weight in self.actor.named_weights():
+            if self.workers:
+                bucket[name] = weight.to("cpu", self.actor.compute.dtype, copy=True)
+            if (size := size + weight.nbytes) >= BUCKET_BYTES:
+                yield bucket
+                bucket, size = {}, 0
+        yield bucket
+
+    def _on_each(self, work: Callable[..., None], *arguments: object) -> None:
+        with self.world.together():
+            results(worker.submit(work, *arguments) for worker in self.workers)
+
+    def _free_the_gpu(self) -> None:
+        """An engine beside the trainer cannot use the blocks that torch keeps for later."""
+        torch.cuda.empty_cache()
+        self.world.gather(None)
+
+
+def _start(held: Held, make: Callable[[], Generator]) -> None:
+    held["generator"], held["version"] = make(), None
+
+
+def _receive(held: Held, weights: Mapping[str, Tensor]) -> None:
+    held["version"] = None
+    held["generator"].receive(weights)
+
+
+def _commit(held: Held, version: int) -> None:
+    held["generator"].commit()
+    held["version"] = version
+
+
+def _generate(held: Held, version: int, requests: list[tuple[list[int], int]], sampling: Sampling) -> list[Reply]:
+    if held["version"] != version:
+        raise TrainingError(f"A rollout engine does not have the weights of optimizer step {version}.")
+    return held["generator"].generate([p for p, _ in requests], [s for _, s in requests], sampling) if requests else []

@@ -1,0 +1,110 @@
+"""vLLM, in a worker of its own. Token ids go in and out."""
+
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from coati.models import Actor
+from coati.models.lora import merged_weights
+from coati.rollout.base import Reply, Sampling
+from coati.rollout.remote import Generator
+from coati.spec import ModelSpec
+from coati.strategies.precision import cast
+
+
+@dataclass(frozen=True)
+class VllmOptions:
+    dtype: torch.dtype
+    context: int
+    tensor_parallel: int
+    memory_share: float
+    sleeps: bool  # between its turns, because the trainer needs the GPU
+    trust_remote_code: bool = False
+
+
+class VllmGenerator(Generator):
+    """New weights go into a twin of the actor in host memory, and from there, merged, into files that vLLM reloads.
+
+    vLLM's own loading path knows every family's names, and reaches all ranks of a tensor-parallel engine.
+    """
+
+    def __init__(self, model: ModelSpec, options: VllmOptions) -> None:
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # this process is the engine's own
+        for name, value in {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "WARNING"}.items():
+            os.environ.setdefault(name, value)
+        import vllm
+
+        twin = model.build()
+        assert isinstance(twin, Actor)
+        cast(twin.parameters(), options.dtype)
+        self.vllm, self.twin, self.sleeps = vllm, twin.requires_grad_(False), options.sleeps
+        self.folder = tempfile.TemporaryDirectory(prefix="coati-vllm-")
+        self._write()
+        self.engine = vllm.LLM(
+            self.folder.name,
+            skip_tokenizer_init=True,
+            dtype=options.dtype,
+            max_model_len=options.context,
+            tensor_parallel_size=options.tensor_parallel,
+            distributed_executor_backend="mp" if options.tensor_parallel > 1 else None,
+            gpu_memory_utilization=options.memory_share,
+            enable_sleep_mode=options.sleeps,
+            enforce_eager=not torch.cuda.is_available(),  # compiling for a CPU takes minutes
+            generation_config="vllm",  # nothing from the model's own may bend the sampling
+            logprobs_mode="processed_logprobs",  # after temperature
+            trust_remote_code=options.trust_remote_code,
+        )
+        self.is_asleep = False
+        self._rest()
+
+    def receive(self, weights: Mapping[str, Tensor]) -> None:
+        for name, weight in weights.items():
+            self.twin.get_parameter(name).copy_(weight)
+
+    def commit(self) -> None:
+        self._write()
+        self._wake()
+        self.engine.collective_rpc("reload_weights", kwargs={"weights_path": self.folder.name})
+        if not self.engine.reset_prefix_cache():
+            raise RuntimeError("vLLM kept the cache of its old weights")
+
+    def generate(self, prompts: Sequence[list[int]], seeds: Sequence[int], sampling: Sampling) -> list[Reply]:
+        settings = {"temperature": sampling.temperature, "top_k": sampling.top_k, "top_p": sampling.top_p}
+        settings |= {"max_tokens": sampling.max_new_tokens, "logprobs": 0, "detokenize": False, "ignore_eos": True}
+        each = [
+            self.vllm.SamplingParams(seed=s, stop_token_ids=sorted(sampling.stop_tokens), **settings) for s in seeds
+        ]
+        self._wake()
+        outputs = self.engine.generate([{"prompt_token_ids": prompt} for prompt in prompts], each, use_tqdm=False)
+        self._rest()
+        return [_reply(output.outputs[0], sampling) for output in outputs]
+
+    def _write(self) -> None:
+        for file in Path(self.folder.name).glob("*.safetensors*"):
+            file.unlink()
+        model = self.twin.transformer
+        model.generation_config = type(model.generation_config)()  # one with contradictions would not save
+        model.save_pretrained(self.folder.name, state_dict=merged_weights(model))
+
+    def _wake(self) -> None:
+        if self.is_asleep:
+            self.engine.wake_up()
+            self.is_asleep = False
+
+    def _rest(self) -> None:
+        if self.sleeps:
+            self.engine.sleep(level=1)
+            self.is_asleep = True
+
+
+def _reply(output: Any, sampling: Sampling) -> Reply:
+    """vLLM gives no entropies. A token's surprise is an unbiased estimate."""
+    tokens = list(output.token_ids)
+    log_probs = [choices[token].logprob for token, choices in zip(tokens, output.logprobs, strict=True)]
+    return Reply(tokens, log_probs, [-value for value in log_probs], tokens[-1] in sampling.stop_tokens)

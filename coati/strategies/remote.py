@@ -1,0 +1,98 @@
+"""Engines that live on another group of workers, under a strategy of their own there."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from coati.batch import Row
+from coati.distributed import World
+from coati.spec import ModelSpec, OptimizerConfig
+from coati.strategies.compute import StrategyOptions
+from coati.strategies.engine import Engine
+from coati.strategies.registry import create_strategy
+from coati.workers import Held, Pending, Worker, results
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class RemoteEngine:
+    """A `Handle`. All of the trainer's ranks call it together, and the first speaks to all of the workers."""
+
+    world: World
+    workers: Sequence[Worker]
+    key: str
+
+    def submit(self, work: Callable[..., T], *arguments: Any) -> Pending[T]:
+        return _on_all(self.world, self.workers, _with_engine, self.key, work, *arguments)
+
+    def stream(self, work: Callable[[Any], Iterator[T]]) -> Iterator[T]:
+        _on_all(self.world, self.workers, _open_stream, self.key, work)()
+        return iter(lambda: _on_all(self.world, self.workers, _next_item)(), None)
+
+    def start_infer(self, rows: Sequence[Row], temperature: float = 1.0) -> Pending[list[Tensor]]:
+        parts = self.world.gather(list(rows))
+        pending = self.submit(Engine.infer_together, [row for part in parts for row in part], temperature)
+        first = sum(map(len, parts[: self.world.rank]))
+        return lambda: pending()[first : first + len(rows)]
+
+
+@dataclass
+class RemoteStrategy:
+    world: World
+    workers: Sequence[Worker]
+    name: str | None
+    options: StrategyOptions
+    role: str
+    engines: list[RemoteEngine] = field(default_factory=list)
+
+    def prepare(self, model: ModelSpec, optimizer: OptimizerConfig | None = None) -> RemoteEngine:
+        key = f"{self.role} {len(self.engines)}"
+        _on_all(self.world, self.workers, _prepare, key, self.name, self.options, model, optimizer)()
+        self.engines.append(RemoteEngine(self.world, self.workers, key))
+        return self.engines[-1]
+
+    def compile(self) -> bool:
+        return sum(_on_all(self.world, self.workers, _compile, engine.key)() for engine in self.engines) > 0
+
+
+def _on_all(world: World, workers: Sequence[Worker], work: Callable[..., T], *arguments: Any) -> Pending[T]:
+    """The first worker's result."""
+    futures = [worker.submit(_as_a_rank, work, *arguments) for worker in workers if world.is_main]
+
+    def result() -> T:
+        with world.together():
+            answers = results(futures)
+        return world.from_main(answers and answers[0])
+
+    return result
+
+
+def _as_a_rank(held: Held, work: Callable[..., T], *arguments: Any) -> T | None:
+    if "world" not in held:
+        held["world"] = World.join()
+    result = work(held, *arguments)
+    return result if held["world"].is_main else None
+
+
+def _prepare(held: Held, key: str, name: str | None, options: StrategyOptions, *model: Any) -> None:
+    strategy = held[f"{key} strategy"] = create_strategy(name, held["world"], options)
+    held[key] = strategy.prepare(*model)
+
+
+def _compile(held: Held, key: str) -> bool:
+    return held[f"{key} strategy"].compile()
+
+
+def _with_engine(held: Held, key: str, work: Callable[..., T], *arguments: Any) -> T:
+    return work(held[key], *arguments)
+
+
+def _open_stream(held: Held, key: str, work: Callable[[Any], Iterator[tuple[str, Tensor]]]) -> None:
+    held["stream"] = ((name, tensor.detach().to("cpu", copy=True)) for name, tensor in work(held[key]))
+
+
+def _next_item(held: Held) -> Any:
+    return next(held["stream"], None)

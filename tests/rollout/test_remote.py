@@ -1,0 +1,148 @@
+"""Generation in other processes: --overlap, and what vLLM and Ray's rollout workers stand on."""
+
+import json
+import os
+import shutil
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pickle import dumps, loads
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+import coati
+from coati.batch import Row
+from coati.cli import main
+from coati.models import Actor, Tuning
+from coati.models.lora import merged_weights
+from coati.recipes import rollouts
+from coati.rollout import remote
+from coati.spec import OptimizerConfig
+from coati.workers import Subprocess, attempt
+from tests.support.forks import on_ranks
+from tests.support.models import plain_lm, plain_log_probs, weight_gap
+from tests.support.runs import count_vowels, engine_of, outcome
+
+
+class Thread:
+    """A worker that needs no imports of its own."""
+
+    def __init__(self, name, variables):
+        self.name, self.held, self.queue = name, {}, ThreadPoolExecutor(1)
+        self.close = self.queue.shutdown
+
+    def submit(self, work, *arguments):
+        def answer(request):
+            if isinstance(result := attempt(self.name, work, self.held, *loads(request)), Exception):
+                raise result
+            return result
+
+        return self.queue.submit(answer, dumps(arguments))
+
+
+def use_threads(setattr):
+    setattr(rollouts, "Subprocess", Thread)
+    setattr(rollouts, "furnish", lambda *_: None)
+    setattr(remote, "BUCKET_BYTES", 20_000)
+
+
+@pytest.fixture
+def config(tiny, tmp_path):
+    settings = {"prompt_dataset": [{"prompt": "My phone"}], "reward_fn": count_vowels, "max_new_tokens": 4, "lr": 1e-2}
+    settings |= {"experience_batch_size": 4, "num_episodes": 4, "precision": "fp32", "overlap": True, "resume": True}
+    return coati.PPOConfig(pretrain=tiny.causal("gpt2"), save_path=tmp_path / "run", **settings)
+
+
+def test_overlapped_replies_are_exactly_one_episode_stale_and_a_resume_keeps_them(config, tmp_path, monkeypatch):
+    result = coati.train_ppo(config := replace(config, save_every=1, keep_checkpoints=4))
+    assert [line["rollout_gap"] > 1e-3 for line in result.metrics] == [False, True, True, True]
+    assert all(line["first_ratio_error"] < 1e-4 for line in result.metrics)
+    use_threads(monkeypatch.setattr)
+    after_one = plain_lm(coati.train_ppo(replace(config, num_episodes=1, save_path=tmp_path / "one")).path)
+    prompt = AutoTokenizer.from_pretrained(config.pretrain)("My phone").input_ids
+    third = json.loads((result.path / "checkpoints/step-000002/state.json").read_text())["trainer"]["ahead"]
+    assert len(third) == 4
+    for reply in third:
+        wanted = plain_log_probs(after_one, Row.reply(prompt, reply["tokens"])).tolist()
+        assert reply["log_probs"] == pytest.approx(wanted, abs=1e-4)
+    copy = shutil.copytree(result.path, tmp_path / "copy", ignore=shutil.ignore_patterns("step-00000[34]"))
+    (copy / "run.json").write_text((copy / "run.json").read_text().replace('"finished"', '"running"'))
+    assert outcome(coati.train_ppo(replace(config, save_path=copy)).path) == outcome(result.path)
+
+
+def run_with_threads(commands):
+    use_threads(setattr)
+    for command in commands:
+        main(command)
+
+
+def test_weights_stream_from_sharding_strategies(cases):
+    cells = [("ppo", "colossalai_zero2 --overlap"), ("ppo-lora", "deepspeed_zero3 --overlap")]
+    on_ranks(2, run_with_threads, [[*cases.command(*cell, 2), "--num_episodes", "3"] for cell in cells])
+    alone = [[*cases.command(case, "naive --overlap", 1), "--num_episodes", "3"] for case, _ in cells]
+    on_ranks(1, run_with_threads, alone)
+    for (case, label), command in zip(cells, alone, strict=True):
+        runs = cases.path(case, f"{label} on 2"), cases.path(case, "naive --overlap on 1")
+        assert weight_gap(*map(plain_lm, (*runs, command[command.index("--pretrain") + 1]))) < 1e-3
+
+
+def test_a_failed_weight_update_stops_the_run(config, monkeypatch):
+    use_threads(monkeypatch.setattr)
+    commits = iter([1, 0])
+    monkeypatch.setattr(remote.Generator, "commit", lambda self: 1 / next(commits))
+    with pytest.raises(coati.TrainingError, match=r"new weights did not reach .* raised ZeroDivisionError"):
+        coati.train_ppo(config)
+
+
+def test_half_updated_weights_never_generate():
+    held = {"generator": type("Stub", (), {"receive": lambda *_: None})(), "version": 4}
+    remote._receive(held, {})
+    with pytest.raises(coati.TrainingError, match="does not have the weights of optimizer step 4"):
+        remote._generate(held, 4, [([5], 0)], None)
+
+
+def test_a_worker_that_dies_is_reported():
+    worker = Subprocess("The engine", {})
+    assert worker.submit(len).result(60) == 0
+    os.kill(worker.process.pid, signal.SIGTERM)
+    assert worker.submit(len).result(60) == 0, "it outlives a signal, so that the trainer can reach a checkpoint"
+    os.kill(worker.process.pid, signal.SIGKILL)
+    with pytest.raises(coati.TrainingError, match="The engine died with status -9"):
+        worker.submit(len).result(60)
+    worker.close()
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_merged_weights_are_what_peft_merges(tiny, family):
+    actor = engine_of(Actor, tiny.causal(family), Tuning(lora_rank=2), optimizer=OptimizerConfig(1, 1))
+    for weight in actor.trainable.values():
+        torch.nn.init.normal_(weight)
+    got = merged_weights(actor.module.transformer)
+    torch.testing.assert_close(got, dict(actor.module.model.merge_and_unload().state_dict()))
+
+
+@pytest.mark.parametrize(
+    ("own_gpus", "size", "wanted"),
+    [
+        ([], 1, [[["2"]], [["3"]], [["0"]], [["1"]]]),
+        ([], 2, [[["2", "3"]], [], [["0", "1"]], []]),
+        (["4", "5", "6", "7"], 2, [[["4", "5"], ["6", "7"]], [], [["4", "5"], ["6", "7"]], []]),
+    ],
+)
+def test_which_rank_starts_an_engine_on_which_gpus(own_gpus, size, wanted):
+    places = [("a", "2"), ("a", "3"), ("b", "0"), ("b", "1")]
+    assert [rollouts.engine_devices(places, rank, own_gpus, size) for rank in range(4)] == wanted
+
+
+@pytest.mark.parametrize(("extra", "words"), [("vllm", "--rollout vllm"), ("ray", "--placement a.yaml")])
+def test_without_its_extra_one_message_gives_the_install_command(extra, words, tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, extra, None)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.yaml").write_text("- {models: actor, cpu_workers: 1}")
+    with pytest.raises(SystemExit, match="2"):
+        main(["grpo", *words.split()])
+    [line] = capsys.readouterr().err.splitlines()
+    assert line.endswith(f'pip install ".[{extra}]"') and not (tmp_path / "runs").exists()
