@@ -17,7 +17,7 @@ demo: install
 	$(BIN)/coati demo $(FLAGS)
 
 test: install
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(FLAGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(FLAGS)
 
 lint: install
 	$(BIN)/ruff check .

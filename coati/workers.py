@@ -102,3 +102,4 @@ def serve(name: str, descriptor: int) -> None:
     with suppress(EOFError, ConnectionError):
         while True:
             connection.send_bytes(dumps(attempt(name, answer, connection.recv_bytes())))
+    held.clear()  # while Python is still whole

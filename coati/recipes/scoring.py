@@ -32,7 +32,7 @@ def score(config: ScoreConfig) -> list[dict[str, float]]:
         for start in range(0, len(encoded), size):
             batch = encoded[start : start + size]
             rows = [row for rows in batch for row in rows]
-            parts = world.gather([score.item() for score in engine.infer(rows[world.rank :: world.size])])
+            parts = world.gather([score.item() for score in engine.start_infer(rows[world.rank :: world.size])()])
             scores = (parts[index % world.size][index // world.size] for index in range(len(rows)))
             for index in batch.origins:
                 results[texts.origins[index]] = {key: next(scores) for key in texts[index].named}

@@ -90,7 +90,10 @@ class VllmGenerator(Generator):
             file.unlink()
         model = self.twin.transformer
         model.generation_config = type(model.generation_config)()  # one with contradictions would not save
-        model.save_pretrained(self.folder.name, state_dict=merged_weights(model))
+        # vLLM does not reload a tied head, and would go on with the old one.
+        model.config.tie_word_embeddings, weights = False, merged_weights(model)
+        head = next(f"{name}.weight" for name, part in model.named_modules() if part is model.get_output_embeddings())
+        model.save_pretrained(self.folder.name, state_dict=weights | {head: weights[head].clone()})
 
     def _wake(self) -> None:
         if self.is_asleep:

@@ -26,6 +26,7 @@ from coati.workers import Pending
 log = logging.getLogger(__name__)
 
 SMOOTHING = 0.9  # of the logged reward
+MOST_ROLLOUT_GAP = 1.0  # far more than rounding explains
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,11 @@ class OnPolicyTrainer(Trainer):
         metrics = {**summarize(samples), "kl_coef": self.kl.coef, **self.no_update()}
         if lost := len(samples) - len(sound):
             log.warning("Episode %d: left out %d samples with a non-finite reward or log-prob.", self.step + 1, lost)
-        if config.kl_coef > 0 and (kl := metrics["kl"]) > config.max_kl:
+        is_same_policy = not (config.overlap or config.top_k or config.top_p < 1)
+        if is_same_policy and (gap := metrics.get("rollout_gap", 0)) > MOST_ROLLOUT_GAP:
+            problem = f"The rollout engine is {gap:.1f} nats a token from the actor, so it does not run the same model"
+            self.stop = Stop(f"{problem}. Use --rollout native.", failed=True)
+        elif config.kl_coef > 0 and (kl := metrics["kl"]) > config.max_kl:
             cure = "Raise --kl_coef or lower --lr; or raise --max_kl if this much is meant"
             self.stop = Stop(f"KL ran away: {kl:.1f} nats a sequence is above --max_kl {config.max_kl:g}. {cure}.")
         elif not sound:

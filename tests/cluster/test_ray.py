@@ -12,7 +12,7 @@ from tests.support.runs import ROOT, flags, read_rows, run
 
 ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 PLACEMENTS = {
-    "split": {"actor": 2, "critic": 2, "reference": 1, "reward": 1, "rollout": 2},
+    "split": {"actor": 2, "critic": 2, "reference": 1, "reward": 1, "rollout": 1},
     "paired": {"actor, reference": 1, "critic, reward": 1},
     "colocated": {"actor": 2},
     "too large": {"actor": 6, "critic": 3},

@@ -66,6 +66,12 @@ def test_the_headline_command_learns_on_four_ranks_and_caches_the_earlier_stages
     assert len(stamps) == 2 and stamps == {file: file.stat().st_mtime for file in stamps}
 
 
+def test_ppo_learns_with_replies_that_are_an_episode_stale(tmp_path):
+    result = coati.train_ppo(coati.PPOConfig(overlap=True, precision="fp32", save_path=tmp_path / "overlap"))
+    assert_learned(embedded_stage("sft"), result.path)
+    assert all(line["rollout_gap"] > 1e-4 for line in result.metrics[1:])
+
+
 def test_the_embedded_stages_are_trained_outside_the_launchers_ranks(tmp_path, monkeypatch):
     monkeypatch.setenv("RANK", "3")
     monkeypatch.setenv("WORLD_SIZE", "4")

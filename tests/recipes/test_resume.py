@@ -9,7 +9,7 @@ import pytest
 from coati.cli import main
 from tests.support.cases import RL
 from tests.support.forks import Ranks, on_ranks, run_commands, run_until_killed
-from tests.support.runs import outcome, read_rows
+from tests.support.runs import flags, outcome, read_rows
 
 ANYWHERE, IN_A_SAVE = "/coati/", "/coati/tracking/checkpoints.py"
 SHARDED = ["fsdp", "colossalai_zero2", "colossalai_zero2_cpu", *(f"deepspeed_zero{stage}" for stage in (1, 2, 3))]
@@ -17,7 +17,7 @@ SHARDED = ["fsdp", "colossalai_zero2", "colossalai_zero2_cpu", *(f"deepspeed_zer
 
 def saving(cases, case, label, ranks, folder):
     """Four steps: in the supervised cases, two epochs."""
-    steps = ["--num_episodes", "4"] * case.startswith(RL)
+    steps = flags(num_episodes=4, num_update_steps=1, micro_batch_tokens=2048) * case.startswith(RL)
     return [*cases.command(case, label, ranks), *steps, "--save_every", "1", "--resume", "--save_path", str(folder)]
 
 

@@ -97,6 +97,14 @@ def test_a_failed_weight_update_stops_the_run(config, monkeypatch):
         coati.train_ppo(config)
 
 
+def test_an_engine_that_quietly_runs_other_weights_stops_the_run(config, monkeypatch):
+    use_threads(monkeypatch.setattr)
+    monkeypatch.setattr(rollouts, "_has_own_devices", lambda *_: True)
+    monkeypatch.setattr(remote.NativeGenerator, "receive", lambda *_: None)
+    with pytest.raises(coati.TrainingError, match="does not run the same model"):
+        coati.train_ppo(replace(config, overlap=False, lr=0.1, kl_coef=0))
+
+
 def test_half_updated_weights_never_generate():
     held = {"generator": type("Stub", (), {"receive": lambda *_: None})(), "version": 4}
     remote._receive(held, {})

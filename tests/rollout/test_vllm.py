@@ -31,6 +31,7 @@ SEEDS = range(len(TOKENS))
 @pytest.fixture(autouse=True)
 def private():
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", VLLM_CPU_KVCACHE_SPACE="1")
+    os.environ.update(VLLM_CPU_OMP_THREADS_BIND="nobind")
 
 
 @pytest.mark.parametrize(("family", "lora_rank", "tensor_parallel"), [("gpt2", 0, 1), ("llama", 4, 1), ("llama", 0, 2)])

@@ -6,7 +6,9 @@ import sys
 import pytest
 
 from tests.support.cases import CASES, RL
-from tests.support.runs import ROOT, free_port, read_rows, run, run_on_ranks
+from tests.support.forks import on_ranks
+from tests.support.runs import ROOT, free_port, read_rows, run
+from tests.support.worker import with_small_tiles
 
 EXACT = [
     "ddp",
@@ -30,7 +32,7 @@ GEMINI += [("ppo", f"colossalai_gemini --precision bf16 {THROUGH_SHARDS}")]
 
 @pytest.fixture(scope="module")
 def on_two(cases):
-    run_on_ranks(2, [cases.command(case, label, 2) for case, label in ON_TWO + GEMINI], cases.folder)
+    on_ranks(2, with_small_tiles, [cases.command(case, label, 2) for case, label in ON_TWO + GEMINI])
 
 
 @pytest.mark.parametrize(("case", "label"), ON_TWO)
@@ -54,7 +56,7 @@ def test_gemini_follows_plain_bf16(cases, on_two, case, label):
 
 @pytest.mark.parametrize("ranks", [3, 4])
 def test_more_ranks_give_it_too(cases, ranks):
-    run_on_ranks(ranks, [cases.command(case, "fsdp", ranks) for case in CASES], cases.folder)
+    on_ranks(ranks, with_small_tiles, [cases.command(case, "fsdp", ranks) for case in CASES])
     for case in CASES:
         cases.assert_matches_one_process(case, "fsdp", ranks)
 

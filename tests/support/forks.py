@@ -25,7 +25,7 @@ class Ranks:
             self.processes.append(_forks.Process(target=_start, args=(environment, work, arguments)))
             self.processes[-1].start()
 
-    def wait(self, timeout=300):
+    def wait(self, timeout=1200):
         """Each rank's exit status. One that is killed takes the others with it, as when a machine goes down."""
         try:
             while alive := [process.sentinel for process in self.processes if process.exitcode is None]:

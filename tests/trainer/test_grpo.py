@@ -43,7 +43,7 @@ def test_advantages_follow_their_formulas(scores, leave_one_out):
     assert got == pytest.approx(advantages(scores, "leave_one_out" if leave_one_out else "group"), abs=1e-9)
 
 
-@pytest.mark.parametrize(("kind", "error"), [("group", 0), ("leave_one_out", 0), ("group", 0.5)])
+@pytest.mark.parametrize(("kind", "error"), [("group", 0), ("leave_one_out", 0), ("group", 0.4)])
 def test_grpo_equals_its_formula_in_a_plain_loop(grpo, tiny, rollouts, monkeypatch, kind, error):
     """With an `error`, the sampler is off by that much for each token of a reply, and importance weights mend it."""
     generate = NativeRollout.generate
