@@ -4,10 +4,10 @@ import logging
 import os
 import signal
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import FIRST_EXCEPTION, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from contextlib import ExitStack
-from itertools import count
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar, cast
 
 from coati.cluster import RayWorker, connected, workers_for
 from coati.config import RLConfig
@@ -37,14 +37,15 @@ def placed(config: RLConfig, recipe: Callable[[Elsewhere], T]) -> T:
         raise UserError("--placement starts its own ranks. Run the command once, without torchrun or srun.")
     groups = read_placement(config, has_critic=hasattr(config, "critic_lr"))
     with console(World()), connected():
-        for restart in count(1):
+        for restart in range(1, config.max_restarts + 1):
             try:
                 return _attempt(config, groups, recipe)
             except WorkerDied as error:
-                if restart > config.max_restarts:
-                    raise WorkerDied(f"{error} --resume goes on from the newest checkpoint.") from None
                 log.warning("%s Restart %d of %d, from the newest checkpoint.", error, restart, config.max_restarts)
-    raise AssertionError
+        try:
+            return _attempt(config, groups, recipe)
+        except WorkerDied as error:
+            raise WorkerDied(f"{error} --resume goes on from the newest checkpoint.") from None
 
 
 def furnish(held: Held, plugin: Location | None) -> None:
@@ -65,19 +66,26 @@ def _attempt(config: RLConfig, groups: list[Group], recipe: Callable[[Elsewhere]
             model: workers for group, workers in zip(groups[1:], others, strict=True) for model in group.models
         }
         running = [worker.submit(_run, recipe, elsewhere) for worker in ranks]
-        with noted_signals(announce=False) as signals:
-            passed_on = 0
-            while (state := wait(running, POLL_SECONDS, FIRST_EXCEPTION)).not_done:
-                if any(future.exception() for future in state.done):
-                    break
-                if len(signals) > passed_on:
-                    ranks[0].signal(first_process, signal.SIGTERM)
-                    passed_on = len(signals)
+        _wait_for(running, partial(ranks[0].signal, first_process, signal.SIGTERM))
         if any(future.done() and future.exception() for future in running):
             _raise_if_one_died([*ranks, *serving])
-        if (result := results(running)[0]) is None:
-            leave(signals[0] if signals else signal.SIGTERM)
-        return result
+        return cast(T, results(running)[0])
+
+
+def _wait_for(running: list[Future[Any]], ask_to_save: Callable[[], None]) -> None:
+    """Until all ranks are done or one has failed. A signal is passed on, and ends this process once they have saved."""
+    with noted_signals(announce=False) as signals:
+        has_asked = False
+        while True:
+            done, busy = wait(running, POLL_SECONDS, FIRST_EXCEPTION)
+            has_failed = any(future.exception() for future in done)
+            if (signals and has_failed) or (not has_failed and any(future.result() is None for future in done)):
+                leave(signals[0] if signals else signal.SIGTERM)
+            if has_failed or not busy:
+                return
+            if signals and not has_asked:
+                ask_to_save()
+                has_asked = True
 
 
 def _raise_if_one_died(workers: list[RayWorker]) -> None:

@@ -15,6 +15,7 @@ PLACEMENTS = {
     "split": {"actor": 2, "critic": 2, "reference": 1, "reward": 1, "rollout": 1},
     "paired": {"actor, reference": 1, "critic, reward": 1},
     "colocated": {"actor": 2},
+    "alone": {"actor": 1},
     "too large": {"actor": 6, "critic": 3},
 }
 # A plug-in is imported by every worker. In this one, two stages each wait until the other has begun.
@@ -37,18 +38,32 @@ def meet(owner, method, pairs):
 meet(Engine, "infer", {"Actor": "RewardModel", "RewardModel": "Actor"})
 meet(TrainingEngine, "step", {"Actor": "Critic", "Critic": "Actor"})
 """
-# In this one, the critic's worker meets each fate once, in the second episode.
+# In this one, the critic's worker is killed in the second episode, once for each file named fate.
 FATES = """
 import os, pathlib, signal
 from coati.strategies import TrainingEngine
 
 step = TrainingEngine.step
 def fated(self, *arguments):
-    if type(self.module).__name__ == "Critic" and self.steps == 2 and (fates := sorted(pathlib.Path().glob("kill*"))):
+    if type(self.module).__name__ == "Critic" and self.steps == 2 and (fates := sorted(pathlib.Path().glob("fate*"))):
         fates[0].unlink()
         os.kill(os.getpid(), signal.SIGKILL)
     return step(self, *arguments)
 TrainingEngine.step = fated
+"""
+# And in this one, the launcher is sent SIGTERM, and the first episode lasts until that has been passed on.
+SIGNAL = """
+import os, signal, time
+from coati.recipes.session import Session
+
+record = Session.record
+def signalled(self, report):
+    os.kill(int(os.environ["LAUNCHER"]), signal.SIGTERM)
+    deadline = time.monotonic() + 120
+    while not self.signals and time.monotonic() < deadline:
+        time.sleep(0.1)
+    record(self, report)
+Session.record = signalled
 """
 
 
@@ -59,9 +74,10 @@ def on_ray(cases, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ray")
     for name, groups in PLACEMENTS.items():
         (folder / name).write_text("".join(f"- {{models: [{m}], cpu_workers: {n}}}\n" for m, n in groups.items()))
-    for name, text in {"meeting.py": MEETING, "fates.py": FATES, "ray_bootstrap_config.yaml": "{}"}.items():
+    files = {"meeting.py": MEETING, "fates.py": FATES, "signalling.py": SIGNAL, "ray_bootstrap_config.yaml": "{}"}
+    for name, text in files.items():
         (folder / name).write_text(text)
-    (folder / "kill 1").touch(), (folder / "kill 2").touch()
+    (folder / "fate 1").touch(), (folder / "fate 2").touch()
     killed = [*cases.command("ppo", "naive # killed", 1), *flags(placement="paired", plugin="fates.py", save_every=1)]
     commands = {
         "too large": ["ppo", "--placement", "too large"],
@@ -69,6 +85,7 @@ def on_ray(cases, tmp_path_factory):
         "colocated": [*cases.command("grpo", "ddp # colocated", 2), "--placement", "colocated"],
         "reported": killed,
         "survived": [*killed, "--resume", "--max_restarts", "1"],
+        "signalled": [*cases.command("grpo", "naive # signal", 1), *flags(placement="alone", plugin="signalling.py")],
         "bench": ["bench", *flags(shape="tiny", placement="paired", iterations=1, experience_batch_size=2, json=True)],
     }
     (folder / "commands.json").write_text(json.dumps(commands))
@@ -77,7 +94,6 @@ def on_ray(cases, tmp_path_factory):
         variables |= {"RAY_TMPDIR": short, "RAY_ADDRESS": "local", "PYTHONPATH": str(ROOT)}
         script = sys.executable, ROOT / "tests/support/on_ray.py", "commands.json", "endings.json"
         done = run(*ISOLATED, *script, cwd=folder, env=os.environ | variables)
-    print(done.stderr)
     return json.loads((folder / "endings.json").read_text()) | {"folder": folder, "log": done.stderr}
 
 
@@ -98,6 +114,11 @@ def test_a_killed_worker_is_reported_or_survived(on_ray, cases):
     assert "Worker 0 of critic+reward died" in on_ray["reported"] and "--resume" in on_ray["reported"]
     assert on_ray["survived"] is None and "Restart 1 of 1" in on_ray["log"]
     cases.assert_matches_one_process("ppo", "naive # killed", 1)
+
+
+def test_a_signal_to_the_launcher_leaves_a_checkpoint(on_ray, cases):
+    assert on_ray["signalled"] == "SystemExit: 143"
+    assert (cases.path("grpo", "naive # signal on 1") / "checkpoints/step-000001").exists()
 
 
 def test_a_placement_that_the_cluster_cannot_meet_says_why(on_ray):

@@ -1,6 +1,7 @@
 """Runs coati commands on a Ray cluster of its own, and notes how each ended. Start it only by the `on_ray` fixture."""
 
 import json
+import os
 import socket
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ from coati.cli.commands import COMMANDS
 from coati.cli.parser import parse
 
 assert [name for _, name in socket.if_nameindex()] == ["lo"], "Ray would contact cloud metadata addresses"
+os.environ["LAUNCHER"] = str(os.getpid())
 ray.init(num_cpus=8, object_store_memory=2**28, include_dashboard=False)
 endings = {}
 for name, words in json.loads(Path(sys.argv[1]).read_text()).items():
