@@ -103,7 +103,8 @@ class Run:
         full, lora, tiny = RATES[self.command]
         if source.config.get_text_config().hidden_size <= TINY_WIDTH:
             full, lora = tiny, min(1e-2, tiny * 5)
-        rate = self.choose("lr", lora if config.lora_rank else full)
+        # With stale replies, the policy takes twice as many steps before it sees what they did.
+        rate = self.choose("lr", (lora if config.lora_rank else full) / (2 if getattr(config, "overlap", 0) else 1))
         decay, clip = config.weight_decay, config.max_grad_norm
         return OptimizerConfig(
             rate, total_steps, config.lr_scheduler, config.warmup_steps, decay, clip, config.adam_eps
