@@ -4,7 +4,9 @@ import json
 import subprocess
 import sys
 
-SAMPLES = 64
+import torch
+
+SAMPLES = 128 if torch.cuda.is_available() else 16
 FLAGS = f"--train_batch_size {SAMPLES} --iterations 1 --max_input_len 16 --max_new_tokens 16 --json".split()
 
 
