@@ -121,4 +121,4 @@ def _commit(held: Held, version: int) -> None:
 def _generate(held: Held, version: int, requests: list[tuple[list[int], int]], sampling: Sampling) -> list[Reply]:
     if held["version"] != version:
         raise TrainingError(f"A rollout engine does not have the weights of optimizer step {version}.")
-    return held["generator"].generate([p for p, _ in requests], [s for _, s in requests], sampling) if requests else []
+    return held["generator"].generate([p for p, _ in requests], [s for _, s in requests], sampling)

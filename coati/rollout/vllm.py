@@ -81,8 +81,9 @@ class VllmGenerator(Generator):
             self.vllm.SamplingParams(seed=s, stop_token_ids=sorted(sampling.stop_tokens), **settings) for s in seeds
         ]
         self._wake()
-        outputs = self.engine.generate([{"prompt_token_ids": prompt} for prompt in prompts], each, use_tqdm=False)
-        self._rest()
+        requests = [{"prompt_token_ids": prompt} for prompt in prompts]
+        outputs = self.engine.generate(requests, each, use_tqdm=False) if requests else []
+        self._rest()  # even after no work, because new weights woke it
         return [_reply(output.outputs[0], sampling) for output in outputs]
 
     def _write(self) -> None:
