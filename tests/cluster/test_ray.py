@@ -45,7 +45,7 @@ from coati.strategies import TrainingEngine
 
 step = TrainingEngine.step
 def fated(self, *arguments):
-    if type(self.module).__name__ == "Critic" and self.steps == 2 and (fates := sorted(pathlib.Path().glob("fate*"))):
+    if type(self.module).__name__ == "Critic" and self.steps == 2 and (fates := sorted(pathlib.Path().glob("fate ?"))):
         fates[0].unlink()
         os.kill(os.getpid(), signal.SIGKILL)
     return step(self, *arguments)
