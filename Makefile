@@ -1,8 +1,9 @@
 PYTHON ?= python3
+MARKS ?= not extra
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: install demo test lint bench gpu vllm
+.PHONY: install demo test test-all lint bench gpu vllm
 
 install: .venv/installed
 
@@ -17,7 +18,10 @@ demo: install
 	$(BIN)/coati demo $(FLAGS)
 
 test: install
-	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(FLAGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder -m "$(MARKS)" $(FLAGS)
+
+test-all:
+	$(MAKE) test MARKS=
 
 lint: install
 	$(BIN)/ruff check .

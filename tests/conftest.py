@@ -20,10 +20,18 @@ if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_seta
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
+LONGEST = ("test_parity.py", "test_learning.py", "test_resume.py", "test_ray.py", "test_matrix.py", "test_hosts.py")
+
+
+def pytest_collection_modifyitems(items):
+    """Long files go first, so that the workers end together."""
+    items.sort(key=lambda item: (*LONGEST, item.path.name).index(item.path.name))
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_folders(tmp_path_factory):
-    os.environ["COATI_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    base = tmp_path_factory.getbasetemp()
+    os.environ["COATI_CACHE"] = str((base.parent if worker else base) / "cache")  # the embedded stages train once
     os.environ["WANDB_DIR"] = str(tmp_path_factory.mktemp("wandb"))
     os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("datasets"))
 

@@ -19,7 +19,7 @@ import os, signal, time
 def raises(prompts, completions):
     if os.environ["RANK"] == "1":
         import coati.trainer.experience
-        coati.trainer.experience.Sample = lambda *_: [][0]
+        coati.trainer.experience.sorted = lambda *_, key: [][0]
     return [0.0] * len(prompts)
 
 def dies(prompts, completions):

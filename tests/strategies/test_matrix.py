@@ -74,6 +74,7 @@ def test_the_least_used_gpus_are_picked(tmp_path, used, allowed, picked):
     assert first == f"GPUs: {picked}" and len(cells) == 44
 
 
+@pytest.mark.extra
 def test_a_failed_cell_fails_the_script_and_the_later_cells_still_run(tmp_path):
     pattern = "^ppo/gpt2/ddp|reward/roberta/log_sig"
     done = ci_script(pattern, PROMPT_PATH="missing.jsonl", TMPDIR=str(tmp_path), CUDA_VISIBLE_DEVICES="")

@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.runs import ROOT, torchrun
 
+pytestmark = pytest.mark.extra  # tests/memory checks the same bytes on two ranks
+
 # Bytes for each parameter on one of four ranks: weights with their masters, gradients, and Adam's state.
 PROMISES = {
     "ddp": (4, 4 + 4, 8),  # the gradients that a step accumulates, and the buckets that it sends them in

@@ -54,7 +54,7 @@ def test_gemini_follows_plain_bf16(cases, on_two, case, label):
     assert max(gaps) < 0.02
 
 
-@pytest.mark.parametrize("ranks", [3, 4])
+@pytest.mark.parametrize("ranks", [3, pytest.param(4, marks=pytest.mark.extra)])
 def test_more_ranks_give_it_too(cases, ranks):
     on_ranks(ranks, with_small_tiles, [cases.command(case, "fsdp", ranks) for case in CASES])
     for case in CASES:
@@ -63,7 +63,10 @@ def test_more_ranks_give_it_too(cases, ranks):
 
 @pytest.mark.parametrize(
     ("config", "strategy", "chosen"),
-    [("ddp", "accelerate", CASES), ("deepspeed_zero3", "deepspeed_zero3", ["ppo"]), ("fsdp", "fsdp", ["ppo"])],
+    [
+        ("ddp", "accelerate", CASES),
+        *(pytest.param(name, name, ["ppo"], marks=pytest.mark.extra) for name in ("deepspeed_zero3", "fsdp")),
+    ],
 )
 def test_accelerate_launch_with_each_example_config(cases, tmp_path, config, strategy, chosen):
     label = f"accelerate # {config}.yaml"
