@@ -92,3 +92,8 @@ def cut_by_budget(groups: Sequence[Sequence[int]], budget: int, padded: bool = F
             tokens, rows, width = sum(group), len(group), max(group)
         batches[-1].append(index)
     return batches
+
+
+def trial_batch(device: torch.device | None = None) -> TokenBatch[Row]:
+    """Two short rows, on which a fast route is held against the plain one."""
+    return TokenBatch([Row.reply([5, 9, 4], [7, 11, 6]), Row.reply([8], [10, 3])], device or torch.device("cpu"))

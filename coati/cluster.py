@@ -94,8 +94,7 @@ def workers_for(groups: Sequence[Group], tensor_parallel: int) -> Iterator[list[
             raise UserError(f"--placement: the cluster is busy, with {free} free. Wait for its jobs, or ask for less.")
         placed = []
         for group in groups:
-            generates_only, workers = group.models == ("rollout",), list[RayWorker]()
-            size = tensor_parallel if generates_only else 1
+            size, workers = tensor_parallel if group.generates_only else 1, list[RayWorker]()
             for bundle in [next(numbers) for _ in range(group.nodes)]:
                 place = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(reserved, bundle)
                 host = ray.remote(_Host).options(
@@ -111,7 +110,7 @@ def workers_for(groups: Sequence[Group], tensor_parallel: int) -> Iterator[list[
 
 def _introduce(group: Group, workers: list[RayWorker]) -> None:
     shared = {} if group.gpus else {"CUDA_VISIBLE_DEVICES": ""}
-    if len(workers) > 1 and group.models != ("rollout",):
+    if len(workers) > 1 and not group.generates_only:
         # Each worker sees only its own GPU.
         shared |= {"WORLD_SIZE": str(len(workers)), "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
         shared |= workers[0].submit(_free_address).result()

@@ -67,6 +67,12 @@ class World:
         dist.all_gather_object(values, value)
         return values
 
+    def pooled(self, own: Sequence[T]) -> tuple[list[T], range]:
+        """All ranks' items in rank order, and the places of this rank's among them."""
+        parts = self.gather(list(own))
+        first = sum(map(len, parts[: self.rank]))
+        return [item for part in parts for item in part], range(first, first + len(own))
+
     def from_main(self, value: Any) -> Any:
         """The first rank's value, on every rank."""
         values = [value]

@@ -56,6 +56,11 @@ def environment_alone() -> dict[str, str]:
     return own | {"PYTHONPATH": os.pathsep.join(sys.path)}
 
 
+def torchrun_here(ranks: int) -> list[str]:
+    """The arguments to Python that start so many ranks on this host."""
+    return ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc_per_node={ranks}"]
+
+
 class Subprocess:
     """A worker on this host. It ends when it is closed, or when this process ends."""
 

@@ -11,6 +11,7 @@ from itertools import groupby, product
 from pathlib import Path
 
 from coati.embedded import helpdesk
+from coati.workers import torchrun_here
 
 ACTORS = ("gpt2", "bloom", "opt", "llama", "roberta")
 ZERO2, GEMINI = "colossalai_zero2", "colossalai_gemini"
@@ -98,16 +99,10 @@ def launch(waiting: list[Cell], scratch: Path) -> None:
     while waiting:
         commands = [list(map(str, (*cell.arguments, "--save_path", scratch / cell.name))) for cell in waiting]
         (scratch / "commands.json").write_text(json.dumps(commands), "utf-8")
-        torchrun = [
-            "-m",
-            "torch.distributed.run",
-            "--standalone",
-            "--local-addr=127.0.0.1",
-            f"--nproc_per_node={ranks}",
-        ]
         worker = [Path(__file__).with_name("run_commands.py"), scratch / "commands.json"]
+        command = [sys.executable, *torchrun_here(ranks), *worker]
         environment = {**os.environ, "HF_DATASETS_CACHE": str(scratch / "cache")}
-        done = subprocess.run([sys.executable, *torchrun, *worker], env=environment, capture_output=True, text=True)
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
         if done.returncode == 0:
             return
         failed = next((i for i, cell in enumerate(waiting) if not has_passed(scratch / cell.name)), len(waiting) - 1)

@@ -57,6 +57,14 @@ class Group:
     def per_node(self) -> int:
         return self.gpus or self.cpu_workers
 
+    @property
+    def size(self) -> int:
+        return self.nodes * self.per_node
+
+    @property
+    def generates_only(self) -> bool:
+        return self.models == ("rollout",)
+
 
 def read_placement(config: PlacementOptions, has_critic: bool) -> list[Group]:
     """The actor's group comes first, and has every model that the file leaves out."""

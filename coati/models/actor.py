@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from coati.batch import Row, TokenBatch
+from coati.batch import Row, TokenBatch, trial_batch
 from coati.models.heads import VocabularyHead
 from coati.models.lora import adapters_off
-from coati.models.network import Network, Tuning, announce_plain_route, disagreement, trial_batch
+from coati.models.network import Network, Tuning, announce_plain_route, disagreement
 from coati.models.source import Source
 
 

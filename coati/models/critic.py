@@ -1,9 +1,9 @@
 import torch
 from torch import Tensor, nn
 
-from coati.batch import Row, TokenBatch
+from coati.batch import Row, TokenBatch, trial_batch
 from coati.models.heads import ScalarHead
-from coati.models.network import Network, Tuning, trial_batch
+from coati.models.network import Network, Tuning
 from coati.models.source import Source
 
 

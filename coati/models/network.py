@@ -10,7 +10,7 @@ from peft import PeftModel
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from coati.batch import Row, TokenBatch
+from coati.batch import Row, TokenBatch, trial_batch
 from coati.errors import UserError, brief
 from coati.models.attention import IMPLEMENTATION, Attend, PackedAttention
 from coati.models.lora import add_lora
@@ -106,10 +106,6 @@ class Network(nn.Module):
             if not self.transformer.supports_gradient_checkpointing:
                 raise UserError(f"{self.source.label} does not support --grad_checkpoint. Leave the flag out.")
             checkpoint_blocks(self.transformer)
-
-
-def trial_batch() -> TokenBatch[Row]:
-    return TokenBatch([Row.reply([5, 9, 4], [7, 11, 6]), Row.reply([8], [10, 3])], torch.device("cpu"))
 
 
 def disagreement(both_routes: Callable[[], tuple[Tensor, Tensor]]) -> str | None:

@@ -103,12 +103,11 @@ class Responses:
 def with_log_probs(
     actor: Engine, sampling: Sampling, prompts: list[EncodedPrompt], known: list[Reply | list[int]]
 ) -> list[Reply]:
-    """Replies from elsewhere cost a forward pass. Their surprise stands in for their entropy."""
+    """Replies from elsewhere cost a forward pass."""
     rows = [Row.reply(p.tokens, item) for p, item in zip(prompts, known, strict=True) if isinstance(item, list)]
     outputs = iter(actor.infer(rows, sampling.temperature))
 
     def scored(tokens: list[int]) -> Reply:
-        log_probs = next(outputs)
-        return Reply(tokens, log_probs.tolist(), (-log_probs).tolist(), tokens[-1] in sampling.stop_tokens)
+        return Reply.without_entropies(tokens, next(outputs).tolist(), sampling)
 
     return [scored(item) if isinstance(item, list) else item for item in known]

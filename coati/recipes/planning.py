@@ -98,9 +98,9 @@ def _placed(config: RLConfig, whole: Job) -> dict[str, Job]:
             Group(models=ROLES[:-1], gpus=whole.world.size),
             Group(models=ROLES[-1:], gpus=len(config.rollout_gpus)),
         ]
-    jobs, ranks = {}, groups[0].nodes * groups[0].per_node
+    jobs, ranks = {}, groups[0].size
     for group in groups:
-        size, is_apart = group.nodes * group.per_node, group.models == ("rollout",)
+        size, is_apart = group.size, group.generates_only
         models = tuple(model for model in whole.models if model.name.split()[0] in group.models)
         models += (Model("rollout", whole.models[0].source, "actor", trained=False),) * is_apart
         batch, generated = (math.ceil(rows * ranks / size) for rows in (whole.rows.batch, whole.rows.generated))

@@ -27,6 +27,11 @@ class Reply:
     entropies: list[float]
     ended: bool  # by a stop token, which is then the last of `tokens`
 
+    @staticmethod
+    def without_entropies(tokens: list[int], log_probs: list[float], sampling: Sampling) -> "Reply":
+        """A sampled token's surprise is an unbiased estimate of the entropy, and stands in for it."""
+        return Reply(tokens, log_probs, [-value for value in log_probs], tokens[-1] in sampling.stop_tokens)
+
     def cut(self, length: int) -> "Reply":
         if len(self.tokens) <= length:
             return self

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -57,8 +56,7 @@ class RemoteRollout(Rollout):
         self._free_the_gpu()
         if self.version != self.actor.steps:
             self._send_weights()
-        parts = self.world.gather(list(zip(prompts, seeds, strict=True)))
-        requests, first = [request for part in parts for request in part], sum(map(len, parts[: self.world.rank]))
+        requests, mine = self.world.pooled(list(zip(prompts, seeds, strict=True)))
         # Neighbours stay together, so that an engine reads a repeated prompt once.
         cuts = [len(requests) * number // sum(self.counts) for number in range(sum(self.counts) + 1)]
         futures = [
@@ -66,11 +64,10 @@ class RemoteRollout(Rollout):
             for number, worker in enumerate(self.workers, sum(self.counts[: self.world.rank]))
         ]
 
-        @cache
         def replies() -> list[Reply]:
             with self.world.together():
                 own = [reply for part in results(futures) for reply in part]
-            return [reply for part in self.world.gather(own) for reply in part][first : first + len(prompts)]
+            return self.world.pooled(own)[0][mine.start : mine.stop]
 
         return replies
 

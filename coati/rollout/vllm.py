@@ -108,7 +108,6 @@ class VllmGenerator(Generator):
 
 
 def _reply(output: Any, sampling: Sampling) -> Reply:
-    """vLLM gives no entropies. A token's surprise is an unbiased estimate."""
     tokens = list(output.token_ids)
     log_probs = [choices[token].logprob for token, choices in zip(tokens, output.logprobs, strict=True)]
-    return Reply(tokens, log_probs, [-value for value in log_probs], tokens[-1] in sampling.stop_tokens)
+    return Reply.without_entropies(tokens, log_probs, sampling)

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
-from coati.batch import Row, RowT, TokenBatch, cut_by_budget
+from coati.batch import Row, RowT, TokenBatch, cut_by_budget, trial_batch
 from coati.distributed import World
 from coati.strategies.compiling import compile_checked
 from coati.strategies.compute import Compute
@@ -119,8 +119,7 @@ class Engine:
             self.module.train(was_training)
 
     def compile(self) -> bool:
-        rows = [Row.reply([5, 9, 4], [7, 11, 6]), Row.reply([8], [10, 3])]
-        return compile_checked(self.module, lambda: self.outputs([TokenBatch(rows, self.world.device)])[0], self.world)
+        return compile_checked(self.module, lambda: self.outputs([trial_batch(self.world.device)])[0], self.world)
 
     def topped_up(self, batches: Sequence[TokenBatch[Row]], passes: int) -> list[TokenBatch[Row]]:
         """A rank with less work than others must still take part in their collectives."""

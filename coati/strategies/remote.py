@@ -33,10 +33,9 @@ class RemoteEngine:
         return iter(lambda: _on_all(self.world, self.workers, _next_item)(), None)
 
     def start_infer(self, rows: Sequence[Row], temperature: float = 1.0) -> Pending[list[Tensor]]:
-        parts = self.world.gather(list(rows))
-        pending = self.submit(Engine.infer_together, [row for part in parts for row in part], temperature)
-        first = sum(map(len, parts[: self.world.rank]))
-        return lambda: pending()[first : first + len(rows)]
+        all_rows, mine = self.world.pooled(rows)
+        pending = self.submit(Engine.infer_together, all_rows, temperature)
+        return lambda: pending()[mine.start : mine.stop]
 
 
 @dataclass

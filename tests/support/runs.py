@@ -14,6 +14,7 @@ from coati.embedded import helpdesk
 from coati.models import Source
 from coati.recipes.parts import spec_of
 from coati.strategies import StrategyOptions, create_strategy
+from coati.workers import torchrun_here
 
 ROOT = Path(__file__).parents[2]
 PUBLIC_DATA = ROOT.parent / "shared" / "data"
@@ -55,8 +56,7 @@ def run(*command, check=True, timeout=900, **options):
 
 
 def torchrun(ranks, *command, **options):
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc_per_node={ranks}"]
-    return run(sys.executable, *launcher, *command, **options)
+    return run(sys.executable, *torchrun_here(ranks), *command, **options)
 
 
 def run_on_ranks(ranks, commands, folder):

@@ -130,7 +130,7 @@ def _task(run: Run, source: Source, prompts: list[list[int]], workload: Workload
 def _devices(config: PPOConfig, world: World) -> int:
     """All that the run has. They are taken to be as fast as the actor's."""
     if config.placement:
-        return sum(group.nodes * group.per_node for group in read_placement(config, has_critic=True))
+        return sum(group.size for group in read_placement(config, has_critic=True))
     return world.size + len(config.rollout_gpus) * (world.size // world.local_size)
 
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from coati.models import Source
@@ -14,9 +13,7 @@ from coati.models import Source
 
 def iteration_flops(source: Source, prompts: Sequence[int], reply: float, lora: bool) -> float:
     """The matrix products that PPO cannot do without, for prompts of these lengths. Recomputing does not count."""
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(source.config, trust_remote_code=source.trust_remote_code)
-    config = source.config.get_text_config()
+    model, config = source.hollow(), source.config.get_text_config()
     layers = [part for part in model.base_model.modules() if isinstance(part, nn.Linear | Conv1D)]
     lengths = [prompt + reply for prompt in prompts]
     body = 2 * sum(layer.weight.numel() for layer in layers) * sum(lengths)

@@ -12,6 +12,7 @@ from typing import Any
 from coati.errors import UserError
 from coati.tools.sweep.suite import Suite, Trial
 from coati.tracking.run_folder import is_live, read_record
+from coati.workers import torchrun_here
 
 LONGEST_TAG = 64  # wandb refuses more
 NEW_ATTEMPT = "coati: The sweep starts this run.\n"  # a log keeps the earlier attempts
@@ -30,15 +31,8 @@ class Job:
     @property
     def command(self) -> list[str]:
         ranks = self.trial.processes
-        torchrun = [
-            "-m",
-            "torch.distributed.run",
-            "--standalone",
-            "--local-addr=127.0.0.1",
-            f"--nproc_per_node={ranks}",
-        ]
         arguments = [*self.trial.arguments, f"--save_path={self.path}", "--resume=True"]
-        return [sys.executable, *torchrun * (ranks > 1), "-m", "coati", *arguments]
+        return [sys.executable, *torchrun_here(ranks) * (ranks > 1), "-m", "coati", *arguments]
 
     @property
     def shell_line(self) -> str:
