@@ -32,7 +32,6 @@ def pytest_collection_modifyitems(items):
 def private_folders(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     os.environ["COATI_CACHE"] = str((base.parent if worker else base) / "cache")  # the embedded stages train once
-    os.environ["WANDB_DIR"] = str(tmp_path_factory.mktemp("wandb"))
     os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("datasets"))
 
 
@@ -41,6 +40,17 @@ def environment_kept():
     """Engines set launcher variables such as RANK, which later tests' subprocesses would inherit."""
     with mock.patch.dict(os.environ):
         yield
+
+
+@pytest.fixture
+def wandb_runs(tmp_path_factory, monkeypatch):
+    """A function that lists this test's offline runs."""
+    import wandb
+
+    monkeypatch.setenv("WANDB_DIR", str(folder := tmp_path_factory.mktemp("wandb")))
+    wandb.teardown()  # it reads its variables once, and would go on in an earlier test's folder
+    yield lambda: list(folder.glob("wandb/offline-run-*/*.wandb"))
+    wandb.teardown()
 
 
 @pytest.fixture(scope="session")

@@ -227,12 +227,11 @@ def test_a_tracker_that_fails_does_not_stop_training(sft, monkeypatch, messages,
     assert messages.text.count("tensorboard failed") == 1
 
 
-def test_a_resumed_run_goes_on_in_the_same_wandb_run(sft, tmp_path):
-    os.environ["WANDB_DIR"] = str(tmp_path)
+def test_a_resumed_run_goes_on_in_the_same_wandb_run(sft, tmp_path, wandb_runs):
     crash(config := replace(sft, save_every=1, use_wandb=True), 3)
     first = record(tmp_path)["wandb_id"]
     coati.train_sft(config)
-    assert {file.name for file in tmp_path.glob("wandb/offline-run-*/*.wandb")} == {f"run-{first}.wandb"}
+    assert {file.name for file in wandb_runs()} == {f"run-{first}.wandb"}
 
 
 def test_no_secret_reaches_the_runs_files(ppo, tmp_path, monkeypatch):

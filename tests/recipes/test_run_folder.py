@@ -1,6 +1,4 @@
 import json
-import os
-from pathlib import Path
 
 import pytest
 
@@ -36,7 +34,7 @@ def test_the_default_folder_is_fresh_each_time(tmp_path, monkeypatch):
     assert len(paths) == 2 and all(str(path).startswith("runs/sft-") for path in paths)
 
 
-def test_what_a_ppo_run_records(tmp_path):
+def test_what_a_ppo_run_records(tmp_path, wandb_runs):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     sizes = {"num_episodes": 3, "experience_batch_size": 4, "max_new_tokens": 4, "eval_every": 2}
@@ -57,7 +55,8 @@ def test_what_a_ppo_run_records(tmp_path):
     ) == 12
     board = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     assert [event.value for event in board.Scalars("entropy")] == pytest.approx([line["entropy"] for line in metrics])
-    assert b"first_ratio_error" in max(Path(os.environ["WANDB_DIR"]).glob("wandb/offline-run-*/*.wandb")).read_bytes()
+    [file] = wandb_runs()
+    assert b"first_ratio_error" in file.read_bytes()
 
 
 def test_score_and_chat_print_only_their_results(tiny, tmp_path, capsys):

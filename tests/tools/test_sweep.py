@@ -293,9 +293,8 @@ def test_the_workflow_passes_actionlint():
     assert run("actionlint", ROOT / ".github/workflows/sweep.yml").stdout == ""
 
 
-def test_a_real_run_is_grouped_and_tagged_in_wandb(place, tiny, monkeypatch):
+def test_a_real_run_is_grouped_and_tagged_in_wandb(place, tiny, monkeypatch, wandb_runs):
     monkeypatch.setattr(sys, "executable", PYTHON)
-    monkeypatch.setenv("WANDB_DIR", str(place))
     monkeypatch.setenv("WANDB_TAGS", "mine")
     for words in ("init", "-c user.name=test -c user.email=test@example.org commit --no-gpg-sign --allow-empty -m a"):
         run("git", *words.split())
@@ -313,6 +312,6 @@ def test_a_real_run_is_grouped_and_tagged_in_wandb(place, tiny, monkeypatch):
     assert json.loads((place / "runs/suite/sweep.json").read_text())["runs"]["the-variant_seed-5"]["commit"] == commit
     from wandb.proto.wandb_internal_pb2 import RunRecord
 
-    [file] = place.glob("wandb/offline-run-*/*.wandb")
+    [file] = wandb_runs()
     for fact in ({"run_group": "suite"}, {"job_type": "the-variant"}, {"tags": ["mine", "suite", commit]}):
         assert RunRecord(**fact).SerializeToString() in file.read_bytes()
