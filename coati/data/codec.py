@@ -133,14 +133,14 @@ class Codec:
             messages = conversation.messages
             return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=open_reply)
         if conversation.style == "transcript":
-            turns = (f"\n\n{'Human' if role == 'user' else 'Assistant'}: {said}" for role, said in conversation.turns)
+            turns = (f"\n\n{'Human' if who == 'user' else 'Assistant'}: {said}" for who, said, _ in conversation.turns)
             return "".join(turns) + "\n\nAssistant:" * open_reply
         separator = "\n" if conversation.style == "dialogue" else ""
         return separator.join(turn.content for turn in conversation.turns) + separator * open_reply
 
     def _spans(self, conversation: Conversation, text: str, since: int = 0) -> Iterator[tuple[int, int, int]]:
         for index, turn in enumerate(conversation.turns):
-            if index >= since and turn.role == "assistant" and turn.content.strip():
+            if index >= since and turn.is_trained:
                 yield index, *self._span(conversation, index, text)
 
     def _span(self, conversation: Conversation, index: int, text: str) -> tuple[int, int]:

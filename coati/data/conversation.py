@@ -8,6 +8,11 @@ from typing import Any, Literal, NamedTuple
 class Turn(NamedTuple):
     role: str
     content: str
+    is_context: bool = False  # an answer that is read but not trained, as OpenAI's `weight: 0` asks
+
+    @property
+    def is_trained(self) -> bool:
+        return self.role == "assistant" and not self.is_context and bool(self.content.strip())
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,7 @@ class Conversation:
 
     @property
     def messages(self) -> list[dict[str, str]]:
-        return [turn._asdict() for turn in self.turns]
+        return [{"role": turn.role, "content": turn.content} for turn in self.turns]
 
     def with_turns(self, *turns: Turn) -> "Conversation":
         return replace(self, turns=turns)
@@ -46,16 +51,16 @@ class Conversation:
         roles = [turn.role for turn in self.turns]
         question = max((i for i, role in enumerate(roles) if role == "user"), default=0)
         for index in sorted(range(len(roles)), key=lambda i: (i >= question, roles[i] == "system", i)):
-            role, content = self.turns[index]
+            role, content, is_context = self.turns[index]
             orphaned = index < question and role not in ("system", "user") and index > 0 and turns[index - 1] is None
             cut = min(characters, len(content))
             characters -= cut
             if orphaned or (index < question and 0 < cut == len(content)):
                 turns[index] = None
             elif role == "assistant" and index == len(roles) - 1:
-                turns[index] = Turn(role, content[: len(content) - cut])
+                turns[index] = Turn(role, content[: len(content) - cut], is_context)
             else:
-                turns[index] = Turn(role, content[cut:])
+                turns[index] = Turn(role, content[cut:], is_context)
         return self.with_turns(*(turn for turn in turns if turn is not None))
 
 

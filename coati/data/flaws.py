@@ -9,7 +9,7 @@ IDENTICAL = "chosen and rejected are identical"
 
 def flaw_of(item: object) -> str | None:
     match item:
-        case Conversation(turns) if not any(role == "assistant" and said.strip() for role, said in turns):
+        case Conversation(turns) if not any(turn.is_trained for turn in turns):
             return "no answer"
         case Pair(chosen, rejected) if not (chosen.turns and rejected.turns):
             return "no messages"

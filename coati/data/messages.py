@@ -88,8 +88,6 @@ def _turn(record: Record, name: str, message: Any) -> Turn:
         isinstance(calls := fields.get(key), str | list | dict) and calls for key in ("tool_calls", "function_call")
     ):
         raise record.error(f"a message in {name!r} has tool calls, which coati does not read. Write them as content.")
-    if isinstance(fields.get("weight"), int | float) and fields["weight"] == 0:
-        raise record.error(f"a message in {name!r} has weight 0, but coati trains all answers. Remove the weight.")
     speaker, content = fields.get("role") or fields.get("from"), fields.get("content", fields.get("value"))
     if speaker is None or content is None:
         problem = f"each message in {name!r} needs role and content (or from and value)."
@@ -100,7 +98,8 @@ def _turn(record: Record, name: str, message: Any) -> Turn:
     if role is None:
         raise record.error(f"the role {speaker[:40]!r} in {name!r} is unknown. Use system, user, assistant or tool.")
     parts = content if isinstance(content, list) else [content]
-    return Turn(role, "".join(_part(record, name, part) for part in parts))
+    is_context = role == "assistant" and fields.get("weight") in (0, "0")
+    return Turn(role, "".join(_part(record, name, part) for part in parts), is_context)
 
 
 def _part(record: Record, name: str, part: Any) -> str:

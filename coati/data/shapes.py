@@ -148,7 +148,7 @@ def _joined(question: Conversation, answer: Conversation) -> Conversation:
         return _overlapped(question, answer)
     if question.style == "transcript":
         question = _unanswered(question)
-        answer = answer.with_turns(*(Turn(role, content.removeprefix(" ")) for role, content in answer.turns))
+        answer = answer.with_turns(*(turn._replace(content=turn.content.removeprefix(" ")) for turn in answer.turns))
     return Conversation(question.turns + answer.turns, answer.style if question.style == "plain" else question.style)
 
 

@@ -86,7 +86,7 @@ def _conversation(item: Any) -> Conversation:
         turns, style = tuple(Turn(said["role"], said["content"]) for said in item["messages"]), item["style"]
     except (KeyError, TypeError):
         raise Malformed('a conversation needs "style", and "messages" with "role" and "content"') from None
-    if not turns or not all(_is_text(text) for turn in turns for text in turn):
+    if not turns or not all(_is_text(turn.role) and _is_text(turn.content) for turn in turns):
         raise Malformed("a conversation needs at least one message, and each must hold text")
     if style not in ("plain", "dialogue", "transcript"):
         raise Malformed('"style" must be plain, dialogue or transcript')

@@ -104,9 +104,14 @@ def _content(item: Conversation | Pair | Prompt) -> dict[str, Any]:
         return {"prompt": said[0] if first.style == "plain" else first.messages}
     if isinstance(item, Pair):
         if {side.style for side in item} != {"plain"}:
-            return {"chosen": item.chosen.messages, "rejected": item.rejected.messages}
+            return {"chosen": _messages(item.chosen), "rejected": _messages(item.rejected)}
         prompt = {} if first.is_bare_text else {"prompt": said[0]}
         return prompt | {"chosen": said[-1], "rejected": item.rejected.turns[-1].content}
     if first.style != "plain":
-        return {"messages": first.messages}
+        return {"messages": _messages(first)}
     return {"text": said[0]} if first.is_bare_text else {"prompt": said[0], "completion": said[1]}
+
+
+def _messages(conversation: Conversation) -> list[dict[str, Any]]:
+    pairs = zip(conversation.messages, conversation.turns, strict=True)
+    return [{**message, "weight": 0} if turn.is_context else message for message, turn in pairs]

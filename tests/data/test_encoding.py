@@ -17,6 +17,7 @@ from coati.data import (
     fingerprint,
 )
 from coati.embedded.tokenizer import built_in_tokenizer
+from tests.support.files import read
 
 LLAMA_2_LIKE = (
     "{{ bos_token }}{% for m in messages %}{% if m.role == 'assistant' %}{{ ' ' + m.content | trim + ' ' + eos_token }}"
@@ -53,6 +54,20 @@ def trained_text(codec, row):
 def test_only_assistant_turns_and_their_ends_are_trained(template, wanted):
     codec = codec_with(template)
     assert trained_text(codec, codec.answers(dialogue("say yes or no", "yes", "yes?", "no"))) == wanted
+
+
+@pytest.mark.parametrize(
+    ("weights", "wanted"), [((0, 1), "no</s>"), ((1, 0.0), "yes</s>"), ((None, 1), "yes</s>no</s>")]
+)
+def test_an_answer_of_weight_0_is_read_but_not_trained(weights, wanted, messages):
+    codec, chat = codec_with("built-in"), dialogue("say yes or no", "yes", "yes?", "no")
+
+    def weighted(first, second):
+        return {"messages": [m | {"weight": w} for m, w in zip(chat.messages, (0, first, 0, second), strict=True)]}
+
+    [row] = encode_answers(read([weighted(*weights), weighted(0, 0)]), codec, 100, "--dataset")
+    assert trained_text(codec, row) == wanted and "1 dropped (no answer)" in messages.text
+    assert row.tokens == codec.tokenizer.apply_chat_template(chat.messages)["input_ids"][: len(row.tokens)]
 
 
 @pytest.mark.parametrize(

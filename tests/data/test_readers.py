@@ -211,7 +211,7 @@ def plainly(path):
 
 
 def transcript(conversation):
-    return "".join(f"\n\n{'Human' if role == 'user' else 'Assistant'}: {said}" for role, said in conversation.turns)
+    return "".join(f"\n\n{'Human' if role == 'user' else 'Assistant'}: {said}" for role, said, _ in conversation.turns)
 
 
 def said(conversation):

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from coati import UserError
-from coati.data import Record, as_answer, as_pair, as_pairs, as_prompt
+from coati.data import Record, Turn, as_answer, as_pair, as_pairs, as_prompt
 
 ASK, GOOD, BAD = ({"role": r, "content": c} for r, c in [("user", "Q"), ("assistant", "A"), ("assistant", "B")])
 
@@ -56,7 +56,7 @@ def test_pairs_hold_their_prompt_once(row):
 
 def test_an_instruction_keeps_its_input_and_system_prompt():
     turns = as_answer(Record({"system": "S", "instruction": "Q", "input": "I", "output": 42}, "here")).turns
-    assert turns == (("system", "S"), ("user", "Q\n\nI"), ("assistant", "42"))
+    assert turns == (Turn("system", "S"), Turn("user", "Q\n\nI"), Turn("assistant", "42"))
 
 
 def test_earlier_exchanges_and_system_turns_are_kept():
@@ -69,7 +69,7 @@ def test_earlier_exchanges_and_system_turns_are_kept():
 
 def test_the_prompt_of_two_bare_texts_is_the_words_that_they_share():
     row = {"chosen": "The film was great", "rejected": "The film was grim"}
-    assert as_prompt(Record(row, "here")).conversation.turns == (("user", "The film was"),)
+    assert as_prompt(Record(row, "here")).conversation.turns == (Turn("user", "The film was"),)
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,6 @@ def test_a_ranked_list_gives_each_two_answers_that_are_not_tied(columns, wanted)
         ({"messages": str([ASK])}, "as Python prints them"),
         ({"messages": json.dumps([ASK])[:-1]}, "invalid JSON"),
         ({"messages": [ASK, GOOD | {"tool_calls": [{"name": "f"}]}]}, "tool calls"),
-        ({"messages": [ASK, GOOD | {"weight": 0}]}, "weight 0"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "not text"),
         ({"question": "Q", "answer": True}, "must hold text, not bool"),
         ({"prompt": "Q", "responses": ["a", "b"], "scores": [1]}, "a number for each answer"),
