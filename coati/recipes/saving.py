@@ -46,9 +46,10 @@ def save_checkpoint(trainer: Trainer, facts: Mapping[str, Any], write: Write) ->
 
 def load_checkpoint(trainer: Trainer, state: Mapping[str, Any], checkpoint: Checkpoint | None) -> None:
     """Only the first rank has the `checkpoint`."""
+    trainer.restore(state["trainer"])
+    trainer.begin()
     for role, engine in trainer.engines.items():
         engine.submit(_load, role, state["engines"][role], checkpoint)()
-    trainer.restore(state["trainer"])
 
 
 def _load(engine: TrainingEngine, role: str, saved: Mapping[str, Any], checkpoint: Checkpoint | None) -> None:

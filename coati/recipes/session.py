@@ -64,18 +64,10 @@ class Session(ExitStack):
         self.was_over = self._is_over_already()
         if self.was_over:
             trainer.step = trainer.total_steps
-        elif run.saved:
-            self._resume(run.saved)
-        if self.settings["compile"] and not self.was_over:
-            self.settings["compile"] = run.compile()
-        with self.world.together():
-            if self.folder and not self.was_over:
-                self.folder.note(**self.facts)
-            dashboards = () if self.was_over else run.dashboards
-            self.tracker = Tracker(self.folder, trainer.step, trainer.total_steps, dashboards, config.log_interval)
-            if self.folder and run.saved and not self.was_over:
-                self.folder.claim(resumed=True)
-                Checkpoints(run.path).set_aside_after(trainer.step)
+            with self.world.together():
+                self.tracker = Tracker(self.folder, trainer.step, trainer.total_steps, (), config.log_interval)
+        else:
+            self._begin()
         if trainer.step:
             self.tracker.history = self.world.from_main(self.tracker.history)
         self.callback(self.tracker.close)
@@ -151,6 +143,22 @@ class Session(ExitStack):
         log.info("Saved to %s.", path)
         self._announce(path)
         return Result(path, history, stop.reason if stop else None)
+
+    def _begin(self) -> None:
+        run, trainer, folder = self.run, self.trainer, self.folder
+        if run.saved:
+            self._resume(run.saved)
+        else:
+            trainer.begin()
+        if self.settings["compile"]:
+            self.settings["compile"] = run.compile()
+        with self.world.together():
+            if folder:
+                folder.note(**self.facts)
+            self.tracker = Tracker(folder, trainer.step, trainer.total_steps, run.dashboards, self.config.log_interval)
+            if folder and run.saved:
+                folder.claim(resumed=True)
+                Checkpoints(run.path).set_aside_after(trainer.step)
 
     def _is_over_already(self) -> bool:
         earlier, settings = self.run.earlier, self.settings

@@ -43,6 +43,9 @@ class Trainer(ABC):
     def done(self) -> bool:
         return self.stop is not None or self.step >= self.total_steps
 
+    def begin(self) -> None:  # noqa: B027
+        """Work that needs the starting weights. A resumed run does it after `restore`, and before it loads its own."""
+
     def advance(self) -> Report:
         return self.conclude(self.train_step(self.step + 1))
 

@@ -1,8 +1,11 @@
 """DPO: the policy itself is the reward model, through its log-probability ratios to the reference."""
 
-from collections.abc import Sequence
+from base64 import b64decode, b64encode
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,10 +52,15 @@ class DPOTrainer(SupervisedTrainer):
         self, engine: TrainingEngine, batching: Batching, examples: Sequence[Example], held_out: Sequence[Example]
     ) -> None:
         super().__init__(engine, batching, examples, held_out)
+        self.references = _unscored(examples)
+
+    def begin(self) -> None:
+        batching = self.batching
         steps = range(1, min(batching.total_steps, batching.steps_per_epoch) + 1)
-        self.references = self._references(examples, [index for step in steps for index in batching.indices(step)])
-        held_out_references = self._references(held_out, range(len(held_out)))
-        self.held_out = list(map(_referenced, held_out, held_out_references))
+        is_due = np.isnan(self.references[:, 0])  # a resumed run may go further than the one that it goes on from
+        self._score(self.examples, [i for step in steps for i in batching.indices(step) if is_due[i]], self.references)
+        self._score(self.held_out, range(len(self.held_out)), held_out := _unscored(self.held_out))
+        self.held_out = list(map(_referenced, self.held_out, held_out))
 
     def example(self, index: int) -> Example:
         return _referenced(self.examples[index], self.references[index])
@@ -62,17 +70,26 @@ class DPOTrainer(SupervisedTrainer):
         assert isinstance(config, DPOConfig)
         return DirectLoss(len(examples), config.loss_fn, config.beta, config.label_smoothing)
 
-    def _references(self, pairs: Sequence[Example], needed: Sequence[int]) -> Tensor:
-        """[pairs, 2], filled in where `needed`."""
-        totals = torch.full((len(pairs), 2), torch.nan, dtype=torch.float64)
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"references": b64encode(self.references.astype("<f8").tobytes()).decode()}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        super().restore(state)
+        self.references[:] = np.frombuffer(b64decode(state["references"]), "<f8").reshape(-1, 2)
+
+    def _score(self, pairs: Sequence[Example], needed: Sequence[int], totals: np.ndarray) -> None:
+        """Fill in `totals` [pairs, 2] where `needed`."""
         for start in range(0, len(needed), PAIRS_AT_ONCE):
             mine = needed[start : start + PAIRS_AT_ONCE][self.world.rank :: self.world.size]
             with stage("score"):
                 own = [row.double().sum().item() for row in self.engine.infer([r for i in mine for r in pairs[i]])]
             for indices, part in self.world.gather((list(mine), own)):
-                totals[indices] = totals.new_tensor(part).view(-1, 2)
-        return totals
+                totals[indices] = np.reshape(part, (-1, 2))
 
 
-def _referenced(pair: Example, totals: Tensor) -> Example:
+def _unscored(pairs: Sequence[Example]) -> np.ndarray:
+    return np.full((len(pairs), 2), np.nan)
+
+
+def _referenced(pair: Example, totals: np.ndarray) -> Example:
     return [Referenced(row.tokens, row.trained, total) for row, total in zip(pair, totals.tolist(), strict=True)]

@@ -61,16 +61,35 @@ def test_dpo_starts_at_ln_2_and_learns_the_pairs(dpo, lora_rank):
     assert last["eval/accuracy"] == pytest.approx(1) and last["eval/loss"] < first["loss"]
 
 
-def test_the_reference_reads_each_pair_once_and_no_copy_is_kept(dpo, monkeypatch):
-    passes, forward = [], Actor.forward
+@pytest.fixture
+def passes(monkeypatch):
+    """For each row that goes through a model: which model, and whether it trains."""
+    seen, forward = [], Actor.forward
 
     def spy(self, batch):
-        passes.extend([(id(self), torch.is_grad_enabled())] * len(batch.rows))
+        seen.extend([(id(self), torch.is_grad_enabled())] * len(batch.rows))
         return forward(self, batch)
 
     monkeypatch.setattr(Actor, "forward", spy)
+    return seen
+
+
+def test_the_reference_reads_each_pair_once_and_no_copy_is_kept(dpo, passes):
     dpo()
     assert [trains for _, trains in passes] == [False] * 6 + [True] * 18 and len(dict(passes)) == 1
+
+
+def test_a_resumed_run_scores_only_new_pairs_and_with_the_starting_policy(dpo, passes):
+    settings = {"batch_size": 1, "save_every": 1, "resume": True}
+    wanted = dpo(batch_size=1, max_steps=4, eval_dataset=PAIRS[:1]).metrics
+    dpo(batch_size=1, max_steps=2, save_every=1, overwrite=True)
+    passes.clear()
+    dpo(**settings, max_steps=2)
+    assert not passes, "it has finished already"
+    got = dpo(**settings, max_steps=4, eval_dataset=PAIRS[:1]).metrics
+    assert [trains for _, trains in passes].count(False) == 2 + 2 + 2  # the third pair, the held-out one, evaluating
+    for key, line in [*(("loss", line) for line in range(4)), ("eval/loss", 3)]:
+        assert got[line][key] == pytest.approx(wanted[line][key], abs=1e-5)
 
 
 def test_ipo_refuses_label_smoothing(dpo):
