@@ -241,6 +241,15 @@ def test_a_mistake_in_the_file_starts_no_run(place, capsys, text, message):
     assert "suite.yaml" in said and message in said and not Path("runs").exists()
 
 
+def test_a_stored_sweep_goes_on_and_a_later_format_is_left_alone(place, capsys):
+    record = shutil.copytree(ROOT / "tests/fixtures/format-1/sweep", "runs/suite") / Path("sweep.json")
+    assert "finished with other settings" in refused(capsys, 2, command="sft", settings={"max_steps": 3})
+    sweep(command="sft", settings={"max_steps": 2}, seeds=[0, 1])
+    assert [call["seed"] for call in calls()] == ["1"]
+    record.write_text(later := json.dumps(json.loads(record.read_text()) | {"format_version": 2}))
+    assert "has format 2" in refused(capsys, 2) and record.read_text() == later
+
+
 def test_a_folder_in_other_use_is_refused(place, capsys):
     assert "neither empty nor a sweep" in refused(capsys, 2, "--save_path", "bin")
     Path("busy").mkdir()

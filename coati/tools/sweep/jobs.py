@@ -14,6 +14,7 @@ from coati.tools.sweep.suite import Suite, Trial
 from coati.tracking.run_folder import is_live, read_record
 from coati.workers import torchrun_here
 
+FORMAT_VERSION = 1
 LONGEST_TAG = 64  # wandb refuses more
 NEW_ATTEMPT = "coati: The sweep starts this run.\n"  # a log keeps the earlier attempts
 
@@ -78,8 +79,12 @@ class SweepFolder:
     def _read(self) -> dict[str, Any]:
         try:
             if not self.path.exists() or all(entry.name == "sweep.lock" for entry in self.path.iterdir()):
-                return {"runs": {}}
+                return {"format_version": FORMAT_VERSION, "runs": {}}
             record = json.loads((self.path / "sweep.json").read_text("utf-8"))
+            if (version := record["format_version"]) > FORMAT_VERSION:
+                raise UserError(
+                    f"{self.path} has format {version}, but this coati reads {FORMAT_VERSION}. Upgrade coati."
+                )
             return {**record, "runs": dict(record["runs"])}
         except (OSError, ValueError, KeyError, TypeError):
             raise UserError(f"--save_path {self.path} is neither empty nor a sweep. Choose another folder.") from None
