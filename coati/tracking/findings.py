@@ -71,7 +71,7 @@ def _entropy_collapse(run: _History) -> str | None:
 
 def _replies_do_not_end(run: _History) -> str | None:
     early, late = run.early("eos_rate"), run.late("eos_rate")
-    if not (early >= 0.5 and late < early / 2):
+    if not (late < early / 2 and early - late > 0.25):
         return None
     return (
         f"Replies have stopped ending: {late:.0%} end before they are cut off, against {early:.0%} at the start. "

@@ -49,6 +49,7 @@ def raised(lines, **settings):
         ("runaway_kl", "--kl_coef", [{"reward": 1, "kl": 101, "value_loss": None, "policy_loss": None}], {}),
         ("entropy_collapse", "--kl_coef", episodes(entropy=(3, 0.1)), {}),
         ("replies_do_not_end", "--missing_eos_penalty", episodes(eos_rate=(0.9, 0.1)), {}),
+        ("replies_do_not_end", "--missing_eos_penalty", episodes(eos_rate=(0.4, 0)), {}),
         ("reward_tracks_length", "--max_new_tokens", episodes(reward_length_correlation=(0.97, 0.97)), {}),
         (
             "reward_tracks_length",
