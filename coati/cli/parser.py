@@ -5,12 +5,14 @@ import difflib
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import MISSING, Field, fields
-from pathlib import Path
 from typing import Any, NoReturn
+
+import yaml
 
 import coati
 from coati.cli.commands import COMMANDS
-from coati.errors import UserError, brief
+from coati.config.files import read_yaml
+from coati.errors import UserError
 from coati.options import Options, each, kind_of, name_of, takes_several
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -96,14 +98,8 @@ def _from_text(kind: type, text: str) -> Any:
 
 
 def _from_file(path: str, settings: Mapping[str, Field[Any]], command: str) -> dict[str, str | list[str]]:
-    import yaml
-
-    try:
-        # BaseLoader keeps every value as text, so that it is read exactly as the same flag would be.
-        loaded = yaml.load(Path(path).read_bytes(), yaml.BaseLoader) or {}
-    except (OSError, yaml.YAMLError) as error:
-        line = f" at line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
-        raise UserError(f"--config {path} cannot be read{line}: {brief(error)}. Give a YAML file of flags.") from None
+    # BaseLoader keeps every value as text, so that it is read exactly as the same flag would be.
+    loaded = read_yaml(path, yaml.BaseLoader, f"--config {path}", "a YAML file of flags") or {}
     if not isinstance(loaded, dict):
         raise UserError(f"--config {path} must map flags to values, as in `lr: 1e-5`.")
     values = {}

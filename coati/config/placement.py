@@ -1,11 +1,13 @@
 """Where an RL run generates, and where its models live."""
 
 from dataclasses import dataclass, fields, replace
-from pathlib import Path
 from typing import Any
 
+import yaml
+
 from coati.config.common import Location
-from coati.errors import UserError, brief
+from coati.config.files import read_yaml
+from coati.errors import UserError
 from coati.options import Options, option
 
 ROLES = ("actor", "critic", "reference", "reward", "rollout")
@@ -68,13 +70,8 @@ class Group:
 
 def read_placement(config: PlacementOptions, has_critic: bool) -> list[Group]:
     """The actor's group comes first, and has every model that the file leaves out."""
-    import yaml
-
     label = f"--placement {config.placement}"
-    try:
-        entries = yaml.safe_load(Path(config.placement or "").read_bytes())
-    except (OSError, yaml.YAMLError) as error:
-        raise UserError(f"{label} cannot be read: {brief(error)}. Give a YAML file, as in examples/ray.") from None
+    entries = read_yaml(config.placement or "", yaml.SafeLoader, label, "a YAML file, as in examples/ray")
     if not isinstance(entries, list):
         raise UserError(f"{label} must be a list of groups, such as `- {{models: [actor, reference], gpus: 4}}`.")
     groups = [_group(entry, f"{label}, group {number}") for number, entry in enumerate(entries, 1)]
@@ -102,8 +99,7 @@ def _group(entry: Any, label: str) -> Group:
     if not models or not all(model in ROLES for model in models):
         raise UserError(f"{label}: `models` must be some of {', '.join(ROLES)}.")
     sizes = {key: value for key, value in entry.items() if key != "models"}
-    if not all(type(size) is int and size > 0 for size in sizes.values()) or ("gpus" in sizes) == (
-        "cpu_workers" in sizes
-    ):
+    are_whole = all(type(size) is int and size > 0 for size in sizes.values())
+    if not are_whole or ("gpus" in sizes) == ("cpu_workers" in sizes):
         raise UserError(f"{label} needs either `gpus` or `cpu_workers`, and its sizes must be whole and above 0.")
     return Group(models=tuple(models), **sizes)

@@ -33,6 +33,3 @@ class Reward(ABC):
     def start_scores(self, completions: Sequence[Completion]) -> Pending[list[Score]]:
         totals = self.start(completions)
         return lambda: [Score(math.nan if total is None else total, {}) for total in totals()]
-
-    def scores(self, completions: Sequence[Completion]) -> list[Score]:
-        return self.start_scores(completions)()

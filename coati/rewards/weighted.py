@@ -13,7 +13,7 @@ class WeightedSum(Reward):
         self.weights = weights
 
     def __call__(self, completions: Sequence[Completion]) -> list[float]:
-        return [score.total for score in self.scores(completions)]
+        return [score.total for score in self.start_scores(completions)()]
 
     def start_scores(self, completions: Sequence[Completion]) -> Pending[list[Score]]:
         columns = [reward.start(completions) for reward in self.rewards.values()]

@@ -7,6 +7,8 @@ from coati.errors import UserError
 from coati.strategies.compute import Compute
 from coati.strategies.precision import bucket_for
 
+GEMINI_HAS_NO_FP32 = "--strategy colossalai_gemini has no fp32. Set --precision to auto, bf16 or fp16."
+
 
 @dataclass(frozen=True)
 class Weights:
@@ -85,7 +87,7 @@ def colossalai_zero2_cpu(model: Weights, compute: Compute) -> Footprint:
 def colossalai_gemini(model: Weights, compute: Compute) -> Footprint:
     size, ranks = compute.dtype.itemsize, compute.world.size
     if size == 4:
-        raise UserError("--strategy colossalai_gemini has no fp32. Set --precision to auto, bf16 or fp16.")
+        raise UserError(GEMINI_HAS_NO_FP32)
     chunks, first_rank = _chunks(model, ranks)
     share, chunk = sum(chunks) / ranks, size * max(chunks)
     weights = size * (share + model.frozen) + model.fixed_bytes

@@ -114,7 +114,7 @@ class GeminiStrategy(Strategy):
 
     def __init__(self, world: World, options: StrategyOptions) -> None:
         if options.precision == "fp32":
-            raise UserError("--strategy colossalai_gemini has no fp32. Set --precision to auto, bf16 or fp16.")
+            raise UserError(memory.GEMINI_HAS_NO_FP32)
         if options.precision == "auto":
             is_old_gpu = world.device.type == "cuda" and not has_instructions("bf16", world.device)
             options = replace(options, precision="fp16" if is_old_gpu else "bf16")

@@ -12,7 +12,8 @@ from typing import Any
 
 import yaml
 
-from coati.errors import UserError, brief
+from coati.config.files import read_yaml
+from coati.errors import UserError
 
 Settings = dict[str, str | list[str]]
 
@@ -65,11 +66,7 @@ def read_suite(file: str | Path) -> Suite:
 
 
 def _sections(file: Path) -> dict[str, Any]:
-    try:
-        loaded = yaml.load(file.read_bytes(), _Loader)
-    except (OSError, yaml.YAMLError) as error:
-        line = f" at line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
-        raise UserError(f"cannot be read{line}: {brief(error)}. Give a YAML file.") from None
+    loaded = read_yaml(file, _Loader, "it", "a YAML file")
     if not isinstance(loaded, dict):
         raise UserError(f"must have the sections {', '.join(_SECTIONS)}; all but the first are optional.")
     for name, value in loaded.items():
