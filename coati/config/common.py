@@ -24,7 +24,7 @@ LABEL = "the label to reward, where the classifier has several (default: the pos
 class ComputeConfig(QuantizationOptions):
     precision: str = option("auto", "auto is bf16 where the processor has it", choices=("auto", "fp32", "bf16", "fp16"))
     micro_batch_tokens: int | None = option(
-        None, "most tokens in one forward pass; lower it to save memory (default: 8192 on a GPU, else 2048)", least=1
+        None, "most tokens in one pass (default: 8192 on a GPU, else 2048; fewer if only that fits)", least=1
     )
     trust_remote_code: bool = option(False, "let a model folder run its own Python code")
     plugin: Location | None = option(None, "a Python file to import first, which registers strategies or families")

@@ -7,10 +7,18 @@ from itertools import product
 from typing import Any
 
 from coati.errors import UserError
-from coati.memory.plan import Flags, Plan, estimate
+from coati.memory.plan import Flags, Job, Plan, estimate
 
 LORA_RANK = 8
 FEWEST_TOKENS = 256  # smaller passes leave a GPU idle, and save little
+
+
+def fitted(job: Job, flags: Flags) -> Plan:
+    """Where --micro_batch_tokens is left open, the usual budget gives way to the largest smaller one that fits."""
+    usual = estimate(job, flags)
+    budgets = [] if usual.fits or flags.micro_batch_tokens else _smaller_budgets(usual)
+    smaller = (estimate(job, replace(flags, micro_batch_tokens=budget)) for budget in budgets)
+    return next((plan for plan in smaller if plan.fits), usual)
 
 
 def cures(plan: Plan) -> list[Plan]:
@@ -36,9 +44,8 @@ def alternatives(plan: Plan) -> Iterator[Plan]:
 
 def _choices(plan: Plan) -> dict[str, list[Any]]:
     """Dearest first. The first four change the result, and the others only the speed."""
-    flags, job, budget = plan.flags, plan.job, plan.flags.micro_batch_tokens or 0
+    flags, job = plan.flags, plan.job
     frozen, several = [model for model in job.models if not model.trained], job.world.size > 1
-    least = max(FEWEST_TOKENS, job.rows.group * job.rows.length)
     return {
         "quantize": _narrower(flags.quantize),
         "lora_rank": [flags.lora_rank or LORA_RANK],
@@ -49,8 +56,13 @@ def _choices(plan: Plan) -> dict[str, list[Any]]:
         "generation": ["auto"] * (flags.generation == "copy"),
         "strategy": ["fsdp"] if several else ["ddp"] * (flags.strategy not in ("naive", "ddp")),
         "grad_checkpoint": [True],
-        "micro_batch_tokens": [max(least, budget >> halvings) for halvings in range(1, 6) if least < budget],
+        "micro_batch_tokens": _smaller_budgets(plan),
     }
+
+
+def _smaller_budgets(plan: Plan) -> list[int]:
+    budget, least = plan.flags.micro_batch_tokens or 0, max(FEWEST_TOKENS, plan.job.rows.group * plan.job.rows.length)
+    return [max(least, budget >> halvings) for halvings in range(1, 6) if least < budget]
 
 
 def _narrower(width: str | None) -> list[str]:

@@ -2,9 +2,10 @@
 
 import logging
 import math
+from collections.abc import Iterator
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import psutil
 import torch
@@ -14,8 +15,8 @@ from coati.config.placement import ROLES, Group, read_placement
 from coati.distributed import World
 from coati.embedded.tokenizer import built_in_tokenizer
 from coati.errors import UserError, brief
-from coati.memory.advice import changes, cures
-from coati.memory.plan import GIB, Flags, Job, Plan, Rows, estimate
+from coati.memory.advice import changes, cures, fitted
+from coati.memory.plan import GIB, Flags, Job, Plan, Rows
 from coati.memory.shape import Model
 from coati.models import Source
 from coati.models.families import family_named
@@ -28,23 +29,26 @@ log = logging.getLogger(__name__)
 
 def plan_of(config: TrainConfig, world: World, memory: float) -> Plan:
     """For the trainer's own devices, of `memory` bytes. `config.precision` must have been chosen."""
-    return next(iter(plans_of(config, world, memory).values()))
+    return next(plans_of(config, world, memory))[1]
 
 
-def plans_of(config: TrainConfig, world: World, memory: float) -> dict[str, Plan]:
-    """One for each group of devices, and the trainer's first."""
-    given: dict[str, Any] = {setting.name: getattr(config, setting.name, None) for setting in fields(Flags)}
+def plans_of(config: TrainConfig, world: World, memory: float) -> Iterator[tuple[str, Plan]]:
+    """One for each group of devices. The trainer's is first, and chooses the token budget for all."""
+    flags = Flags(**{setting.name: cast(Any, getattr(config, setting.name, None)) for setting in fields(Flags)})
     if isinstance(config, RLConfig):
         jobs = _placed(config, _reinforcement(config, world, memory))
     else:
         assert isinstance(config, SupervisedConfig)
         jobs = {"trainer": _supervised(config, world, memory)}
-    return {name: estimate(job, Flags(**given)) for name, job in jobs.items()}
+    for name, job in jobs.items():
+        yield name, (plan := fitted(job, flags))
+        flags = replace(flags, micro_batch_tokens=plan.flags.micro_batch_tokens)
 
 
-def warn_if_too_large(config: TrainConfig, world: World) -> None:
-    if not world.is_main or config.pretrain is None:  # without it, the model is tiny
-        return
+def budget_that_fits(config: TrainConfig, world: World) -> int | None:
+    """The token budget for a run that is about to start, with a warning if even that does not fit."""
+    if config.pretrain is None:  # the model is tiny
+        return None
     try:
         plan = plan_of(config, world, device_memory(world))
         if not plan.fits:
@@ -53,6 +57,8 @@ def warn_if_too_large(config: TrainConfig, world: World) -> None:
             log.warning("This run may run out of memory: it needs %s. %sSee `coati plan`.", need, cure)
     except Exception as error:  # a plan must never stop a run, which has its own words for a mistake in the flags
         log.debug("There is no memory plan: %s.", brief(error))
+        return None
+    return plan.flags.micro_batch_tokens
 
 
 def device_memory(world: World) -> int:

@@ -15,7 +15,7 @@ from coati.models import Source, Tuning
 from coati.recipes.console import console
 from coati.recipes.parts import default_max_len, start_strategy, within_context
 from coati.recipes.placing import Elsewhere
-from coati.recipes.planning import warn_if_too_large
+from coati.recipes.planning import budget_that_fits
 from coati.recipes.session import Exports, Result, Session
 from coati.recipes.settings import batch_ranks, conflicts, refuse, settings_of
 from coati.spec import OptimizerConfig
@@ -81,8 +81,12 @@ class Run:
             raise
         # The values of settings that were left open.
         self.chosen: dict[str, Any] = {"strategy": strategy.name, "precision": strategy.precision}
-        self.chosen |= {"micro_batch_tokens": strategy.compute.micro_batch_tokens, "offload": strategy.compute.offload}
-        warn_if_too_large(replace(config, **self.chosen), world)
+        self.chosen["offload"] = strategy.compute.offload
+        budget = world.from_main(budget_that_fits(replace(config, **self.chosen), world) if world.is_main else None)
+        if budget and budget < strategy.compute.micro_batch_tokens:
+            log.info("Passes have at most %d tokens, so that the run fits. --micro_batch_tokens overrides.", budget)
+            strategy.limit_passes(budget)
+        self.chosen["micro_batch_tokens"] = strategy.compute.micro_batch_tokens
         may_compile = world.device.type == "cuda" or config.compile
         self.chosen |= {"save_path": str(self.path), "compile": config.compile if may_compile else False}
         if world.size > 1 and world.device.type == "cpu" and torch.cuda.is_available():

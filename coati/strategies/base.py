@@ -1,4 +1,5 @@
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import ClassVar, overload
 
 import torch
@@ -52,6 +53,11 @@ class Strategy(ABC):
         else:
             self._engines.append(self.wrap(model, optimizer))
         return self._engines[-1]
+
+    def limit_passes(self, tokens: int) -> None:
+        """For the models that are prepared from now on."""
+        self.options = replace(self.options, micro_batch_tokens=tokens)
+        self.compute = replace(self.compute, micro_batch_tokens=tokens)
 
     def compile(self) -> bool:
         """Compile every model that has been prepared. Whether any now is."""

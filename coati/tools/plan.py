@@ -30,7 +30,7 @@ def describe(config: TrainConfig) -> str:
     with console(World()):
         if config.plugin is not None:
             import_file(config.plugin, f"--plugin {config.plugin}")
-        plans = plans_of(replace(config, precision=config.precision.replace("auto", "bf16")), world, memory)
+        plans = dict(plans_of(replace(config, precision=config.precision.replace("auto", "bf16")), world, memory))
         groups = {name: _facts(plan) for name, plan in plans.items()}
     if len(groups) == 1:
         [facts] = groups.values()

@@ -8,6 +8,7 @@ from coati.batch import Row
 from coati.config.bench import BenchConfig
 from coati.distributed import World
 from coati.models import Actor, Source, attention
+from coati.recipes import planning
 from coati.recipes.parts import spec_of
 from coati.rollout import NativeRollout, Sampling, token_attention
 from coati.strategies import StrategyOptions, create_strategy
@@ -51,11 +52,12 @@ def test_the_demo_learns(tmp_path, messages, compiled):
 
 
 @pytest.mark.parametrize(("shape", "gib"), [("llama-1b", 12), ("llama-7b", 48)])
-def test_ppo_with_lora_fits(shape, gib):
+def test_ppo_with_lora_fits(shape, gib, monkeypatch):
     total = torch.cuda.get_device_properties(0).total_memory / 2**30
     if total < gib:
         pytest.skip(f"needs a card of {gib} GiB")
-    config = BenchConfig(workload="gpu-1b", shape=shape, lora_rank=8, grad_checkpoint=True, iterations=1, compile=False)
+    monkeypatch.setattr(planning, "device_memory", lambda world: gib * 2**30)
+    config = BenchConfig(workload="gpu-1b", shape=shape, lora_rank=8, iterations=1, compile=False)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     torch.cuda.set_per_process_memory_fraction(gib / total)

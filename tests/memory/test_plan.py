@@ -1,6 +1,7 @@
 """`coati plan` as users meet it, on folders that hold only a config."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -9,6 +10,7 @@ from coati.cli import main
 from coati.memory.shape import Model
 from coati.models import Actor, Critic, RewardModel, Source, Tuning
 from coati.recipes import planning
+from coati.tools.bench.workload import SHAPES
 from coati.tools.plan import text_of
 from tests.support.models import CAUSAL, CLASSIFIERS
 from tests.support.runs import ANSWERS, ROOT
@@ -132,18 +134,44 @@ def test_flags_that_training_would_refuse_are_refused(line, words, folder, capsy
     assert words in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("shape", "gib"), [("llama-1b", 12), ("llama-7b", 48)])
+def test_ppo_with_lora_fits_by_default_in_the_largest_passes_that_do(plan, folder, shape, gib):
+    model = folder("model", **SHAPES[shape])
+    line = f"--pretrain {model} --rm_path {model} --lora_rank 8 --gpu_memory {gib}"
+    answer = plan(line)
+    assert answer["fits"] and answer == plan(f"{line} --micro_batch_tokens {answer['flags']['micro_batch_tokens']}")
+    assert not plan(f"{line} --micro_batch_tokens {2 * answer['flags']['micro_batch_tokens']}")["fits"]
+
+
 @pytest.fixture
 def train(tiny, tmp_path):
-    config = coati.SFTConfig(pretrain=tiny.causal("llama"), dataset=ANSWERS, max_steps=1, save_path=tmp_path / "run")
-    return lambda: coati.train_sft(config).metrics
+    config = coati.SFTConfig(pretrain=tiny.causal("llama"), dataset=ANSWERS, max_steps=1, precision="fp32")
+    return lambda name="run", **flags: coati.train_sft(replace(config, save_path=tmp_path / name, **flags)).metrics
 
 
 def test_training_warns_only_when_the_plan_says_no(train, messages, monkeypatch):
-    assert train() and "out of memory" not in messages.text
+    assert train("roomy") and "out of memory" not in messages.text
     monkeypatch.setattr(planning, "device_memory", lambda world: 4 * 2**20)
-    assert train() and "may run out of memory" in messages.text and "It fits with --micro_batch_tokens" in messages.text
+    assert train(micro_batch_tokens=2048) and "may run out of memory" in messages.text
+    assert "It fits with --micro_batch_tokens" in messages.text and "Passes have at most" not in messages.text
+
+
+def test_an_open_budget_shrinks_to_fit_keeps_the_result_and_is_reused_on_resume(train, messages, monkeypatch, tmp_path):
+    passes, forward = [], Actor.forward
+    monkeypatch.setattr(Actor, "forward", lambda self, batch: passes.append(len(batch.tokens)) or forward(self, batch))
+    flags = {"dataset": ANSWERS * 20, "batch_size": 64, "lr_scheduler": "constant", "resume": True, "save_every": 1}
+    wanted, largest = train("roomy", **flags, max_steps=2), max(passes)
+    passes.clear()
+    with monkeypatch.context() as small:
+        small.setattr(planning, "device_memory", lambda world: 4 * 2**20)
+        train(**flags)
+    got = train(**flags, max_steps=2)
+    budget = json.loads((tmp_path / "run/run.json").read_text())["settings"]["micro_batch_tokens"]
+    assert max(passes) <= budget < largest and f"at most {budget} tokens" in messages.text
+    assert "out of memory" not in messages.text and "Resuming after step 1" in messages.text
+    assert [line["loss"] for line in got] == pytest.approx([line["loss"] for line in wanted], rel=1e-5)
 
 
 def test_a_failing_plan_does_not_stop_training(train, monkeypatch):
-    monkeypatch.setattr(planning, "estimate", lambda job, flags: 1 / 0)
+    monkeypatch.setattr(planning, "fitted", lambda job, flags: 1 / 0)
     assert len(train()) == 1

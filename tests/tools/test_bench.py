@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 import torch
@@ -6,11 +7,12 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from coati.cli import main
+from coati.recipes import planning
 from coati.tools import bench
 from coati.tools.bench.workload import SHAPES
 from coati.trainer import PPOTrainer
 from tests.support.forks import on_ranks
-from tests.support.runs import flags
+from tests.support.runs import ROOT, flags, run
 
 SMALL = flags(experience_batch_size=4, min_input_len=5, max_input_len=9, max_new_tokens=6, iterations=2)
 
@@ -35,6 +37,13 @@ def test_it_times_whole_episodes_at_fixed_lengths_and_writes_nothing(capsys, mon
     assert 0 < sum(stages) <= total and result["tokens_per_second"] == pytest.approx(24 / total)
     assert not list(tmp_path.iterdir())
     assert "4 prompts of 5-9 tokens" in bench.table(result)
+
+
+def test_it_chooses_its_token_budget_as_training_does(capsys, monkeypatch):
+    line = flags(shape="tiny", experience_batch_size=32, max_input_len=60, max_new_tokens=4, iterations=1)
+    assert measured(capsys, *line)["micro_batch_tokens"] == 2048
+    monkeypatch.setattr(planning, "device_memory", lambda world: 16 * 2**20)
+    assert measured(capsys, *line)["micro_batch_tokens"] < 2048
 
 
 @pytest.mark.parametrize("lora_rank", [0, 1])
@@ -74,3 +83,22 @@ def test_the_shapes_have_the_published_sizes(shape, millions):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[shape]))
     assert round(model.num_parameters() / 1e6) == millions
+
+
+def test_emulated_bf16_gives_torchs_own_products_and_gradients():
+    program = """
+import torch
+from emulated_bf16 import emulate_bf16
+
+def results(dtype):
+    torch.manual_seed(0)
+    x, w, b = (torch.randn(*shape).to(dtype).requires_grad_() for shape in ((2, 9, 64), (7, 64), (7,)))
+    outputs = [torch.nn.functional.linear(x, w, b), x @ w.T, x @ x.mT, torch.baddbmm(x, x @ x.mT, x, alpha=0.5)]
+    return [(y, *torch.autograd.grad(y.sum(), x)) for y in outputs]
+
+wanted = results(torch.float32), results(torch.bfloat16)
+emulate_bf16()
+torch.testing.assert_close(results(torch.float32), wanted[0], rtol=0, atol=0)
+torch.testing.assert_close(results(torch.bfloat16), wanted[1])
+"""
+    run(sys.executable, "-c", program, cwd=ROOT / "benchmarks")

@@ -2,8 +2,9 @@
 
 import tempfile
 import time
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from functools import partial
+from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
@@ -40,8 +41,8 @@ def _measure(config: BenchConfig, elsewhere: Elsewhere) -> dict[str, Any]:
     world = World.join()
     workload = Workload.of(config, world.device.type == "cuda")
     with (
-        tempfile.TemporaryDirectory() as unused,
-        running(ppo := _ppo(config, workload.experience_batch_size, unused), "ppo", (), elsewhere) as run,
+        tempfile.TemporaryDirectory() as folder,
+        running(ppo := _planned(config, workload, Path(folder)), "ppo", (), elsewhere) as run,
     ):
         run.chosen["max_input_len"] = workload.max_input_len
         with world.together():
@@ -63,6 +64,7 @@ def _measure(config: BenchConfig, elsewhere: Elsewhere) -> dict[str, Any]:
     peak *= _devices(ppo, world) / world.size
     setting = {**asdict(workload), "shape": str(config.pretrain or workload.shape), "lora_rank": config.lora_rank}
     setting |= {"strategy": run.strategy.name, "precision": run.strategy.precision, "compiled": compiled}
+    setting["micro_batch_tokens"] = run.strategy.compute.micro_batch_tokens
     setting |= {"rollout": config.rollout, "overlap": config.overlap, "placement": config.placement}
     return {
         **setting,
@@ -111,6 +113,15 @@ def _ppo(config: BenchConfig, samples: int, folder: str | None) -> PPOConfig:
         num_episodes=config.iterations + 2,  # so that with --overlap, the last one that is timed generates too
         save_path=folder,
     )
+
+
+def _planned(config: BenchConfig, workload: Workload, folder: Path) -> PPOConfig:
+    """With the models and lengths by which a run chooses its token budget."""
+    if (model := config.pretrain) is None:
+        workload.model_config.save_pretrained(model := folder / "model")
+    ppo = _ppo(config, workload.experience_batch_size, str(folder / "run"))
+    lengths: dict[str, Any] = {"max_input_len": workload.max_input_len, "max_new_tokens": workload.max_new_tokens}
+    return replace(ppo, pretrain=model, rm_pretrain=model, **lengths)
 
 
 def _task(run: Run, source: Source, prompts: list[list[int]], workload: Workload, config: BenchConfig) -> Task:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers import AutoConfig, PretrainedConfig, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from coati.config.bench import BenchConfig
 from coati.embedded import helpdesk
@@ -50,11 +50,15 @@ class Workload:
             raise UserError("--min_input_len is above --max_input_len. Lower it.")
         return replace(workload, max_input_len=max(workload.min_input_len, workload.max_input_len))
 
+    @property
+    def model_config(self) -> PretrainedConfig:
+        return AutoConfig.for_model(**SHAPES[self.shape], **SPECIAL)
+
     def open(self, config: BenchConfig, ranks: int) -> tuple[Source, list[list[int]]]:
         """The model, and the prompts of all ranks. A trained model gets English, and a random one random tokens."""
         rng = random.Random(config.seed)
         if config.pretrain is None:
-            shape = AutoConfig.for_model(**SHAPES[self.shape], **SPECIAL)
+            shape = self.model_config
             source = Source(f"--shape {self.shape}", shape, numerals(shape.vocab_size), config.seed)
             text = rng.choices(range(len(SPECIAL), shape.vocab_size), k=2**16 + self.max_input_len)
         else:
