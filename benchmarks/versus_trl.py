@@ -16,6 +16,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 import torch
+from emulated_bf16 import emulate_bf16
 
 from coati.config.bench import BenchConfig
 from coati.distributed import World
@@ -97,12 +98,14 @@ def time_trl(contest: Contest) -> dict[str, Any]:
     return {"warm_up_seconds": warm_up, "iteration_seconds": seconds, "peak_memory_gib": peak_memory(device) / 2**30}
 
 
-def compare(name: str, contest: Contest) -> None:
+def compare(name: str, contest: Contest, emulated: bool) -> None:
     results = {}
     for side, measure in (("coati", time_coati), ("TRL", time_trl)):
-        with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        with ProcessPoolExecutor(1, get_context("spawn"), emulate_bf16 if emulated else None) as process:
             results[side] = process.submit(measure, contest).result()
     print(f"\n{name}, on {results['coati']['device']}; replies of {results['coati']['response_length']:.1f} tokens")
+    if emulated:
+        print("  This CPU has no bf16 instructions, so BOTH sides multiply their bf16 matrices with those for fp32.")
     for side, result in results.items():
         times = result["iteration_seconds"]
         rest = f"warm-up {result['warm_up_seconds']:.1f} s, peak {result['peak_memory_gib']:.1f} GiB"
@@ -122,10 +125,11 @@ def main() -> None:
     here = [name for name in CONTESTS if name.startswith(kind)]
     if unknown := set(flags.names) - set(here):
         parser.error(f"{min(unknown)} is not one of {', '.join(here)}; CUDA_VISIBLE_DEVICES= hides a GPU")
-    for name in flags.names or [name for name in here if has_instructions(CONTESTS[name].config.precision, device)]:
+    for name in flags.names or here:
         config, micro_batch, has_masters = CONTESTS[name]
         config = replace(config, iterations=flags.iterations)
-        compare(name, Contest(config, flags.trl_micro_batch or micro_batch, has_masters))
+        emulated = kind == "cpu" and not has_instructions(config.precision, device)
+        compare(name, Contest(config, flags.trl_micro_batch or micro_batch, has_masters), emulated)
 
 
 if __name__ == "__main__":
