@@ -15,10 +15,16 @@ def store_and_attend(
     rows, kv_heads, capacity, size = keys.shape
     query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
     output, group = torch.empty_like(query), query.shape[1] // kv_heads
-    padded = (max(16, triton.next_power_of_2(length)) for length in (group, size))  # as `tl.dot` wants them
     tensors = query, key, value, keys, values, positions, output
-    _store_and_attend[(rows * kv_heads,)](*tensors, scale, capacity, kv_heads, group, size, *padded, 64)
+    _store_and_attend[(rows * kv_heads,)](*tensors, scale, capacity, **constants(kv_heads, group, size))
     return output
+
+
+def constants(kv_heads: int, group: int, size: int) -> dict[str, int]:
+    padded_group, padded_size = (max(16, triton.next_power_of_2(n)) for n in (group, size))  # as `tl.dot` wants them
+    block = 64 if padded_size <= 128 else 32  # so that it fits the shared memory of a consumer card
+    sizes = {"KV_HEADS": kv_heads, "GROUP": group, "SIZE": size}
+    return sizes | {"PADDED_GROUP": padded_group, "PADDED_SIZE": padded_size, "BLOCK": block}
 
 
 @triton.jit(do_not_specialize=["capacity"])

@@ -1,4 +1,6 @@
-"""The decoding kernel, run by Triton's interpreter."""
+"""The decoding kernel, run by Triton's interpreter and built by its compiler."""
+
+import sys
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ from coati.models import Actor
 from coati.rollout import NativeRollout, Sampling
 from coati.rollout.token_attention import TokenAttention, kernel_agrees
 from tests.support.models import CPU, random_tokens
-from tests.support.runs import engine_of
+from tests.support.runs import engine_of, run
 
 
 @settings(max_examples=12)
@@ -41,3 +43,23 @@ def test_the_check_at_start_up_tells_a_right_kernel_from_a_wrong_one(monkeypatch
     assert kernel_agrees.__wrapped__(CPU, torch.float16, 4, 2, 8)
     monkeypatch.setattr("coati.rollout.kernel.store_and_attend", lambda query, *rest: query)
     assert not kernel_agrees.__wrapped__(CPU, torch.float16, 4, 2, 8) and "failed its check" in messages.text
+
+
+def test_it_compiles_for_real_cards_and_fits_their_shared_memory(monkeypatch, tmp_path):
+    program = """
+import triton
+from triton.backends.compiler import GPUTarget
+from coati.rollout.kernel import _store_and_attend as kernel, constants
+
+# A T4, an RTX 3090 and an H100: compute capability, KiB for each program, type, head size.
+for capability, room, kind, size in [(75, 64, "fp16", 64), (86, 99, "bf16", 256), (90, 227, "bf16", 128)]:
+    sizes, pointers = constants(8, 4, size), kernel.arg_names[:7]
+    types = dict.fromkeys(pointers, "*" + kind) | {"positions": "*i64", "scale": "fp32", "capacity": "i32"}
+    aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(pointers))}
+    source = triton.compiler.ASTSource(kernel, types | dict.fromkeys(sizes, "constexpr"), sizes, aligned)
+    built = triton.compile(source, GPUTarget("cuda", capability, 32))
+    assert built.asm["cubin"] and built.metadata.shared <= room * 1024, (capability, built.metadata.shared)
+"""
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    run(sys.executable, "-c", program)
