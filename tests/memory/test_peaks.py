@@ -3,6 +3,7 @@
 from itertools import accumulate
 
 import pytest
+import torch
 from torch.profiler import profile, record_function
 
 from coati.distributed import World
@@ -18,7 +19,8 @@ def peak_of_second_step(train):
         with record_function("stepped"):
             pass
 
-    with profile(profile_memory=True) as profiled:
+    # oneDNN's scratch space differs between processors.
+    with torch.backends.mkldnn.flags(enabled=False), profile(profile_memory=True) as profiled:
         train(mark)
     events = sorted(profiled.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     events = [event for event in events if event.name() in ("[memory]", "stepped")]
