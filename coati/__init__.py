@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from coati.config import ChatConfig, DemoConfig, DPOConfig, GRPOConfig, PPOConfig, RewardConfig, ScoreConfig, SFTConfig
 from coati.errors import TrainingError, UserError
+from coati.huge_pages import ask_for_huge_pages
 
 if TYPE_CHECKING:
     from coati.recipes import (
@@ -49,6 +50,8 @@ __all__ = [
     "train_reward_model",
     "train_sft",
 ]
+
+ask_for_huge_pages()
 
 
 def __getattr__(name: str) -> Any:

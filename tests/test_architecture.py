@@ -11,6 +11,7 @@ FLOORS = [
         "config",
         "distributed",
         "errors",
+        "huge_pages",
         "options",
         "plugins",
         "seeding",
