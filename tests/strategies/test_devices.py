@@ -1,6 +1,7 @@
 """Every tensor is where a GPU needs it. On one device a misplaced tensor goes unnoticed, so these runs get two."""
 
 from contextlib import contextmanager
+from copy import deepcopy
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 import coati
 from coati.cli import main
 from coati.distributed import World
+from coati.models import Source
 from tests.support.cases import CASES
 from tests.support.runs import PAIRS
 from tests.support.second_device import DEVICE, SecondDevice
@@ -76,7 +78,9 @@ def test_a_run_is_saved_and_resumed(cases, on_device, messages, tmp_path, case, 
     assert "Resuming after" in messages.text
 
 
-def test_scores_and_chat_are_the_hosts(tiny, on_device):
+def test_scores_and_chat_are_the_hosts(tiny, on_device, monkeypatch):
+    # Weights mapped from their file are aligned unlike a device's copy, and AVX-512 then sums in another order.
+    monkeypatch.setattr(Source, "load", lambda source, load=Source.load: deepcopy(load(source)))
     scoring = coati.ScoreConfig(rm_path=tiny.classifier("llama"), dataset=PAIRS, precision="fp32")
     chatting = coati.ChatConfig(pretrain=tiny.causal("llama"), input="Hello", max_new_tokens=4, precision="fp32")
     with on_device():
