@@ -10,6 +10,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from multiprocessing import get_context
 from statistics import median
@@ -36,7 +37,7 @@ SMALL = BenchConfig(workload="cpu-small", precision="fp32")
 FULL_STOP = 13
 CONTESTS = {
     "cpu-small": Contest(SMALL, 8),
-    "cpu-small-bf16": Contest(replace(SMALL, precision="bf16"), 8),
+    "cpu-small-bf16": Contest(replace(SMALL, precision="bf16"), 8, trl_has_masters=False),
     "cpu-uneven": Contest(replace(SMALL, pretrain="distilbert/distilgpt2", stop_tokens=(FULL_STOP,)), 8),
     "gpu-gpt2": Contest(BenchConfig(workload="gpu-gpt2", precision="bf16"), 128),
     "gpu-1b": Contest(BenchConfig(workload="gpu-1b", precision="bf16"), 8, trl_has_masters=False),
@@ -45,6 +46,11 @@ CONTESTS = {
 
 def time_coati(contest: Contest) -> dict[str, Any]:
     return bench(contest.config)
+
+
+def require_updates_in(dtype: torch.dtype, head: torch.nn.Module, inputs: object, logits: torch.Tensor) -> None:
+    if logits.requires_grad and logits.dtype != dtype:
+        raise RuntimeError(f"TRL updates in {logits.dtype} and coati in {dtype}, so their times do not compare.")
 
 
 def time_trl(contest: Contest) -> dict[str, Any]:
@@ -67,9 +73,12 @@ def time_trl(contest: Contest) -> dict[str, Any]:
 
     half = torch.bfloat16 if config.precision == "bf16" else torch.float32
     trained, judge = torch.float32 if contest.trl_has_masters else half, source.as_classifier(new_head=True)
+    if trained != half:
+        os.environ["ACCELERATE_MIXED_PRECISION"] = config.precision  # PPOTrainer does not hand `bf16=True` on
     models = [each.load().to(dtype) for each in (source, judge) for dtype in (trained, half)]
     policy, reference, critic, reward = models
     policy.generation_config.eos_token_id = None
+    policy.get_output_embeddings().register_forward_hook(partial(require_updates_in, half))
     with tempfile.TemporaryDirectory() as folder:
         settings = PPOConfig(
             output_dir=folder,
