@@ -10,8 +10,9 @@ install: .venv/installed
 .venv/installed: pyproject.toml constraints.txt Makefile
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(PIP) torch
-	$(PIP) --editable ".[accelerate,colossalai,deepspeed,quantization,ray,report,tensorboard,wandb,dev]"
+	$(PIP) --editable ".[accelerate,colossalai,deepspeed,math,quantization,ray,report,tensorboard,wandb,dev]"
 	$(PIP) --no-deps colossalai  # its own pins would downgrade torch and transformers
+	$(PIP) --no-deps trl  # the peer that tests and benchmarks compare with
 	touch $@
 
 demo: install
@@ -29,8 +30,8 @@ lint: install
 	$(BIN)/mypy
 
 bench: install
-	$(PIP) --no-deps trl==1.12.0
-	$(BIN)/python benchmarks/versus_trl.py $(FLAGS)
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv-trl-ppo trl==1.12.0  # its last with PPO
+	PYTHONPATH=.venv-trl-ppo $(BIN)/python benchmarks/versus_trl.py $(FLAGS)
 
 gpu: install
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"

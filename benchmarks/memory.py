@@ -31,17 +31,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from coati.batch import Row
-from coati.distributed import World
+from coati.distributed.world import World
 from coati.embedded.tokenizer import built_in_tokenizer
-from coati.memory.shape import Model
-from coati.models import Actor, Source, Tuning
+from coati.models import ActorNetwork, Source, Tuning
 from coati.models.families import Llama
-from coati.recipes.console import console
-from coati.recipes.parts import spec_of
-from coati.spec import OptimizerConfig
-from coati.strategies import Strategy, StrategyOptions, TrainingEngine, create_strategy, memory
+from coati.planner import footprints
+from coati.planner.shape import PlannedModel
+from coati.recipes.builders import spec_of
+from coati.runs.console import console
+from coati.strategies import Strategy, StrategyOptions, TrainingEngine, create_strategy
 from coati.strategies.colossalai import Zero2Strategy
 from coati.strategies.registry import STRATEGIES
+from coati.strategies.spec import OptimizerConfig
 from coati.trainer.sft import LikelihoodLoss
 
 KINDS = ("weights", "gradients", "optimizer", "resting")
@@ -108,19 +109,19 @@ def bytes_in_training(engine: TrainingEngine, storages: Storages) -> dict[str, i
 
 def measure(strategy: Strategy, lora_rank: int, trained: bool) -> dict[str, dict[str, float]]:
     source, options = llama(128, 2), strategy.options
-    spec = spec_of(Actor, source, Tuning(lora_rank))
-    shape = Model("", source, "actor", trained).shape(lora_rank, options.quantize)
+    spec = spec_of(ActorNetwork, source, Tuning(lora_rank))
+    shape = PlannedModel("", source, "actor", trained).shape(lora_rank, options.quantize)
     gc.freeze()  # so that each collection has little to go through
     with Storages() as storages:
         if trained:
             measured = bytes_in_training(strategy.prepare(spec, ADAM), storages)
             # A CPU has nowhere to offload to, so there is no offloading to plan for.
             kind = Zero2Strategy if isinstance(strategy, Zero2Strategy) else strategy
-            planned = kind.footprint(shape.weights, replace(strategy.compute, offload=False))
+            planned = footprints.trained(shape.weights, replace(strategy.compute, offload=False), kind)
         else:
             strategy.prepare(spec).infer([Row.reply([5], [6, 7])])
             measured = dict.fromkeys(("weights", "resting"), size(storages.contents(strategy.world)))
-            planned = memory.frozen(shape.weights, strategy.compute, options.frozen_models)
+            planned = footprints.frozen(shape.weights, strategy.compute, options.frozen_models)
     gc.unfreeze()
     fullest = max(strategy.world.gather(measured), key=lambda rank: rank["resting"])
     return {
@@ -139,7 +140,7 @@ def peak_while_loading(strategy: Strategy) -> list[float]:
     gc.collect()
     Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
     start = resident("VmRSS")
-    engine = strategy.prepare(spec_of(Actor, llama(384, 12)), ADAM)
+    engine = strategy.prepare(spec_of(ActorNetwork, llama(384, 12)), ADAM)
     rise = resident("VmHWM") - start
     whole = 4 * sum(getattr(weight, "ds_numel", weight.numel()) for weight in engine.module.parameters())
     return strategy.world.gather(round(rise / whole, 2))

@@ -20,7 +20,7 @@ import torch
 from emulated_bf16 import emulate_bf16
 
 from coati.config.bench import BenchConfig
-from coati.distributed import World
+from coati.distributed.world import World
 from coati.strategies.precision import has_instructions
 from coati.tools.bench import bench
 from coati.tools.bench.hardware import peak_memory

@@ -6,8 +6,8 @@ The names in `__all__` are the public interface. Everything in the sub-packages 
 from typing import TYPE_CHECKING, Any
 
 from coati.config import ChatConfig, DemoConfig, DPOConfig, GRPOConfig, PPOConfig, RewardConfig, ScoreConfig, SFTConfig
+from coati.distributed.huge_pages import ask_for_huge_pages
 from coati.errors import TrainingError, UserError
-from coati.huge_pages import ask_for_huge_pages
 
 if TYPE_CHECKING:
     from coati.recipes import (

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from itertools import groupby, product
 from pathlib import Path
 
+from coati.distributed.workers import torchrun_here
 from coati.embedded import helpdesk
-from coati.workers import torchrun_here
 
 ACTORS = ("gpt2", "bloom", "opt", "llama", "roberta")
 ZERO2, GEMINI = "colossalai_zero2", "colossalai_gemini"

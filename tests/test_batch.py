@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from coati.batch import Row, TokenBatch, cut_by_budget
-from coati.distributed import World
+from coati.distributed.world import World
 from coati.seeding import cycled
-from coati.spec import OptimizerConfig
+from coati.strategies.spec import OptimizerConfig
 
 groups = st.lists(st.lists(st.integers(1, 60), min_size=1, max_size=2), max_size=30)
 

@@ -10,7 +10,7 @@ import torch
 import coati
 from coati.batch import Row
 from coati.cli import main
-from coati.models import Actor
+from coati.models import ActorNetwork
 from tests.support.runs import ROOT, engine_of, read_rows
 
 
@@ -27,7 +27,7 @@ def test_a_reward_model_gives_the_scores_that_it_did(expected):
 
 @pytest.mark.parametrize("folder", ["ppo", "ppo/adapter"])
 def test_a_policy_and_its_adapter_give_the_log_probs_that_they_did(expected, folder):
-    got = engine_of(Actor, folder).infer([Row.reply([3, 4, 6], [token]) for token in range(13)])
+    got = engine_of(ActorNetwork, folder).infer([Row.reply([3, 4, 6], [token]) for token in range(13)])
     torch.testing.assert_close(torch.cat(got), torch.tensor(expected["logits"]).log_softmax(0), atol=1e-5, rtol=0)
 
 

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from coati import huge_pages
+from coati.distributed import huge_pages
 from tests.support.runs import run
 
 NAME = "THP_MEM_ALLOC_ENABLE"

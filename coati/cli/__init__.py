@@ -9,12 +9,13 @@ from typing import NoReturn
 
 from coati.cli.commands import COMMANDS
 from coati.cli.parser import parse
-from coati.errors import CoatiError
-from coati.slurm import is_one_of_several
+from coati.distributed.slurm import is_one_of_several
+from coati.errors import CoatiError, naming_flags
 
 __all__ = ["main"]
 
 
+@naming_flags()
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run `coati ARGUMENTS`. A mistake in them ends the process with status 2."""
     try:
@@ -37,8 +38,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _guard() -> AbstractContextManager[None]:
     if not is_one_of_several():
         return nullcontext()
-    from coati.cli.watchdog import watched
-    from coati.distributed import World
+    from coati.distributed.watchdog import watched
+    from coati.distributed.world import World
 
     return watched(World.join())
 
@@ -46,7 +47,7 @@ def _guard() -> AbstractContextManager[None]:
 def _fail(error: CoatiError) -> NoReturn:
     message = f"coati: error: {error}"
     if error.on_all_ranks and is_one_of_several():
-        from coati.distributed import World
+        from coati.distributed.world import World
 
         world = World.join()
         if world.is_main:

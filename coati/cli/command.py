@@ -1,7 +1,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from coati.options import Options
+from coati.config.options import Options
 
 
 class Command(NamedTuple):

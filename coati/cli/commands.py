@@ -38,7 +38,7 @@ def _printable(text: str) -> str:
 
 
 def _score(config: coati.ScoreConfig) -> str:
-    from coati.tracking import json_line
+    from coati.runs import json_line
 
     return "\n".join(map(json_line, coati.score(config)))
 

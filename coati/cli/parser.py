@@ -12,8 +12,8 @@ import yaml
 import coati
 from coati.cli.commands import COMMANDS
 from coati.config.files import read_yaml
+from coati.config.options import Options, each, kind_of, name_of, takes_several
 from coati.errors import UserError
-from coati.options import Options, each, kind_of, name_of, takes_several
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from coati.config.common import EngineConfig, Location
+from coati.config.options import option
 from coati.config.placement import PlacementOptions
-from coati.options import option
 
 SHAPES = ("tiny", "distilgpt2", "gpt2", "llama-1b", "llama-7b")
 WORKLOADS = ("cpu-small", "gpu-gpt2", "gpu-1b")

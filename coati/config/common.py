@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from coati.config.data import DataOptions, Dataset
+from coati.config.lora import LoraOptions
+from coati.config.options import option
 from coati.config.quantization import QuantizationOptions
-from coati.options import Options, option
+from coati.config.templates import TemplateOptions
 
 Location = str | Path
 
@@ -62,11 +64,9 @@ class DemoConfig(RunConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainConfig(DataOptions, RunConfig):
+class TrainConfig(TemplateOptions, LoraOptions, DataOptions, RunConfig):
     model: str | None = option(None, f"{FAMILY}; inferred from --pretrain, and alone it builds a tiny random model")
-    template: str = option("auto", "none forces plain text, without a chat template", choices=("auto", "none"))
     model_path: Location | None = option(None, STATE_DICT)
-    lora_alpha: float | None = option(None, "LoRA's scale is this over the rank (default: twice the rank)", above=0)
     lr: float | None = option(None, "peak learning rate (default: by stage, higher for LoRA and tiny models)", least=0)
     lr_scheduler: str = option("cosine", "how the rate decays after the warm-up", choices=SCHEDULES)
     warmup_steps: int = option(0, "optimizer steps over which the rate rises", least=0)
@@ -81,11 +81,3 @@ class TrainConfig(DataOptions, RunConfig):
     need_optim_ckpt: bool = option(False, "write a checkpoint at the end too, so that the run can be taken further")
     resume: bool = option(False, "go on from the newest checkpoint in --save_path, or start afresh if there is none")
     log_interval: int = option(1, "steps between reports to the bar, wandb and TensorBoard", least=1)
-
-
-@dataclass(frozen=True, kw_only=True)
-class SamplingConfig(Options):
-    max_new_tokens: int | None = option(None, "most tokens in a reply (default: up to 128)", least=1)
-    temperature: float = option(1.0, "divides the logits; in chat, 0 is greedy", least=0)
-    top_k: int = option(0, "sample among the k likeliest tokens; 0 is all", least=0)
-    top_p: float = option(1.0, "sample among the likeliest tokens that hold this much probability", above=0, most=1)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from coati.options import Options, option, positional
+from coati.config.options import Options, option, positional
+from coati.config.templates import TemplateOptions
 
 Dataset = str | Path | Iterable[Mapping[str, Any]]
 
@@ -18,10 +19,13 @@ class DataOptions(Options):
     split: str | None = option(None, "the split of a data set or folder (default: train; for score, test)")
     columns: str | None = option(None, "coati's column names and yours, as in prompt=title,completion=body")
     skip_bad_rows: bool = option(False, "go on without rows that cannot be read, and count them")
+    data_version: int = option(
+        2, "the rules by which rows are read and encoded; a resumed run keeps its own", least=1, most=2
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
-class PreviewConfig(DataOptions):
+class PreviewConfig(TemplateOptions, DataOptions):
     """Show rows as coati understands them: a JSON line for each."""
 
     file: Dataset = positional(DATA)
@@ -29,6 +33,5 @@ class PreviewConfig(DataOptions):
     max_datasets_size: int | None = option(None, "read only this many rows, from the start", least=1)
     pretrain: str | Path | None = option(None, "add token counts, by this model's tokenizer")
     render: bool = option(False, "with --pretrain, add the text that the model reads, with the trained tokens marked")
-    template: str = option("auto", "none forces plain text, without a chat template", choices=("auto", "none"))
     max_len: int | None = option(None, "most tokens in a row (default: up to 1024; for prompts, up to 512)", least=2)
     trust_remote_code: bool = option(False, "let a model folder run its own Python code")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from coati.config.common import Location
-from coati.options import Options, option, positional
+from coati.config.options import Options, option, positional
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
-from coati.config.common import LABEL, REWARD_MODEL, STATE_DICT, ComputeConfig, Location, SamplingConfig
+from coati.config.common import LABEL, REWARD_MODEL, STATE_DICT, ComputeConfig, Location
 from coati.config.data import DATA, DataOptions, Dataset
+from coati.config.options import option, required
+from coati.config.sampling import SamplingConfig
+from coati.config.templates import TemplateOptions
 from coati.errors import UserError
-from coati.options import option, required
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +23,7 @@ class ScoreConfig(DataOptions, ComputeConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChatConfig(SamplingConfig, ComputeConfig):
+class ChatConfig(TemplateOptions, SamplingConfig, ComputeConfig):
     """Talk to a model, or to two side by side. With --input, print one reply."""
 
     pretrain: Location = required("a hub name, a model folder or an adapter folder")
@@ -29,7 +31,6 @@ class ChatConfig(SamplingConfig, ComputeConfig):
     system: str | None = option(None, "a system prompt")
     model_path: Location | None = option(None, STATE_DICT)
     model: str | None = option(None, "the model's family; inferred from --pretrain")
-    template: str = option("auto", "none forces plain text, without a chat template", choices=("auto", "none"))
     seed: int = option(0, "decides the sampling")
     compare: Location | None = option(None, "a second model, whose replies are shown beside the first one's")
     rm_path: Location | None = option(None, f"score each reply with {REWARD_MODEL}")

@@ -7,8 +7,8 @@ import yaml
 
 from coati.config.common import Location
 from coati.config.files import read_yaml
+from coati.config.options import Options, option
 from coati.errors import UserError
-from coati.options import Options, option
 
 ROLES = ("actor", "critic", "reference", "reward", "rollout")
 
@@ -43,7 +43,7 @@ class PlacementOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Group:
+class WorkerGroup:
     """Models that share their workers."""
 
     models: tuple[str, ...]
@@ -68,7 +68,7 @@ class Group:
         return self.models == ("rollout",)
 
 
-def read_placement(config: PlacementOptions, has_critic: bool) -> list[Group]:
+def read_placement(config: PlacementOptions, has_critic: bool) -> list[WorkerGroup]:
     """The actor's group comes first, and has every model that the file leaves out."""
     label = f"--placement {config.placement}"
     entries = read_yaml(config.placement or "", yaml.SafeLoader, label, "a YAML file, as in examples/ray")
@@ -91,8 +91,8 @@ def read_placement(config: PlacementOptions, has_critic: bool) -> list[Group]:
     return placed
 
 
-def _group(entry: Any, label: str) -> Group:
-    keys = [setting.name for setting in fields(Group)]
+def _group(entry: Any, label: str) -> WorkerGroup:
+    keys = [setting.name for setting in fields(WorkerGroup)]
     if not isinstance(entry, dict) or "models" not in entry or not entry.keys() <= set(keys):
         raise UserError(f"{label} must have `models`, and no key but {', '.join(keys)}.")
     models = entry["models"] if isinstance(entry["models"], list) else [entry["models"]]
@@ -102,4 +102,4 @@ def _group(entry: Any, label: str) -> Group:
     are_whole = all(type(size) is int and size > 0 for size in sizes.values())
     if not are_whole or ("gpus" in sizes) == ("cpu_workers" in sizes):
         raise UserError(f"{label} needs either `gpus` or `cpu_workers`, and its sizes must be whole and above 0.")
-    return Group(models=tuple(models), **sizes)
+    return WorkerGroup(models=tuple(models), **sizes)

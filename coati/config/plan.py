@@ -3,9 +3,9 @@
 from dataclasses import dataclass, make_dataclass
 
 from coati.config.common import TrainConfig
+from coati.config.options import option
 from coati.config.rl import GRPOConfig, PPOConfig
 from coati.config.supervised import DPOConfig, RewardConfig, SFTConfig
-from coati.options import option
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from coati.config.options import Options, option
 from coati.errors import UserError
-from coati.options import Options, option
 
 WIDTHS = ("8bit", "4bit")
 

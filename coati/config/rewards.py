@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from coati.config.common import FAMILY, LABEL, REWARD_MODEL, Location, TrainConfig
+from coati.config.options import option, secret
 from coati.config.quantization import WIDTHS
-from coati.options import option, secret
 
 RewardFunction = Callable[..., Sequence[float | None]]
 

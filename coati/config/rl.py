@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
-from coati.config.common import SCHEDULES, SamplingConfig
+from coati.config.common import SCHEDULES
 from coati.config.data import DATA, Dataset
+from coati.config.options import option
 from coati.config.placement import PlacementOptions
 from coati.config.rewards import RewardOptions
-from coati.options import option
+from coati.config.sampling import SamplingConfig
 
 
 @dataclass(frozen=True, kw_only=True)

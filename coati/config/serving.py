@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from coati.config.common import LABEL, REWARD_MODEL, ComputeConfig, Location
-from coati.options import option, required
+from coati.config.options import option, required
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from coati.config.common import STATE_DICT, Location, TrainConfig
 from coati.config.data import DATA, Dataset
-from coati.options import option
+from coati.config.options import option
 
 
 @dataclass(frozen=True, kw_only=True)

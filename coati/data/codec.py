@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
-from typing import Literal
+from typing import Any, Literal
 
 import tokenizers
 import transformers
@@ -13,6 +13,8 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from coati.batch import Row
+from coati.config.data import DataOptions
+from coati.config.options import Options
 from coati.data.conversation import Conversation, Turn, common_start
 
 log = logging.getLogger(__name__)
@@ -34,7 +36,15 @@ Use = Literal["prompt", "whole", "answers"]  # the method of `Codec` that will b
 class Codec:
     """With a chat template, the tokens are `apply_chat_template`'s. Without, they are the tokenizer's, then EOS."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, stop_tokens: frozenset[int], causal: bool = True) -> None:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        stop_tokens: frozenset[int],
+        causal: bool = True,
+        options: Options | None = None,
+    ) -> None:
+        """`options` is the command's config."""
+        self.version: int = getattr(options, "data_version", DataOptions.data_version)
         self.tokenizer = tokenizer
         self.stop_tokens = stop_tokens
         self._rendered: dict[tuple[Conversation, bool], str] | None = None
@@ -117,6 +127,9 @@ class Codec:
         # Some tokenizers drop a text's first space, which a continuation needs.
         before, both = self._text(prompt[-4:]), self._text(prompt[-4:] + reply)
         return both[len(before) :] if both.startswith(before) else self._text(reply)
+
+    def reply_message(self, prompt: list[int], reply: list[int]) -> dict[str, Any]:
+        return {"role": "assistant", "content": self.reply_text(prompt, reply)}
 
     def _is_templated(self, conversation: Conversation) -> bool:
         return bool(self.tokenizer.chat_template) and not conversation.is_bare_text

@@ -15,7 +15,7 @@ from coati.batch import Row
 from coati.data.cache import built_once
 from coati.data.codec import Codec, Use, excess, fit
 from coati.data.conversation import Conversation, Pair, Prompt, Texts, Turn, common_start
-from coati.data.flaws import IDENTICAL, drop_notes, flaw_of
+from coati.data.filters import IDENTICAL, drop_notes, drop_reason
 from coati.data.packing import pack_integers, unpack_integers
 from coati.data.store import Mapped, Store, Writer
 from coati.errors import UserError, brief
@@ -42,14 +42,16 @@ class _Dropped(Exception):
 
 def encode_answers(
     items: Sequence[Conversation], codec: Codec, max_len: int, flag: str, limit_flag: str = "--max_len"
-) -> Mapped[Row]:
+) -> Mapped[tuple[Row, ...]]:
+    """The rows of each conversation, which are trained together."""
+
     def encode(conversation: Conversation) -> tuple[Numbers, bool]:
         row = codec.answers(conversation, limit=max_len)
         kept = _cut(row, max_len, limit_flag)
         return [kept.tokens, kept.trained], len(kept.trained) < len(row.trained)
 
     stored = _encode_all(items, encode, codec, "answers", flag, f"cut at {limit_flag} {max_len}")
-    return stored.map(lambda numbers: Row(*numbers))
+    return stored.map(lambda numbers: (Row(*numbers),))
 
 
 def encode_pairs(items: Sequence[Pair], codec: Codec, max_len: int, flag: str) -> Mapped[tuple[Row, ...]]:
@@ -169,8 +171,8 @@ def _encode_all(
             with codec.read_ahead((text for _, item in chunk for text in _conversations(item)), use):
                 for index, item in chunk:
                     try:
-                        if flaw := flaw_of(item):
-                            raise _Dropped(flaw)
+                        if reason := drop_reason(item):
+                            raise _Dropped(reason)
                         numbers, was_shortened = encode(item)
                     except _Dropped as reason:
                         dropped[str(reason)] += 1

@@ -14,7 +14,7 @@ from coati.data.packing import RowPacker
 from coati.data.record import BadRow, Broken, RawRows, Record
 from coati.data.sources import DataSource, Files
 from coati.data.store import Mapped, Store, Writer, private_file
-from coati.errors import UserError
+from coati.errors import UserError, written
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ def read_records(
 
 class _Reading:
     def __init__(self, source: DataSource, options: DataOptions) -> None:
-        self.source, self.skip = source, options.skip_bad_rows
+        self.source, self.skip, self.version = source, options.skip_bad_rows, options.data_version
         self.mapping = parse_mapping(options.columns)
         self.unmatched = set(self.mapping.values())
         self.notes: Counter[str] = Counter()
@@ -71,7 +71,7 @@ class _Reading:
                 items = recognise(self._record(where, row))
             except BadRow as error:
                 if not self.skip:
-                    raise UserError(f"{error} (--skip_bad_rows goes on without such rows.)") from None
+                    raise UserError(f"{written(error)} (--skip_bad_rows goes on without such rows.)") from None
                 self.bad += 1
                 if self.bad <= NAMED_BAD_ROWS:
                     log.warning("Skipping %s", error)
@@ -111,4 +111,4 @@ class _Reading:
             raise BadRow(f"{where}: {limits.TOO_DEEP}")
         if self.unmatched:
             self.unmatched -= set(map(folded, columns))
-        return Record(columns, where, self.mapping, self.notes)
+        return Record(columns, where, self.mapping, self.notes, self.version)

@@ -32,6 +32,7 @@ class Record:
     where: str  # the file and row, for messages
     mapping: Mapping[str, str] = field(default_factory=dict)  # --columns
     notes: Counter[str] = field(default_factory=Counter)  # guesses to report, counted over all rows
+    version: int = 2  # --data_version
 
     def __post_init__(self) -> None:
         self.fields = known_fields(self.columns, self.mapping)

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from coati.config.options import could_be_hub_name
 from coati.data.formats import SUFFIXES, TEXT, suffix_of
 from coati.data.formats.hub import hub_splits, is_datasets_folder
 from coati.errors import UserError, brief
-from coati.options import could_be_hub_name
 
 log = logging.getLogger(__name__)
 

@@ -9,12 +9,15 @@ from transformers.pytorch_utils import Conv1D
 from coati.batch import Row, TokenBatch, trial_batch
 from coati.models.heads import VocabularyHead
 from coati.models.lora import adapters_off
-from coati.models.network import Network, Tuning, announce_plain_route, disagreement
+from coati.models.network import Network, announce_plain_route, disagreement
 from coati.models.source import Source
+from coati.models.tuning import Tuning
 
 
-class Actor(Network):
+class ActorNetwork(Network):
     """A causal language model."""
+
+    role = "Actor"
 
     def __init__(self, source: Source, tuning: Tuning | None = None) -> None:
         super().__init__(source.load(), source)

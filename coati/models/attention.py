@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import accumulate, groupby
 from typing import Any
@@ -19,8 +20,19 @@ log = logging.getLogger(__name__)
 
 IMPLEMENTATION = "coati"
 
-# Query [B, heads, L, D], key and value [B, kv heads, L, D] and the scale -> [B, L, heads, D].
-Attend = Callable[[Tensor, Tensor, Tensor, float | None], Tensor]
+
+@dataclass(frozen=True)
+class Scoring:
+    """How one layer turns queries and keys into attention weights."""
+
+    scale: float | None = None  # None: one over the root of the head's size
+    window: int | None = None  # a query sees so many tokens, its own included
+    softcap: float | None = None  # scores become softcap * tanh(scores / softcap)
+    sinks: Tensor | None = None  # [heads]: one more score in each softmax, which has no value
+
+
+# Query [B, heads, L, D], key and value [B, kv heads, L, D] and the scoring -> [B, L, heads, D].
+Attend = Callable[[Tensor, Tensor, Tensor, Scoring], Tensor]
 
 
 @torch.compiler.disable  # so that a compiled block knows nothing of the rows' lengths
@@ -34,7 +46,7 @@ def _dispatch(
         if options.get(feature) is not None:
             raise NotImplementedError(f"its attention uses {feature}")
     # Under autocast, rotary embeddings leave the query and key in fp32.
-    return attend(query.to(value.dtype), key.to(value.dtype), value, options.get("scaling")), None
+    return attend(query.to(value.dtype), key.to(value.dtype), value, Scoring(options.get("scaling"))), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _dispatch)
@@ -50,7 +62,8 @@ class PackedAttention:
         self.device = device
         self.runs = [(len(list(rows)), length) for length, rows in groupby(lengths)]
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        scale = scoring.scale
         query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
         fits_kernel = query.is_cuda and query.dtype != torch.float32 and key.shape == value.shape
         if fits_kernel and kernel_agrees(self.device, query.dtype, query.shape[-1], self.causal):

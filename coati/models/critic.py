@@ -3,12 +3,15 @@ from torch import Tensor, nn
 
 from coati.batch import Row, TokenBatch, trial_batch
 from coati.models.heads import ScalarHead
-from coati.models.network import Network, Tuning
+from coati.models.network import Network
 from coati.models.source import Source
+from coati.models.tuning import Tuning
 
 
-class Critic(Network):
+class CriticNetwork(Network):
     """A causal backbone under a value head. The head starts as a reward model's, or else at zero."""
+
+    role = "Critic"
 
     def __init__(self, source: Source, tuning: Tuning | None = None) -> None:
         whole = source.load()

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
-from coati.models.critic import Critic
+from coati.models.critic import CriticNetwork
 from coati.models.network import Network
 
 
@@ -26,11 +26,11 @@ def export(fresh: Network, trained: Mapping[str, Tensor], folder: Path) -> None:
     fresh.transformer.config.update(fresh.dropout_rates)
     model = fresh.model
     if isinstance(model, PeftModel):
-        if not isinstance(fresh, Critic):
+        if not isinstance(fresh, CriticNetwork):
             _save_adapter(fresh, folder)
         model = model.merge_and_unload()
     _save(model, fresh, folder)
-    if isinstance(fresh, Critic):
+    if isinstance(fresh, CriticNetwork):
         save_file(fresh.value_head.state_dict(), folder / "value_head.safetensors")
 
 

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache
 
 import torch
@@ -11,27 +10,19 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from coati.batch import Row, TokenBatch, trial_batch
-from coati.errors import UserError, brief
+from coati.errors import brief
 from coati.models.attention import IMPLEMENTATION, Attend, PackedAttention
-from coati.models.lora import add_lora
+from coati.models.patches import fuse_activations, turn_dropout_off
 from coati.models.source import Source
-from coati.models.surgery import checkpoint_blocks, fuse_activations, turn_dropout_off
-from coati.seeding import seeded
+from coati.models.tuning import Tuning
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Tuning:
-    """How a model is trained."""
-
-    lora_rank: int = 0
-    lora_alpha: float | None = None
-    grad_checkpoint: bool = False
-
-
 class Network(nn.Module):
     """The fast route packs rows end to end. The plain one, where `pads` is set, pads them on the right."""
+
+    role = ""  # it seeds new weights, so it must never change
 
     def __init__(self, model: PreTrainedModel, source: Source) -> None:
         super().__init__()
@@ -98,14 +89,7 @@ class Network(nn.Module):
         return plain, self.hidden_states(trial_batch())
 
     def tune(self, tuning: Tuning, task: str | None, heads: list[str]) -> None:
-        if rank := tuning.lora_rank:
-            with seeded(self.source.seed, "lora", type(self).__name__):
-                alpha = tuning.lora_alpha or 2 * rank
-                self.model = add_lora(self.model, self.family.lora_targets, rank, alpha, task, heads)
-        if tuning.grad_checkpoint:
-            if not self.transformer.supports_gradient_checkpointing:
-                raise UserError(f"{self.source.label} does not support --grad_checkpoint. Leave the flag out.")
-            checkpoint_blocks(self.transformer)
+        self.model = tuning.apply(self.model, self.source, self.role, task, heads)
 
 
 def disagreement(both_routes: Callable[[], tuple[Tensor, Tensor]]) -> str | None:

@@ -6,14 +6,17 @@ from torch import Tensor, nn
 from coati.batch import Row, TokenBatch
 from coati.errors import UserError
 from coati.models.heads import ScalarHead
-from coati.models.network import Network, Tuning, announce_plain_route
+from coati.models.network import Network, announce_plain_route
 from coati.models.source import Source, head_names
+from coati.models.tuning import Tuning
 
 log = logging.getLogger(__name__)
 
 
-class RewardModel(Network):
+class RewardNetwork(Network):
     """A sequence classifier, read just where `transformers` reads it."""
+
+    role = "RewardModel"
 
     def __init__(self, source: Source, tuning: Tuning | None = None, label: str | None = None) -> None:
         super().__init__(source.load(), source)
@@ -51,7 +54,7 @@ class RewardModel(Network):
         return next((i for i in reversed(range(len(row.tokens))) if row.tokens[i] != self.pad_id), 0)
 
 
-class MeanRewardModel(Network):
+class MeanRewardNetwork(Network):
     """A reward model of ColossalChat's. Its score is the mean of a value head over all positions but the last."""
 
     def __init__(self, source: Source) -> None:

@@ -21,11 +21,11 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
+from coati.config.options import could_be_hub_name
 from coati.errors import CoatiError, UserError, brief
 from coati.models.colossalchat import StateDictFile
 from coati.models.families import Family, family_named, family_of
 from coati.models.lora import base_of_adapter, merge_adapter
-from coati.options import could_be_hub_name
 from coati.seeding import seeded
 
 log = logging.getLogger(__name__)
@@ -46,6 +46,7 @@ class Source:
     new_head: bool = False
     state_dict: StateDictFile | None = None  # put over `weights`
     altered: bool = False  # loading `weights` in plain transformers would give another model
+    turn_ends: frozenset[int] = frozenset()  # stop tokens that the chat template adds
 
     @staticmethod
     def open(
@@ -110,7 +111,7 @@ class Source:
             except (OSError, ValueError):
                 named = None
         tokens = [self.tokenizer.eos_token_id, *(named if isinstance(named, list) else [named])]
-        return frozenset(token for token in tokens if token is not None)
+        return frozenset(token for token in tokens if token is not None) | self.turn_ends
 
     def expect_family(self, name: str | None, flag: str) -> "Source":
         if name is not None and family_named(name, flag) is not self.family:
@@ -149,7 +150,7 @@ class Source:
             log.warning("%s: its tokenizer has tokens that the model has no embedding for.", self.label)
         return model
 
-    def hollow(self) -> PreTrainedModel:
+    def empty_model(self) -> PreTrainedModel:
         """The model on the meta device: all its shapes, and no weights."""
         kind = AutoModelForSequenceClassification if self.classifies else AutoModelForCausalLM
         with _explained(self.label), torch.device("meta"):

@@ -10,11 +10,10 @@ from jinja2 import TemplateError
 from coati.config import ChatConfig
 from coati.data import Conversation, Turn
 from coati.data.codec import fit
-from coati.distributed import World
+from coati.distributed.world import World
 from coati.errors import UserError, brief
-from coati.models import Actor, Source
-from coati.recipes.console import console
-from coati.recipes.parts import (
+from coati.models import ActorNetwork, Source
+from coati.recipes.builders import (
     codec_of,
     model_reward,
     open_reward_model,
@@ -26,6 +25,7 @@ from coati.recipes.parts import (
 )
 from coati.rewards import ModelReward
 from coati.rollout import NativeRollout, Sampling
+from coati.runs.console import console
 from coati.seeding import derive
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,9 @@ class Dialogue:
         # All that can be checked comes before the first weights are read.
         self.speakers = [_Speaker(config, source) for source in _sources(config)]
         judge = open_reward_model(config, config.rm_path, base=config.rm_pretrain) if config.rm_path else None
-        self.rollouts = [NativeRollout(strategy.prepare(spec_of(Actor, speaker.source))) for speaker in self.speakers]
+        self.rollouts = [
+            NativeRollout(strategy.prepare(spec_of(ActorNetwork, speaker.source))) for speaker in self.speakers
+        ]
         self.reward: ModelReward | None = None
         if judge is not None:
             self.reward = model_reward(strategy, judge, config.rm_label, trained_max_len(config.rm_path, judge))
@@ -88,12 +90,12 @@ class _Speaker:
     """A model's template, context and sampling."""
 
     def __init__(self, config: ChatConfig, source: Source) -> None:
-        self.config, self.source, self.codec = config, source, codec_of(source)
+        self.config, self.source, self.codec = config, source, codec_of(source, config)
         self.codec.choose_template(config.template, [])
         new_tokens = config.max_new_tokens or min(128, (source.context or 256) // 2)
         within_context(new_tokens + 1, "--max_new_tokens, with room for a prompt,", source)
         self.room = source.context and source.context - new_tokens
-        self.sampling = Sampling(new_tokens, self.codec.stop_tokens, config.temperature, config.top_k, config.top_p)
+        self.sampling = Sampling.of(config, self.codec, new_tokens)
         self.has_forgotten = False
         self._fit(self._conversation([], config.input or "?"))
 

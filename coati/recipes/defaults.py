@@ -12,9 +12,9 @@ from filelock import FileLock
 
 import coati
 from coati.data.cache import cache_folder
+from coati.distributed.workers import environment_alone
 from coati.embedded import helpdesk
 from coati.errors import TrainingError, UserError, brief
-from coati.workers import environment_alone
 
 log = logging.getLogger(__name__)
 

@@ -7,16 +7,16 @@ from statistics import fmean
 from typing import Any
 
 from coati.config import DemoConfig, PPOConfig, RewardConfig, SFTConfig
-from coati.distributed import World
+from coati.distributed.world import World
 from coati.embedded import helpdesk
 from coati.models import Source
-from coati.recipes.console import console
-from coati.recipes.parts import start_strategy
+from coati.recipes.builders import start_strategy
 from coati.recipes.policy import open_task
 from coati.recipes.ppo import assemble
 from coati.recipes.run import open_folder, running
-from coati.recipes.settings import settings_of
 from coati.recipes.supervised import train_reward_model, train_sft
+from coati.runs.console import console
+from coati.runs.settings import settings_of
 from coati.seeding import derive
 from coati.trainer import PPOTrainer
 from coati.trainer.experience import summarize
@@ -41,11 +41,11 @@ def demo(config: DemoConfig) -> DemoResult:
         folder, path = open_folder(config, "demo", world)
         if folder:
             stack.callback(folder.release)
-        with world.together():  # find mistakes before an earlier demo is moved aside
+        with world.sync_errors():  # find mistakes before an earlier demo is moved aside
             start_strategy(config, world)
             if config.pretrain is not None:
                 Source.open(config.pretrain, "--pretrain", 0, config.trust_remote_code).as_language_model().load()
-        with world.together():
+        with world.sync_errors():
             if folder:
                 folder.note(settings=settings_of(config))
                 folder.claim()

@@ -11,15 +11,15 @@ from torch import Tensor
 
 from coati.config import PPOConfig
 from coati.data import EncodedPrompt
-from coati.distributed import World
+from coati.distributed.world import World
 from coati.errors import TrainingError, UserError
-from coati.recipes.console import console
-from coati.recipes.handed import Responses, Text, as_list, as_number, as_query, as_range, with_log_probs
+from coati.recipes.loop_inputs import Responses, Text, as_list, as_number, as_query, as_range, with_log_probs
 from coati.recipes.policy import open_task
 from coati.recipes.ppo import assemble
 from coati.recipes.run import Run
 from coati.recipes.session import Result
 from coati.rewards import Score
+from coati.runs.console import console
 from coati.seeding import derive
 from coati.trainer import Callback, Report
 from coati.trainer.stages import Stopwatch, stage
@@ -73,7 +73,7 @@ class PPOLoop:
         `length` is the most tokens in a reply, or a range from which that is drawn for each.
         """
         self._begin()
-        with self._world.together():
+        with self._world.sync_errors():
             queries = as_list(queries, "queries")
             prompts, lengths = self._queries(queries), as_range(length, self._task.sampling.max_new_tokens)
         indices, count = self._numbered(len(prompts))
@@ -92,7 +92,7 @@ class PPOLoop:
     def step(self, queries: Sequence[Text], responses: Sequence[Text], rewards: Sequence[Any]) -> dict[str, float]:
         """One episode's updates on the samples of all ranks. Gives its metrics, over all ranks."""
         self._begin()
-        with self._world.together():
+        with self._world.sync_errors():
             prompts, responses = self._queries(as_list(queries, "queries")), as_list(responses, "responses")
             numbers = [as_number(item, f"rewards[{i}]") for i, item in enumerate(as_list(rewards, "rewards"))]
             if not len(prompts) == len(responses) == len(numbers):
@@ -114,7 +114,7 @@ class PPOLoop:
 
     def log_stats(self, stats: Mapping[str, Any]) -> None:
         """Record the last step now. Numbers that you have added to `stats` go with it, as means over the ranks."""
-        with self._world.together():
+        with self._world.sync_errors():
             if (report := self._unlogged) is None:
                 raise UserError("log_stats() has no step to record. Call it once, straight after step().")
             added = [key for key in stats if key not in report.metrics and key != "step"]

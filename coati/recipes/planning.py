@@ -11,17 +11,17 @@ import psutil
 import torch
 
 from coati.config import PPOConfig, RewardConfig, RLConfig, SFTConfig, SupervisedConfig, TrainConfig
-from coati.config.placement import ROLES, Group, read_placement
-from coati.distributed import World
+from coati.config.options import each
+from coati.config.placement import ROLES, WorkerGroup, read_placement
+from coati.distributed.world import World
 from coati.embedded.tokenizer import built_in_tokenizer
 from coati.errors import UserError, brief
-from coati.memory.advice import changes, cures, fitted
-from coati.memory.plan import GIB, Flags, Job, Plan, Rows
-from coati.memory.shape import Model
 from coati.models import Source
 from coati.models.families import family_named
-from coati.options import each
-from coati.recipes.parts import default_max_len, reads_as_far, reply_lengths, within_context
+from coati.planner.advice import changes, fitted, suggestions
+from coati.planner.plan import GIB, Flags, Plan, Rows, TrainingJob
+from coati.planner.shape import PlannedModel
+from coati.recipes.builders import default_max_len, reads_as_far, reply_lengths, within_context
 from coati.recipes.rewards import reward_counts
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,9 @@ def budget_that_fits(config: TrainConfig, world: World) -> int | None:
         plan = plan_of(config, world, device_memory(world))
         if not plan.fits:
             need = f"up to {plan.peak / GIB:.1f} GiB on each device, where {plan.job.usable / GIB:.1f} can be used"
-            cure = next((f"It fits with {' '.join(changes(plan.flags, other.flags))}. " for other in cures(plan)), "")
+            cure = next(
+                (f"It fits with {' '.join(changes(plan.flags, other.flags))}. " for other in suggestions(plan)), ""
+            )
             log.warning("This run may run out of memory: it needs %s. %sSee `coati plan`.", need, cure)
     except Exception as error:  # a plan must never stop a run, which has its own words for a mistake in the flags
         log.debug("There is no memory plan: %s.", brief(error))
@@ -67,48 +69,50 @@ def device_memory(world: World) -> int:
     return psutil.virtual_memory().total // world.local_size
 
 
-def _supervised(config: SupervisedConfig, world: World, memory: float) -> Job:
+def _supervised(config: SupervisedConfig, world: World, memory: float) -> TrainingJob:
     if isinstance(config, RewardConfig):
         goes_on = config.model_path is not None and not Path(config.model_path).is_file()
         source = _open(config, "model_path" if goes_on else "pretrain", config.model).as_classifier(new_head=True)
-        model = Model("model", source, "scorer", trained=True)
+        model = PlannedModel("model", source, "scorer", trained=True)
     else:
-        model = Model("model", _open(config, "pretrain", config.model).as_language_model(), "actor", trained=True)
+        model = PlannedModel(
+            "model", _open(config, "pretrain", config.model).as_language_model(), "actor", trained=True
+        )
     length = within_context(config.max_len or default_max_len(model.source), "--max_len", model.source)
     group = 1 if isinstance(config, SFTConfig) else 2
     rows = Rows(length, length, group * config.batch_size, config.accumulation_steps, group)
-    return Job((model,), rows, world, memory)
+    return TrainingJob((model,), rows, world, memory)
 
 
-def _reinforcement(config: RLConfig, world: World, memory: float) -> Job:
+def _reinforcement(config: RLConfig, world: World, memory: float) -> TrainingJob:
     actor, judges = _open(config, "pretrain", config.model).as_language_model(), _judges(config)
-    models = [Model("actor", actor, "actor", trained=True)]
+    models = [PlannedModel("actor", actor, "actor", trained=True)]
     if isinstance(config, PPOConfig):
-        models.append(Model("critic", _critic_source(actor, judges), "critic", trained=True))
-    models.append(Model("reference", actor, "actor", trained=False))
+        models.append(PlannedModel("critic", _critic_source(actor, judges), "critic", trained=True))
+    models.append(PlannedModel("reference", actor, "actor", trained=False))
     for number, judge in enumerate(judges, 1):
-        models.append(Model(f"reward {number}" if len(judges) > 1 else "reward", judge, "scorer", trained=False))
+        models.append(PlannedModel(f"reward {number}" if len(judges) > 1 else "reward", judge, "scorer", trained=False))
     (prompt, reply), samples = reply_lengths(config, actor), config.num_collect_steps * config.experience_batch_size
     rows = Rows(prompt + reply, reply, min(samples, config.train_batch_size), generated=samples)
     length = config.max_seq_len or prompt + reply
     ptx = Rows(length, length, config.ptx_batch_size) if config.pretrain_dataset and config.ptx_coef else None
-    return Job(tuple(models), rows, world, memory, ptx)
+    return TrainingJob(tuple(models), rows, world, memory, ptx)
 
 
-def _placed(config: RLConfig, whole: Job) -> dict[str, Job]:
-    groups = [Group(models=ROLES, gpus=whole.world.size)]
+def _placed(config: RLConfig, whole: TrainingJob) -> dict[str, TrainingJob]:
+    groups = [WorkerGroup(models=ROLES, gpus=whole.world.size)]
     if config.placement:
         groups = read_placement(config, isinstance(config, PPOConfig))
     elif config.rollout_gpus:
         groups = [
-            Group(models=ROLES[:-1], gpus=whole.world.size),
-            Group(models=ROLES[-1:], gpus=len(config.rollout_gpus)),
+            WorkerGroup(models=ROLES[:-1], gpus=whole.world.size),
+            WorkerGroup(models=ROLES[-1:], gpus=len(config.rollout_gpus)),
         ]
     jobs, ranks = {}, groups[0].size
     for group in groups:
         size, is_apart = group.size, group.generates_only
         models = tuple(model for model in whole.models if model.name.split()[0] in group.models)
-        models += (Model("rollout", whole.models[0].source, "actor", trained=False),) * is_apart
+        models += (PlannedModel("rollout", whole.models[0].source, "actor", trained=False),) * is_apart
         batch, generated = (math.ceil(rows * ranks / size) for rows in (whole.rows.batch, whole.rows.generated))
         if models and (group.gpus or group is groups[0]):
             jobs[group.name] = replace(

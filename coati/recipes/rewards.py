@@ -2,20 +2,20 @@
 
 import copy
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from types import ModuleType
 
+from coati.config.options import each
 from coati.config.rewards import RewardOptions
-from coati.distributed import World
+from coati.distributed.world import World
 from coati.errors import UserError
 from coati.models import Source
-from coati.options import each
+from coati.recipes.builders import model_reward, open_model, open_reward_model, trained_max_len
 from coati.recipes.defaults import embedded_stage
-from coati.recipes.parts import model_reward, open_model, open_reward_model, trained_max_len
-from coati.rewards import CHECKS, AnswerCheck, FunctionReward, RemoteReward, Reward, WeightedSum
+from coati.rewards import Reward, RewardContext, WeightedSum
+from coati.rewards.build import functions_and_servers
 from coati.strategies import Strategy
 from coati.strategies.remote import RemoteStrategy
 
@@ -49,7 +49,7 @@ class RewardPlan:
         self.config = config
         self.models = _models(config, actor)
         self.labels = _labels(config, [source for _, source in self.models])
-        self.others = list(_functions_and_servers(config, actor, set(columns), world))
+        self.others = list(functions_and_servers(config, actor.tokenizer, set(columns), RewardContext(world)))
 
     @property
     def judge(self) -> Source | None:
@@ -106,20 +106,6 @@ def _labels(config: RewardOptions, sources: list[Source]) -> list[str | None]:
         counts = f"{len(labels)} labels for {sum(chooses)} reward models that have several"
         raise UserError(f"--rm_label has {counts}. Give one for each, in the order of --rm_path.")
     return [labels.pop(0) if choice else None for choice in chooses]
-
-
-def _functions_and_servers(
-    config: RewardOptions, actor: Source, columns: set[str], world: World
-) -> Iterator[tuple[str, Reward]]:
-    imported: dict[str, ModuleType] = {}
-    for function in each(config.reward_fn):
-        if isinstance(function, str) and function in CHECKS:
-            yield function, AnswerCheck(function, columns)
-        else:
-            reward = FunctionReward(function, columns, world, imported)
-            yield reward.name, reward
-    for url in each(config.reward_url):
-        yield "remote", RemoteReward(url, actor.tokenizer, world, config.reward_timeout, config.reward_retries)
 
 
 def _unused(name: str, taken: Iterable[str]) -> str:

@@ -6,16 +6,16 @@ from functools import partial
 
 from coati.config import RLConfig
 from coati.config.placement import PlacementOptions
-from coati.distributed import World
+from coati.distributed.workers import Subprocess, Worker, results
+from coati.distributed.world import World
 from coati.errors import UserError, require_extra
-from coati.recipes.placing import furnish
 from coati.recipes.run import Run
 from coati.rollout import NativeRollout, Rollout
 from coati.rollout.remote import NativeGenerator, RemoteRollout
 from coati.rollout.vllm import VllmGenerator, VllmOptions
-from coati.spec import ModelSpec
+from coati.runs.launch import init_worker
 from coati.strategies import StrategyOptions, TrainingEngine
-from coati.workers import Subprocess, Worker, results
+from coati.strategies.spec import ModelSpec
 
 
 def check_rollout(run: Run, config: PlacementOptions) -> None:
@@ -57,12 +57,12 @@ def engine_devices(places: list[tuple[str, str]], rank: int, own_gpus: list[str]
 def _spawn(run: Run, config: RLConfig) -> list[Worker]:
     world, workers = run.world, list[Worker]()
     places = world.gather((socket.gethostname(), _gpu_of(world)))
-    with world.together():
+    with world.sync_errors():
         for gpus in engine_devices(places, world.rank, list(map(str, config.rollout_gpus)), config.tensor_parallel):
             name = f"Rollout engine {len(workers)} of rank {world.rank}"
             workers.append(worker := Subprocess(name, {"CUDA_VISIBLE_DEVICES": ",".join(filter(None, gpus))}))
             run.resources.callback(worker.close)
-        results(worker.submit(furnish, config.plugin) for worker in workers)
+        results(worker.submit(init_worker, config.plugin) for worker in workers)
     return workers
 
 

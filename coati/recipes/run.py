@@ -10,21 +10,21 @@ from typing import Any
 import torch
 
 from coati.config import RunConfig, TrainConfig
-from coati.distributed import World
+from coati.distributed.world import World
 from coati.models import Source, Tuning
-from coati.recipes.console import console
-from coati.recipes.parts import default_max_len, start_strategy, within_context
-from coati.recipes.placing import Elsewhere
+from coati.recipes.builders import default_max_len, start_strategy, within_context
 from coati.recipes.planning import budget_that_fits
 from coati.recipes.session import Exports, Result, Session
-from coati.recipes.settings import batch_ranks, conflicts, refuse, settings_of
-from coati.spec import OptimizerConfig
+from coati.runs import RunFolder
+from coati.runs.checkpoints import Checkpoint, Checkpoints
+from coati.runs.console import console
+from coati.runs.dashboards import dashboard_names
+from coati.runs.folder import read_record
+from coati.runs.launch import RemoteWorkers
+from coati.runs.settings import batch_ranks, conflicts, refuse, settings_of
 from coati.strategies import Strategy
 from coati.strategies.remote import RemoteStrategy
-from coati.tracking import RunFolder
-from coati.tracking.checkpoints import Checkpoint, Checkpoints
-from coati.tracking.dashboards import dashboard_names
-from coati.tracking.run_folder import read_record
+from coati.strategies.spec import OptimizerConfig
 from coati.trainer import Callback, Trainer
 from coati.trainer.stages import stage
 
@@ -48,7 +48,7 @@ _OPEN = (None, "auto")
 
 @contextmanager
 def running(
-    config: TrainConfig, command: str, callbacks: Sequence[Callback] = (), elsewhere: Elsewhere | None = None
+    config: TrainConfig, command: str, callbacks: Sequence[Callback] = (), elsewhere: RemoteWorkers | None = None
 ) -> Iterator["Run"]:
     world = World.join()
     with console(world), closing(Run(config, command, world, callbacks)) as run, stage("load"):
@@ -61,18 +61,18 @@ class Run:
 
     def __init__(self, config: TrainConfig, command: str, world: World, callbacks: Sequence[Callback] = ()) -> None:
         self.config, self.command, self.world, self.callbacks = config, command, world, callbacks
-        self.tuning = Tuning(config.lora_rank, config.lora_alpha, config.grad_checkpoint)
+        self.tuning = Tuning.of(config)
         self.ranks = world.size  # that the batch flags count for
         self.earlier: dict[str, Any] = {}  # with --resume: the run.json that was there
         self.saved: dict[str, Any] | None = None  # and the state of its newest checkpoint,
         self.checkpoint: Checkpoint | None = None  # which the first rank holds
-        self.elsewhere: Elsewhere = {}
+        self.elsewhere: RemoteWorkers = {}
         self.remote: list[RemoteStrategy] = []
         self.resources = ExitStack()  # which end with the run
         self.folder, self.path = open_folder(config, command, world)
         try:
             config = self._resumed() if config.resume else config
-            with world.together():
+            with world.sync_errors():
                 self.strategy = strategy = start_strategy(config, world)
                 self.dashboards = dashboard_names(config.log_with, config.use_wandb)
                 strategy.check_compiling(config.compile)
@@ -147,7 +147,7 @@ class Run:
     def _resumed(self) -> TrainConfig:
         """Find the checkpoint, and return the config with the automatic choices that it stores."""
         config, world = self.config, self.world
-        with world.together():
+        with world.sync_errors():
             if self.folder:
                 self.earlier, self.checkpoint = read_record(self.path), Checkpoints(self.path).newest()
         self.earlier, self.saved = world.from_main((self.earlier, self.checkpoint and self.checkpoint.state))
@@ -158,20 +158,21 @@ class Run:
         self.ranks = batch_ranks(now, before, world.size, self.saved["batch_ranks"])
         if self.ranks != world.size:
             log.info("The run keeps its global batch: the batch flags count for %d ranks.", self.ranks)
-        with world.together():  # before any model loads; what was left open is compared once it has been chosen
+        with world.sync_errors():  # before any model loads; what was left open is compared once it has been chosen
             other = [f"it is a `coati {self.saved['command']}` run"] * (self.saved["command"] != self.command)
             given = {name: value for name, value in now.items() if value not in _OPEN or name == "pretrain_dataset"}
             refuse(other or self.conflicts(given, self.saved), self.path)
         if self.folder:
             self.folder.carry_over(self.earlier, self.saved)
         automatic = ("precision", "micro_batch_tokens", "compile")
+        self.config = config = replace(config, data_version=before.get("data_version", 1))
         return replace(config, **{name: before[name] for name in automatic if now[name] in _OPEN})
 
 
 def open_folder(config: RunConfig, command: str, world: World) -> tuple[RunFolder | None, Path]:
     """The first rank's folder, and its path on every rank."""
     folder = None
-    with world.together():
+    with world.sync_errors():
         if world.is_main:
             inputs = {name: getattr(config, name, None) for name in _INPUTS}
             folder = RunFolder(config.save_path, command, config.overwrite, inputs)

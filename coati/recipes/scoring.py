@@ -2,9 +2,8 @@
 
 from coati.config import ScoreConfig
 from coati.data import DataSource, as_texts, encode_texts, read_rows
-from coati.distributed import World
-from coati.recipes.console import console
-from coati.recipes.parts import (
+from coati.distributed.world import World
+from coati.recipes.builders import (
     codec_of,
     model_reward,
     open_reward_model,
@@ -12,20 +11,21 @@ from coati.recipes.parts import (
     trained_max_len,
     within_context,
 )
+from coati.runs.console import console
 
 
 def score(config: ScoreConfig) -> list[dict[str, float]]:
     """For each row its `score`, or its `chosen_score` and `rejected_score`. A skipped row has none."""
     world = World.join()
     with console(world):
-        with world.together():
+        with world.sync_errors():
             strategy = start_strategy(config, world)
             data = DataSource.open(config.dataset, "--dataset", config.subset)
             texts = read_rows(data, data.split(config.split, held_out=True), as_texts, config)
             source = open_reward_model(config, config.rm_path, base=config.rm_pretrain)
             max_len = config.max_len and within_context(config.max_len, "--max_len", source)
             max_len = max_len or trained_max_len(config.rm_path, source)
-            encoded = encode_texts(texts, codec_of(source), max_len, "--dataset", config.skip_bad_rows)
+            encoded = encode_texts(texts, codec_of(source, config), max_len, "--dataset", config.skip_bad_rows)
         engine = model_reward(strategy, source, config.rm_label, max_len).engine
         results: list[dict[str, float]] = [{} for _ in range(texts.offered)]
         size = config.batch_size * world.size

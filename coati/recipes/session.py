@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from coati.data import fingerprint
+from coati.distributed.signals import leave, noted_signals
 from coati.errors import TrainingError, UserError
-from coati.recipes.interrupts import leave, noted_signals
-from coati.recipes.saving import can_save, export_model, load_checkpoint, replacing, save_checkpoint
-from coati.recipes.settings import ends_alike, refuse, settings_of
-from coati.spec import ModelSpec
+from coati.runs import Tracker
+from coati.runs.checkpoints import Checkpoints
+from coati.runs.saving import can_save, export_model, load_checkpoint, replacing, save_checkpoint
+from coati.runs.settings import ends_alike, refuse, settings_of
 from coati.strategies import Handle
-from coati.tracking import Tracker
-from coati.tracking.checkpoints import Checkpoints
+from coati.strategies.spec import ModelSpec
 from coati.trainer import Report, Trainer
 from coati.trainer.stages import stage
 
@@ -58,13 +58,13 @@ class Session(ExitStack):
 
     def __enter__(self) -> "Session":
         run, trainer, config = self.run, self.trainer, self.config
-        with self.world.together():
+        with self.world.sync_errors():
             if not self.can_save and (config.save_every or config.need_optim_ckpt or run.saved):
                 raise UserError(f"--strategy {run.strategy.name} has no checkpoints. Build its optimizer with adamw().")
         self.was_over = self._is_over_already()
         if self.was_over:
             trainer.step = trainer.total_steps
-            with self.world.together():
+            with self.world.sync_errors():
                 self.tracker = Tracker(self.folder, trainer.step, trainer.total_steps, (), config.log_interval)
         else:
             self._begin()
@@ -122,7 +122,7 @@ class Session(ExitStack):
             return Result(path, history, self.run.earlier.get("stop_reason"))
         if not stop and (self.config.save_every or self.config.need_optim_ckpt or self.saved_step):
             self.checkpoint()
-        with self.world.together():
+        with self.world.sync_errors():
             if self.folder:
                 self.folder.claim()
                 for file in self.tracker.files.values():
@@ -132,7 +132,7 @@ class Session(ExitStack):
                 export_model(spec, engine, path / name)
         if history and (held_out := [f"{k} {v:.4g}" for k, v in history[-1].items() if k.startswith("eval/")]):
             log.info("Held out: %s.", ", ".join(held_out))
-        with self.world.together():
+        with self.world.sync_errors():
             if self.folder:
                 status = "finished" if not stop else "failed" if stop.failed else "stopped"
                 self.folder.note(status=status, stop_reason=stop and stop.reason)
@@ -152,7 +152,7 @@ class Session(ExitStack):
             trainer.begin()
         if self.settings["compile"]:
             self.settings["compile"] = run.compile()
-        with self.world.together():
+        with self.world.sync_errors():
             if folder:
                 folder.note(**self.facts)
             self.tracker = Tracker(folder, trainer.step, trainer.total_steps, run.dashboards, self.config.log_interval)
@@ -173,7 +173,7 @@ class Session(ExitStack):
 
     def _resume(self, saved: Mapping[str, Any]) -> None:
         trainer, step = self.trainer, saved["trainer"]["step"]
-        with self.world.together():
+        with self.world.sync_errors():
             too_short = [f"it is at step {step}, but these flags end at {trainer.total_steps}"]
             refuse(self._conflicts(saved) + too_short * (step > trainer.total_steps), self.run.path)
         load_checkpoint(trainer, saved, self.run.checkpoint)

@@ -4,16 +4,15 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from coati.batch import Row
 from coati.config import RewardConfig, SFTConfig, SupervisedConfig
 from coati.data import encode_answers, encode_pairs
-from coati.models import Actor, RewardModel, Source
+from coati.data.splits import answer_rows, pair_rows
+from coati.models import ActorNetwork, RewardNetwork, Source
+from coati.recipes.builders import codec_of, open_model, open_reward_model, spec_of, with_state_dict
 from coati.recipes.defaults import embedded_stage
-from coati.recipes.parts import codec_of, open_model, open_reward_model, spec_of, with_state_dict
-from coati.recipes.rows import answer_rows, pair_rows
 from coati.recipes.run import Run, running
 from coati.recipes.session import Result
-from coati.spec import ModelSpec
+from coati.strategies.spec import ModelSpec
 from coati.trainer import Batching, Callback, RewardTrainer, SFTTrainer
 from coati.trainer.supervised import Example, SupervisedTrainer
 
@@ -23,34 +22,30 @@ log = logging.getLogger(__name__)
 def train_sft(config: SFTConfig, callbacks: Sequence[Callback] = ()) -> Result:
     """Fine-tune a language model on answers. Under torchrun, call it on every rank."""
     with running(config, "sft", callbacks) as run:
-        with run.world.together():
+        with run.world.sync_errors():
             train, held_out = answer_rows(config)
             source = open_model(config, config.pretrain, config.model).as_language_model()
             source = with_state_dict(config, source, config.model_path, "--model_path")
-            max_len, codec = run.max_len(source), codec_of(source)
+            max_len, codec = run.max_len(source), codec_of(source, config)
             codec.choose_template(config.template, train)
-            examples = encode_answers(train, codec, max_len, "--dataset").map(_alone)
-            checks = encode_answers(held_out, codec, max_len, "--eval_dataset").map(_alone) if held_out else ()
+            examples = encode_answers(train, codec, max_len, "--dataset")
+            checks = encode_answers(held_out, codec, max_len, "--eval_dataset") if held_out else ()
         del train, held_out  # and with them their temporary files
-        return _train(run, config, SFTTrainer, source, spec_of(Actor, source, run.tuning), examples, checks)
+        return _train(run, config, SFTTrainer, source, spec_of(ActorNetwork, source, run.tuning), examples, checks)
 
 
 def train_reward_model(config: RewardConfig, callbacks: Sequence[Callback] = ()) -> Result:
     """Train a reward model on preference pairs. Under torchrun, call it on every rank."""
     with running(config, "reward", callbacks) as run:
-        with run.world.together():
+        with run.world.sync_errors():
             train, held_out = pair_rows(config)
             source = _reward_source(config).as_classifier(new_head=True)
-            max_len, codec = run.max_len(source), codec_of(source)
+            max_len, codec = run.max_len(source), codec_of(source, config)
             codec.choose_template(config.template, (pair.chosen for pair in train))
             examples = encode_pairs(train, codec, max_len, "--dataset")
             checks = encode_pairs(held_out, codec, max_len, "--eval_dataset") if held_out else ()
         del train, held_out  # and with them their temporary files
-        return _train(run, config, RewardTrainer, source, spec_of(RewardModel, source, run.tuning), examples, checks)
-
-
-def _alone(row: Row) -> Example:
-    return [row]
+        return _train(run, config, RewardTrainer, source, spec_of(RewardNetwork, source, run.tuning), examples, checks)
 
 
 def _train(

@@ -1,18 +1,25 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
-from coati.data import EncodedPrompt
-from coati.workers import Pending
+from coati.distributed.workers import Pending
+from coati.distributed.world import World
+from coati.trajectory import Trajectory
 
 
-@dataclass(frozen=True)
-class Completion:
-    source: EncodedPrompt
-    text: str
-    tokens: list[int]  # in the actor's vocabulary
+@dataclass
+class RewardContext:
+    """What a run tells its rewards, and what they tell it."""
+
+    world: World
+    step: int = 0  # finished episodes
+    total_steps: int = 0
+    epoch: float = 0.0  # passes over the prompts so far
+    metrics: dict[str, list[float]] = field(default_factory=dict)  # on this rank; the run logs the means
+    extras: dict[str, list[Any]] = field(default_factory=dict)  # a value for each sample on this rank, for the samples
 
 
 @dataclass(frozen=True)
@@ -23,13 +30,13 @@ class Score:
 
 class Reward(ABC):
     @abstractmethod
-    def __call__(self, completions: Sequence[Completion]) -> Sequence[float | None]:
+    def __call__(self, completions: Sequence[Trajectory]) -> Sequence[float | None]:
         """A raw reward for each of this rank's completions, or None for no opinion. All ranks call this together."""
 
-    def start(self, completions: Sequence[Completion]) -> Pending[Sequence[float | None]]:
+    def start(self, completions: Sequence[Trajectory]) -> Pending[Sequence[float | None]]:
         """Only a model on other workers begins before its result is asked for."""
         return partial(self, completions)
 
-    def start_scores(self, completions: Sequence[Completion]) -> Pending[list[Score]]:
+    def start_scores(self, completions: Sequence[Trajectory]) -> Pending[list[Score]]:
         totals = self.start(completions)
         return lambda: [Score(math.nan if total is None else total, {}) for total in totals()]

@@ -7,9 +7,10 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
+from coati.config.options import each
 from coati.errors import UserError
-from coati.options import each
-from coati.rewards.base import Completion, Reward
+from coati.rewards.base import Reward
+from coati.trajectory import Trajectory
 
 GOLD_COLUMNS = ("answer", "solution", "output", "completion", "response", "label")
 
@@ -40,17 +41,17 @@ class AnswerCheck(Reward):
             problem = f"--reward_fn {name} needs the right answer in a column named {' or '.join(GOLD_COLUMNS)}"
             raise UserError(f"{problem}. The data's other columns: {', '.join(found) or 'none'}.")
 
-    def __call__(self, completions: Sequence[Completion]) -> list[float | None]:
+    def __call__(self, completions: Sequence[Trajectory]) -> list[float | None]:
         return [self._judge(completion) for completion in completions]
 
-    def _judge(self, completion: Completion) -> float | None:
+    def _judge(self, completion: Trajectory) -> float | None:
         verdicts = {self.check(completion.text, _as_text(gold)) for gold in each(gold_of(completion))} - {None}
         return float(any(verdicts)) if verdicts else None
 
 
-def gold_of(completion: Completion) -> Any:
+def gold_of(completion: Trajectory) -> Any:
     """The row's answer. Tables fill a cell that a row lacks with null, NaN or nothing."""
-    cells = map(completion.source.prompt.columns.get, GOLD_COLUMNS)
+    cells = map(completion.columns.get, GOLD_COLUMNS)
     return next((c for c in cells if c not in (None, "") and not (isinstance(c, float) and math.isnan(c))), None)
 
 

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
-from coati.distributed import World
+from coati.config.plugins import import_file, located
+from coati.distributed.world import World
 from coati.errors import UserError
-from coati.plugins import import_file, located
-from coati.rewards.base import Completion, Reward
+from coati.rewards.base import Reward
 from coati.rewards.checks import CHECKS
+from coati.trajectory import Trajectory
 
 _SIGNATURE = "fn(prompts, completions, **other_columns)"
 
@@ -45,18 +46,18 @@ class FunctionReward(Reward):
             found = ", ".join(columns) or "none"
             raise UserError(f"{self.label} must be {_SIGNATURE}: {error}. The data's other columns: {found}.") from None
 
-    def __call__(self, completions: Sequence[Completion]) -> list[float | None]:
-        with self.world.together():
+    def __call__(self, completions: Sequence[Trajectory]) -> list[float | None]:
+        with self.world.sync_errors():
             rewards = self._checked(completions) if completions else []
         return rewards
 
-    def _call(self, function: Callable[..., Any], completions: Sequence[Completion]) -> Any:
+    def _call(self, function: Callable[..., Any], completions: Sequence[Trajectory]) -> Any:
         prompts = [completion.source.prompt for completion in completions]
         values: dict[str, list[Any]] = {name: [prompt.columns.get(name) for prompt in prompts] for name in self.names}
         given: dict[str, list[Any]] = {
             "prompts": [prompt.original for prompt in prompts],
             "completions": [_like_its_prompt(completion) for completion in completions],
-            "completion_ids": [list(completion.tokens) for completion in completions],
+            "completion_ids": [list(completion.completion_ids) for completion in completions],
         }
         values = {name: given.get(name, column) for name, column in values.items()}
         if not self.positional:
@@ -64,7 +65,7 @@ class FunctionReward(Reward):
         others = {name: column for name, column in values.items() if name not in ("prompts", "completions")}
         return function(given["prompts"], given["completions"], **others)
 
-    def _checked(self, completions: Sequence[Completion]) -> list[float | None]:
+    def _checked(self, completions: Sequence[Trajectory]) -> list[float | None]:
         try:
             result = self._result(completions)
         except Exception as error:
@@ -84,18 +85,18 @@ class FunctionReward(Reward):
             raise UserError(f"{self.label} returned {counts}. Return one number for each.")
         return list(map(self._number, values, completions))
 
-    def _result(self, completions: Sequence[Completion]) -> Any:
+    def _result(self, completions: Sequence[Trajectory]) -> Any:
         result = self._call(self.function, completions)
         return list(result) if isinstance(result, Iterator) else result  # a generator fails only when it is read
 
-    def _fails_alone(self, completion: Completion, error: Exception) -> bool:
+    def _fails_alone(self, completion: Trajectory, error: Exception) -> bool:
         try:
             self._result([completion])
         except Exception as again:
             return located(again) == located(error)
         return False
 
-    def _number(self, value: Any, completion: Completion) -> float | None:
+    def _number(self, value: Any, completion: Trajectory) -> float | None:
         try:
             return None if value is None else float(value)
         except (TypeError, ValueError, OverflowError, RuntimeError):
@@ -103,16 +104,16 @@ class FunctionReward(Reward):
             raise UserError(f"{problem} for {_described(completion)}. Fix the function.") from None
 
 
-def _described(completion: Completion) -> str:
-    return f"the prompt {completion.source.prompt.original!r:.200} and the completion {completion.text!r:.200}"
+def _described(completion: Trajectory) -> str:
+    return f"the prompt {completion.prompt!r:.200} and the completion {completion.text!r:.200}"
 
 
-def _batch_of(completions: Sequence[Completion]) -> str:
+def _batch_of(completions: Sequence[Trajectory]) -> str:
     return f"in the batch that starts with {_described(completions[0])}"
 
 
-def _like_its_prompt(completion: Completion) -> str | list[dict[str, str]]:
-    if isinstance(completion.source.prompt.original, str):
+def _like_its_prompt(completion: Trajectory) -> str | list[dict[str, str]]:
+    if isinstance(completion.prompt, str):
         return completion.text
     return [{"role": "assistant", "content": completion.text}]
 

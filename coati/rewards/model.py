@@ -6,10 +6,11 @@ from jinja2 import TemplateError
 from coati.batch import Row
 from coati.data import Codec, Conversation
 from coati.data.codec import fit
+from coati.distributed.workers import Pending
 from coati.errors import UserError, brief
-from coati.rewards.base import Completion, Reward
+from coati.rewards.base import Reward
 from coati.strategies import Handle
-from coati.workers import Pending
+from coati.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
 
@@ -23,10 +24,10 @@ class ModelReward(Reward):
         self.max_len = max_len
         self.shortened = 0
 
-    def __call__(self, completions: Sequence[Completion]) -> list[float]:
+    def __call__(self, completions: Sequence[Trajectory]) -> list[float]:
         return self.start(completions)()
 
-    def start(self, completions: Sequence[Completion]) -> Pending[list[float]]:
+    def start(self, completions: Sequence[Trajectory]) -> Pending[list[float]]:
         return self._start([completion.source.seen.answered(completion.text) for completion in completions], None)
 
     def score(
@@ -37,7 +38,7 @@ class ModelReward(Reward):
     def _start(
         self, conversations: Sequence[Conversation], encode: Callable[[Conversation], list[int]] | None
     ) -> Pending[list[float]]:
-        with self.engine.world.together():
+        with self.engine.world.sync_errors():
             try:
                 fitted = [fit(conversation, encode or self.codec.whole, self.max_len) for conversation in conversations]
             except TemplateError as error:

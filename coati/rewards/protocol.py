@@ -12,8 +12,8 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from coati.data import Conversation, Turn
-from coati.rewards.base import Completion
 from coati.rewards.checks import gold_of
+from coati.trajectory import Trajectory
 
 PATH = "/get_reward"
 
@@ -22,14 +22,14 @@ class Malformed(ValueError):
     """The message says what is wrong, and quotes nothing."""
 
 
-def write_request(completions: Sequence[Completion], tokenizer: PreTrainedTokenizerBase) -> bytes:
+def write_request(completions: Sequence[Trajectory], tokenizer: PreTrainedTokenizerBase) -> bytes:
     templated = bool(tokenizer.chat_template)
 
     def text(tokens: list[int]) -> str:
         return tokenizer.decode(tokens, skip_special_tokens=not templated, clean_up_tokenization_spaces=False)
 
     prompts = [text(completion.source.tokens) for completion in completions]
-    replies = [text(completion.tokens) if templated else completion.text for completion in completions]
+    replies = [text(completion.completion_ids) if templated else completion.text for completion in completions]
     conversations = [completion.source.seen.answered(completion.text) for completion in completions]
     request = {
         "query": [prompt + reply for prompt, reply in zip(prompts, replies, strict=True)],

@@ -13,10 +13,11 @@ from urllib.parse import SplitResult, unquote_to_bytes, urlsplit
 
 from transformers import PreTrainedTokenizerBase
 
-from coati.distributed import World
+from coati.distributed.world import World
 from coati.errors import UserError
 from coati.rewards import protocol
-from coati.rewards.base import Completion, Reward
+from coati.rewards.base import Reward
+from coati.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
 
@@ -40,12 +41,12 @@ class RemoteReward(Reward):
         self.label = f"--reward_url {self.url.scheme}://{self.url.netloc.rpartition('@')[2]}"
         self.tokenizer, self.world, self.timeout, self.retries = tokenizer, world, timeout, retries
 
-    def __call__(self, completions: Sequence[Completion]) -> list[float | None]:
-        with self.world.together():
+    def __call__(self, completions: Sequence[Trajectory]) -> list[float | None]:
+        with self.world.sync_errors():
             rewards = self._ask(completions) if completions else []
         return rewards
 
-    def _ask(self, completions: Sequence[Completion]) -> list[float | None]:
+    def _ask(self, completions: Sequence[Trajectory]) -> list[float | None]:
         reply = self._post_patiently(protocol.write_request(completions, self.tokenizer))
         try:
             return protocol.read_reply(reply, len(completions))

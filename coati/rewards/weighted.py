@@ -1,8 +1,9 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from coati.rewards.base import Completion, Reward, Score
-from coati.workers import Pending
+from coati.distributed.workers import Pending
+from coati.rewards.base import Reward, Score
+from coati.trajectory import Trajectory
 
 
 class WeightedSum(Reward):
@@ -12,10 +13,10 @@ class WeightedSum(Reward):
         self.rewards = rewards
         self.weights = weights
 
-    def __call__(self, completions: Sequence[Completion]) -> list[float]:
+    def __call__(self, completions: Sequence[Trajectory]) -> list[float]:
         return [score.total for score in self.start_scores(completions)()]
 
-    def start_scores(self, completions: Sequence[Completion]) -> Pending[list[Score]]:
+    def start_scores(self, completions: Sequence[Trajectory]) -> Pending[list[Score]]:
         columns = [reward.start(completions) for reward in self.rewards.values()]
         return lambda: [self._score(values) for values in zip(*(column() for column in columns), strict=True)]
 

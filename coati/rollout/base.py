@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from coati.workers import Pending
+from coati.config.sampling import SamplingConfig
+from coati.data import Codec
+from coati.distributed.workers import Pending
 
 Watch = Callable[[Tensor], None]  # is shown each step's tokens [B]
 
@@ -16,6 +18,10 @@ class Sampling:
     temperature: float = 1.0  # 0 is greedy
     top_k: int = 0
     top_p: float = 1.0
+
+    @staticmethod
+    def of(config: SamplingConfig, codec: Codec, max_new_tokens: int) -> "Sampling":
+        return Sampling(max_new_tokens, codec.stop_tokens, config.temperature, config.top_k, config.top_p)
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,7 @@ class Reply:
 
 
 class Rollout(ABC):
-    is_the_trainers_own = True  # its log-probs are those that the next update starts from
+    has_exact_log_probs = True  # its log-probs are those that the next update starts from
 
     @abstractmethod
     def generate(self, prompts: Sequence[list[int]], seeds: Sequence[int], sampling: Sampling) -> list[Reply]:

@@ -5,7 +5,7 @@ from itertools import count
 from torch import Tensor
 
 from coati.batch import Row, TokenBatch
-from coati.models.attention import Attend, PackedAttention
+from coati.models.attention import Attend, PackedAttention, Scoring
 from coati.rollout.token_attention import TokenAttention
 
 
@@ -23,13 +23,13 @@ class KVCache:
         owners = batch.index([row for row, length in zip(rows, batch.lengths, strict=True) for _ in range(length)])
         layer_numbers = count()
 
-        def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
             layer = next(layer_numbers)
             if layer == len(self.layers):
                 self.layers.append((self._allocate(key), self._allocate(value)))
             for stored, new in zip(self.layers[layer], (key, value), strict=True):
                 stored[owners, :, batch.positions] = new[0].transpose(0, 1)
-            return packed(query, key, value, scale)
+            return packed(query, key, value, scoring)
 
         return attend
 
@@ -37,8 +37,8 @@ class KVCache:
         """Store one token for each row at `positions` [B], and attend within the first `width` columns."""
         layers, attention = iter(self.layers), TokenAttention(positions, width)
 
-        def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-            return attention(query[:, :, 0], key[:, :, 0], value[:, :, 0], *next(layers), scale=scale)[:, None]
+        def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+            return attention(query[:, :, 0], key[:, :, 0], value[:, :, 0], *next(layers), scale=scoring.scale)[:, None]
 
         return attend
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from coati.batch import Row, TokenBatch, cut_by_budget
-from coati.models import Actor
+from coati.models import ActorNetwork
 from coati.rollout.base import Reply, Sampling, Watch
 from coati.rollout.cache import KVCache
 from coati.rollout.graph import Graphs, Step
@@ -19,7 +19,7 @@ class Decoder:
     """Decodes one batch of prompts. Its tensors [B] hold the rows that are still being decoded."""
 
     def __init__(
-        self, actor: Actor, prompts: Sequence[list[int]], seeds: Tensor, sampling: Sampling, graphs: Graphs
+        self, actor: ActorNetwork, prompts: Sequence[list[int]], seeds: Tensor, sampling: Sampling, graphs: Graphs
     ) -> None:
         self.actor, self.prompts, self.sampling, self.graphs = actor, prompts, sampling, graphs
         self.seeds = seeds

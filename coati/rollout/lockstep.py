@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from coati.distributed import World
-from coati.models import Actor
+from coati.distributed.world import World
+from coati.models import ActorNetwork
 
 
 @contextmanager
-def in_lockstep(actor: Actor, world: World, idle_pass: Callable[[], object]) -> Iterator[None]:
+def in_lockstep(actor: ActorNetwork, world: World, idle_pass: Callable[[], object]) -> Iterator[None]:
     """Each pass starts with a vote on whether any rank still has work. A rank that is done idles until none has."""
     working = anyone_working = True
 

@@ -8,7 +8,7 @@ from itertools import groupby
 import torch
 from torch import Tensor, nn
 
-from coati.models import Actor
+from coati.models import ActorNetwork
 from coati.rollout.base import Reply, Rollout, Sampling, Watch
 from coati.rollout.decoder import Decoder
 from coati.rollout.graph import Graphs
@@ -29,7 +29,7 @@ class NativeRollout(Rollout):
 
     def generate(self, prompts: Sequence[list[int]], seeds: Sequence[int], sampling: Sampling) -> list[Reply]:
         def decode(actor: nn.Module, in_step: bool) -> list[Reply]:
-            assert isinstance(actor, Actor)
+            assert isinstance(actor, ActorNetwork)
             graphs = Graphs(enabled=False) if in_step else self.graphs  # a graph cannot gather shards
             idle_pass = partial(self._decode, actor, [[0]], [0], replace(sampling, max_new_tokens=1), graphs)
             replies: dict[int, Reply] = {}
@@ -53,7 +53,7 @@ class NativeRollout(Rollout):
                 show(tokens.copy())
 
         def decode(actor: nn.Module, _: bool) -> Reply:
-            assert isinstance(actor, Actor)
+            assert isinstance(actor, ActorNetwork)
             with actor.rounded_once():
                 return self._decode(actor, [prompt], [seed], sampling, self.graphs, watch)[0]
 
@@ -61,7 +61,7 @@ class NativeRollout(Rollout):
 
     def _decode(
         self,
-        actor: Actor,
+        actor: ActorNetwork,
         prompts: list[list[int]],
         seeds: list[int],
         sampling: Sampling,
@@ -73,7 +73,7 @@ class NativeRollout(Rollout):
             return decode_plainly(actor, prompts, noise, sampling, watch)
         return Decoder(actor, prompts, noise, sampling, graphs).run(self.engine.compute.micro_batch_tokens, watch)
 
-    def _waves(self, actor: Actor, lengths: list[int], new_tokens: int) -> Iterator[list[int]]:
+    def _waves(self, actor: ActorNetwork, lengths: list[int], new_tokens: int) -> Iterator[list[int]]:
         order = sorted(range(len(lengths)), key=lambda i: -lengths[i])
         may_mix = not actor.pads or tolerates_left_padding(actor)
         cache_bytes = self.engine.compute.free_bytes() // 2 if self.device.type == "cuda" else CPU_CACHE_BYTES
@@ -89,7 +89,7 @@ class NativeRollout(Rollout):
                 wave, waiting = waiting[: max(1, rows)], waiting[max(1, rows) :]
                 yield wave
 
-    def _bytes_per_token(self, actor: Actor) -> int:
+    def _bytes_per_token(self, actor: ActorNetwork) -> int:
         config = actor.transformer.config.get_text_config()
         heads = getattr(config, "num_attention_heads", 1)
         head_size = getattr(config, "head_dim", None) or config.hidden_size // heads

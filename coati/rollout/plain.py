@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
-from coati.models import Actor
+from coati.models import ActorNetwork
 from coati.rollout.base import Reply, Sampling, Watch
 from coati.rollout.sampler import Draw, sample
 
 
-def tolerates_left_padding(actor: Actor) -> bool:
+def tolerates_left_padding(actor: ActorNetwork) -> bool:
     """A model that takes no positions may count the padding, as recurrent ones do. ALiBi reads the mask."""
     return actor.family.packs is False or "position_ids" in inspect.signature(actor.transformer.forward).parameters
 
 
 def decode_plainly(
-    actor: Actor, prompts: Sequence[list[int]], seeds: Tensor, sampling: Sampling, watch: Watch | None = None
+    actor: ActorNetwork, prompts: Sequence[list[int]], seeds: Tensor, sampling: Sampling, watch: Watch | None = None
 ) -> list[Reply]:
     width = max(map(len, prompts))
     lengths = seeds.new_tensor([len(prompt) for prompt in prompts])

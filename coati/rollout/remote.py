@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from coati.distributed import World
+from coati.distributed.workers import Pending, Worker, WorkerState, results
+from coati.distributed.world import World
 from coati.errors import CoatiError, TrainingError
 from coati.rollout.base import Reply, Rollout, Sampling
 from coati.rollout.native import NativeRollout
-from coati.spec import ModelSpec
 from coati.strategies import StrategyOptions, TrainingEngine, create_strategy
-from coati.workers import Held, Pending, Worker, results
+from coati.strategies.spec import ModelSpec
 
 BUCKET_BYTES = 2**28
 
@@ -40,7 +40,7 @@ class NativeGenerator(NativeRollout, Generator):
 class RemoteRollout(Rollout):
     """Each rank brings its own workers, or none. Together they serve the prompts of all ranks."""
 
-    is_the_trainers_own = False
+    has_exact_log_probs = False
 
     def __init__(self, actor: TrainingEngine, workers: Sequence[Worker], make: Callable[[], Generator]) -> None:
         self.actor, self.world, self.workers = actor, actor.world, workers
@@ -65,7 +65,7 @@ class RemoteRollout(Rollout):
         ]
 
         def replies() -> list[Reply]:
-            with self.world.together():
+            with self.world.sync_errors():
                 own = [reply for part in results(futures) for reply in part]
             return self.world.pooled(own)[0][mine.start : mine.stop]
 
@@ -92,7 +92,7 @@ class RemoteRollout(Rollout):
         yield bucket
 
     def _on_each(self, work: Callable[..., None], *arguments: object) -> None:
-        with self.world.together():
+        with self.world.sync_errors():
             results(worker.submit(work, *arguments) for worker in self.workers)
 
     def _free_the_gpu(self) -> None:
@@ -101,21 +101,23 @@ class RemoteRollout(Rollout):
         self.world.gather(None)
 
 
-def _start(held: Held, make: Callable[[], Generator]) -> None:
-    held["generator"], held["version"] = make(), None
+def _start(state: WorkerState, make: Callable[[], Generator]) -> None:
+    state["generator"], state["version"] = make(), None
 
 
-def _receive(held: Held, weights: Mapping[str, Tensor]) -> None:
-    held["version"] = None
-    held["generator"].receive(weights)
+def _receive(state: WorkerState, weights: Mapping[str, Tensor]) -> None:
+    state["version"] = None
+    state["generator"].receive(weights)
 
 
-def _commit(held: Held, version: int) -> None:
-    held["generator"].commit()
-    held["version"] = version
+def _commit(state: WorkerState, version: int) -> None:
+    state["generator"].commit()
+    state["version"] = version
 
 
-def _generate(held: Held, version: int, requests: list[tuple[list[int], int]], sampling: Sampling) -> list[Reply]:
-    if held["version"] != version:
+def _generate(
+    state: WorkerState, version: int, requests: list[tuple[list[int], int]], sampling: Sampling
+) -> list[Reply]:
+    if state["version"] != version:
         raise TrainingError(f"A rollout engine does not have the weights of optimizer step {version}.")
-    return held["generator"].generate([p for p, _ in requests], [s for _, s in requests], sampling)
+    return state["generator"].generate([p for p, _ in requests], [s for _, s in requests], sampling)

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from coati.models import Actor
+from coati.models import ActorNetwork
 from coati.models.lora import merged_weights
 from coati.rollout.base import Reply, Sampling
 from coati.rollout.remote import Generator
-from coati.spec import ModelSpec
 from coati.strategies.precision import cast
+from coati.strategies.spec import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class VllmGenerator(Generator):
         import vllm
 
         twin = model.build()
-        assert isinstance(twin, Actor)
+        assert isinstance(twin, ActorNetwork)
         cast(twin.parameters(), options.dtype)
         self.vllm, self.twin, self.sleeps = vllm, twin.requires_grad_(False), options.sleeps
         self.folder = tempfile.TemporaryDirectory(prefix="coati-vllm-")

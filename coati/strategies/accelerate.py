@@ -11,11 +11,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from coati.errors import UserError, brief
-from coati.spec import ModelSpec, OptimizerConfig
-from coati.strategies import memory
 from coati.strategies.base import Strategy
 from coati.strategies.compute import Compute, StrategyOptions
 from coati.strategies.ddp import DDPEngine
+from coati.strategies.spec import ModelSpec, OptimizerConfig
 from coati.strategies.training import TrainingEngine
 
 log = logging.getLogger(__name__)
@@ -34,7 +33,6 @@ class AccelerateEngine(DDPEngine):
 
 class AccelerateStrategy(Strategy):
     name = "accelerate"
-    footprint = staticmethod(memory.ddp)
 
     def wrap(self, model: ModelSpec, optimizer: OptimizerConfig) -> TrainingEngine:
         from accelerate import Accelerator, DistributedDataParallelKwargs

@@ -5,15 +5,14 @@ from typing import ClassVar, overload
 import torch
 from torch import Tensor, nn
 
-from coati.distributed import World
+from coati.distributed.world import World
 from coati.errors import UserError
-from coati.spec import ModelSpec, OptimizerConfig
-from coati.strategies import memory
 from coati.strategies.compute import Compute, StrategyOptions, token_budget
 from coati.strategies.engine import Engine
 from coati.strategies.frozen import frozen_engine
 from coati.strategies.precision import DTYPES, cast, choose_precision
 from coati.strategies.quantization import check_quantization, quantized
+from coati.strategies.spec import ModelSpec, OptimizerConfig
 from coati.strategies.training import TrainingEngine
 
 
@@ -23,7 +22,6 @@ class Strategy(ABC):
     name: ClassVar[str]
     loads_once: ClassVar[bool] = False  # only the first rank reads a model's weights into host memory
     compiles: ClassVar[bool] = True  # not where weights are gathered from inside a block
-    footprint = staticmethod(memory.naive)  # what it keeps on a device, for `coati plan`
 
     def __init__(self, world: World, options: StrategyOptions) -> None:
         on_gpu = world.device.type == "cuda"
@@ -45,7 +43,7 @@ class Strategy(ABC):
     def prepare(self, model: ModelSpec, optimizer: OptimizerConfig | None = None) -> Engine:
         """Build the model and wrap it. Without an optimizer it is frozen."""
         if self.options.quantize:
-            with self.world.together():
+            with self.world.sync_errors():
                 check_quantization(self.name, self.options.frozen_models, frozen=optimizer is None)
             model = quantized(model, self.options.quantize, self.world.device, frozen=optimizer is None)
         if optimizer is None:
@@ -73,7 +71,7 @@ class Strategy(ABC):
 
     def build(self, model: ModelSpec, device: torch.device | None = None) -> nn.Module:
         """The whole model on this rank's device: trainable weights in fp32, the others in the run's precision."""
-        with self.world.together():
+        with self.world.sync_errors():
             module = model.build()
         cast((weight for weight in module.parameters() if not weight.requires_grad), self.compute.dtype)
         return module.to(device or self.world.device).train()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from coati.distributed import World
+from coati.distributed.world import World
 from coati.errors import brief
 from coati.strategies.loading import blocks
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from coati.distributed import World
+from coati.distributed.world import World
 from coati.errors import UserError
 
 

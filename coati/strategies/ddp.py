@@ -9,11 +9,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from coati.batch import Row, TokenBatch
-from coati.spec import ModelSpec, OptimizerConfig
-from coati.strategies import memory
 from coati.strategies.base import Strategy
 from coati.strategies.compute import Compute
 from coati.strategies.naive import NaiveEngine
+from coati.strategies.spec import ModelSpec, OptimizerConfig
 from coati.strategies.training import TrainingEngine
 
 
@@ -31,7 +30,6 @@ class DDPEngine(NaiveEngine):
 
 class DDPStrategy(Strategy):
     name = "ddp"
-    footprint = staticmethod(memory.ddp)
 
     def wrap(self, model: ModelSpec, optimizer: OptimizerConfig) -> TrainingEngine:
         self.world.require_process_group()

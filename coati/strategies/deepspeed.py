@@ -12,15 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from coati.batch import Row, TokenBatch
-from coati.distributed import World
+from coati.distributed.world import World
 from coati.errors import UserError
-from coati.spec import ModelSpec, OptimizerConfig
-from coati.strategies import memory
 from coati.strategies.base import Strategy
 from coati.strategies.compute import Compute, StrategyOptions, require
 from coati.strategies.loading import WeightStream
 from coati.strategies.precision import bucket_size, buffers_kept
 from coati.strategies.sharded import Root, ShardedTrainingEngine
+from coati.strategies.spec import ModelSpec, OptimizerConfig
 from coati.strategies.training import MOMENTS, TrainingEngine, set_lr
 
 SERIES = "0.20"
@@ -121,17 +120,14 @@ class DeepSpeedStrategy(Strategy):
 
 class DeepSpeedZero1Strategy(DeepSpeedStrategy):
     name, stage = "deepspeed_zero1", 1
-    footprint = staticmethod(memory.deepspeed_zero1)
 
 
 class DeepSpeedZero2Strategy(DeepSpeedStrategy):
     name, stage = "deepspeed_zero2", 2
-    footprint = staticmethod(memory.deepspeed_zero2)
 
 
 class DeepSpeedZero3Strategy(DeepSpeedStrategy):
     name, stage, loads_once, compiles = "deepspeed_zero3", 3, True, False
-    footprint = staticmethod(memory.deepspeed_zero3)
 
     def wrap(self, model: ModelSpec, optimizer: OptimizerConfig) -> TrainingEngine:
         stream = WeightStream(model, self.compute)

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from coati.batch import Row, RowT, TokenBatch, cut_by_budget, trial_batch
-from coati.distributed import World
+from coati.distributed.workers import Pending
+from coati.distributed.world import World
 from coati.strategies.compiling import compile_checked
 from coati.strategies.compute import Compute
-from coati.workers import Pending
 
 T = TypeVar("T")
 
@@ -69,6 +69,10 @@ class Engine:
         with self.compute.autocast():
             return work(self.module)
 
+    def share(self, groups: Sequence[Sequence[RowT]]) -> list[Sequence[RowT]]:
+        """This rank's part of the groups of rows that all ranks hold. All get about as many tokens."""
+        return self.world.share(groups, lambda rows: sum(len(row.tokens) for row in rows))
+
     def micro_batches(self, groups: Sequence[Sequence[RowT]], temperature: float = 1.0) -> list[TokenBatch[RowT]]:
         """Cut by the token budget. The rows of a group stay side by side."""
         lengths = [[len(row.tokens) for row in group] for group in groups]
@@ -106,7 +110,7 @@ class Engine:
     @torch.no_grad()
     def outputs(self, batches: Sequence[TokenBatch[Row]]) -> list[Tensor]:
         passes = max(self.world.gather(len(batches))) if self.sharded else len(batches)
-        return [self(batch) for batch in self.topped_up(batches, passes)][: len(batches)]
+        return [self(batch) for batch in self.pad_with_dummy_batches(batches, passes)][: len(batches)]
 
     def generate(self, decode: Callable[[nn.Module, bool], T]) -> T:
         """`decode(module, in_step)`. With `in_step`, it must make equally many forward passes on every rank."""
@@ -121,7 +125,7 @@ class Engine:
     def compile(self) -> bool:
         return compile_checked(self.module, lambda: self.outputs([trial_batch(self.world.device)])[0], self.world)
 
-    def topped_up(self, batches: Sequence[TokenBatch[Row]], passes: int) -> list[TokenBatch[Row]]:
+    def pad_with_dummy_batches(self, batches: Sequence[TokenBatch[Row]], passes: int) -> list[TokenBatch[Row]]:
         """A rank with less work than others must still take part in their collectives."""
         return [*batches, *[TokenBatch([Row.reply([0], [0])], self.world.device)] * (passes - len(batches))]
 

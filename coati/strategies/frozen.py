@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from coati.batch import Row, TokenBatch
-from coati.spec import ModelSpec
 from coati.strategies.compute import Compute
 from coati.strategies.engine import Engine
 from coati.strategies.fully_shard import fully_sharded
 from coati.strategies.loading import WeightStream
 from coati.strategies.precision import cast
 from coati.strategies.sharded import ShardedEngine
+from coati.strategies.spec import ModelSpec
 
 
 class OffloadedEngine(Engine):
@@ -47,7 +47,7 @@ def frozen_engine(model: ModelSpec, compute: Compute, placement: str, loads_once
     if placement == "replicate" and loads_once:
         *_, module = WeightStream(model, compute, frozen=True).parts(compute.dtype)
         return Engine(module, compute)
-    with compute.world.together():
+    with compute.world.sync_errors():
         module = model.build().requires_grad_(False).eval()
     cast(module.parameters(), compute.dtype)
     return (

@@ -6,8 +6,6 @@ from typing import Any
 
 from torch import Tensor
 
-from coati.spec import ModelSpec, OptimizerConfig
-from coati.strategies import memory
 from coati.strategies.base import Strategy
 from coati.strategies.compute import Compute
 from coati.strategies.fully_shard import fully_sharded
@@ -15,6 +13,7 @@ from coati.strategies.loading import WeightStream
 from coati.strategies.naive import NaiveEngine
 from coati.strategies.precision import sharded_norm
 from coati.strategies.sharded import ShardedTrainingEngine
+from coati.strategies.spec import ModelSpec, OptimizerConfig
 from coati.strategies.training import TrainingEngine
 
 
@@ -43,7 +42,6 @@ class FSDPEngine(ShardedTrainingEngine, NaiveEngine):
 
 class FSDPStrategy(Strategy):
     name = "fsdp"
-    footprint = staticmethod(memory.fsdp)
     loads_once = True
 
     def wrap(self, model: ModelSpec, optimizer: OptimizerConfig) -> TrainingEngine:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from coati.spec import ModelSpec
 from coati.strategies.compute import Compute
+from coati.strategies.spec import ModelSpec
 
 
 class Skeleton:
@@ -19,7 +19,7 @@ class Skeleton:
         class WithoutWeights(pickle.Pickler):
             def reducer_override(self, item: Any) -> Any:
                 if isinstance(item, nn.Parameter):
-                    return _hollow, (tuple(item.shape), item.dtype, item.requires_grad)
+                    return _empty_parameter, (tuple(item.shape), item.dtype, item.requires_grad)
                 return NotImplemented
 
         buffer = io.BytesIO()
@@ -27,12 +27,12 @@ class Skeleton:
         self.pickled = buffer.getvalue()
         self.size = sum(weight.numel() for weight in module.parameters())
 
-    def hollow(self) -> nn.Module:
+    def empty_model(self) -> nn.Module:
         """Its parameters have their shapes and ties, but no memory until their `data` is set."""
         return pickle.loads(self.pickled)
 
 
-def _hollow(shape: tuple[int, ...], dtype: torch.dtype, requires_grad: bool) -> nn.Parameter:
+def _empty_parameter(shape: tuple[int, ...], dtype: torch.dtype, requires_grad: bool) -> nn.Parameter:
     return nn.Parameter(torch.zeros((), dtype=dtype).expand(shape), requires_grad)
 
 
@@ -43,13 +43,13 @@ class WeightStream:
         self.world, self.dtype = compute.world, compute.dtype
         self._weights: dict[str, Tensor] = {}
         skeleton = None
-        with self.world.together():
+        with self.world.sync_errors():
             if self.world.is_main:
                 whole = model.build()
                 self._weights = {name: weight.data for name, weight in whole.named_parameters()}
                 skeleton = Skeleton(whole.requires_grad_(False) if frozen else whole)
         self.skeleton: Skeleton = self.world.from_main(skeleton)
-        self.module = self.skeleton.hollow().train(not frozen)
+        self.module = self.skeleton.empty_model().train(not frozen)
         self._names = {weight: name for name, weight in self.module.named_parameters()}
         move_buffers(self.module, self.world.device)
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from coati.spec import ModelSpec, OptimizerConfig
 from coati.strategies.base import Strategy
 from coati.strategies.compute import Compute
 from coati.strategies.precision import squared_norm
+from coati.strategies.spec import ModelSpec, OptimizerConfig
 from coati.strategies.training import TrainingEngine, set_lr
 
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from coati.distributed import World
+from coati.distributed.world import World
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from coati.errors import UserError
-from coati.spec import ModelSpec
 from coati.strategies.loading import blocks
+from coati.strategies.spec import ModelSpec
 
 BLOCK = 64  # weights that share a scale, in 4 bits
 SHARDING = ("fsdp", "colossalai_gemini", "deepspeed_zero3")

@@ -2,7 +2,7 @@
 
 import logging
 
-from coati.distributed import World
+from coati.distributed.world import World
 from coati.errors import UserError
 from coati.strategies.accelerate import AccelerateStrategy, delegate
 from coati.strategies.base import Strategy

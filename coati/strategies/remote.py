@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from coati.batch import Row
-from coati.distributed import World
-from coati.spec import ModelSpec, OptimizerConfig
+from coati.distributed.workers import Pending, Worker, WorkerState, results
+from coati.distributed.world import World
 from coati.strategies.compute import StrategyOptions
 from coati.strategies.engine import Engine
 from coati.strategies.registry import create_strategy
-from coati.workers import Held, Pending, Worker, results
+from coati.strategies.spec import ModelSpec, OptimizerConfig
 
 T = TypeVar("T")
 
@@ -62,36 +62,36 @@ def _on_all(world: World, workers: Sequence[Worker], work: Callable[..., T], *ar
     futures = [worker.submit(_as_a_rank, work, *arguments) for worker in workers if world.is_main]
 
     def result() -> T:
-        with world.together():
+        with world.sync_errors():
             answers = results(futures)
         return world.from_main(answers and answers[0])
 
     return result
 
 
-def _as_a_rank(held: Held, work: Callable[..., T], *arguments: Any) -> T | None:
-    if "world" not in held:
-        held["world"] = World.join()
-    result = work(held, *arguments)
-    return result if held["world"].is_main else None
+def _as_a_rank(state: WorkerState, work: Callable[..., T], *arguments: Any) -> T | None:
+    if "world" not in state:
+        state["world"] = World.join()
+    result = work(state, *arguments)
+    return result if state["world"].is_main else None
 
 
-def _prepare(held: Held, key: str, name: str | None, options: StrategyOptions, *model: Any) -> None:
-    strategy = held[f"{key} strategy"] = create_strategy(name, held["world"], options)
-    held[key] = strategy.prepare(*model)
+def _prepare(state: WorkerState, key: str, name: str | None, options: StrategyOptions, *model: Any) -> None:
+    strategy = state[f"{key} strategy"] = create_strategy(name, state["world"], options)
+    state[key] = strategy.prepare(*model)
 
 
-def _compile(held: Held, key: str) -> bool:
-    return held[f"{key} strategy"].compile()
+def _compile(state: WorkerState, key: str) -> bool:
+    return state[f"{key} strategy"].compile()
 
 
-def _with_engine(held: Held, key: str, work: Callable[..., T], *arguments: Any) -> T:
-    return work(held[key], *arguments)
+def _with_engine(state: WorkerState, key: str, work: Callable[..., T], *arguments: Any) -> T:
+    return work(state[key], *arguments)
 
 
-def _open_stream(held: Held, key: str, work: Callable[[Any], Iterator[tuple[str, Tensor]]]) -> None:
-    held["stream"] = ((name, tensor.detach().to("cpu", copy=True)) for name, tensor in work(held[key]))
+def _open_stream(state: WorkerState, key: str, work: Callable[[Any], Iterator[tuple[str, Tensor]]]) -> None:
+    state["stream"] = ((name, tensor.detach().to("cpu", copy=True)) for name, tensor in work(state[key]))
 
 
-def _next_item(held: Held) -> Any:
-    return next(held["stream"], None)
+def _next_item(state: WorkerState) -> Any:
+    return next(state["stream"], None)

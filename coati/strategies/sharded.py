@@ -77,7 +77,7 @@ class ShardedTrainingEngine(ShardedEngine, TrainingEngine, ABC):
 
     @cached_property
     def _copy(self) -> nn.Module:
-        copy = self.skeleton.hollow().requires_grad_(False)
+        copy = self.skeleton.empty_model().requires_grad_(False)
         move_buffers(copy, self.world.device)
         return copy
 

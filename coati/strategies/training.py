@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from coati.batch import Row, TokenBatch
-from coati.spec import OptimizerConfig
 from coati.strategies.compute import Compute
 from coati.strategies.engine import Engine, Loss, LossFunction
 from coati.strategies.precision import LossScale
+from coati.strategies.spec import OptimizerConfig
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ class TrainingEngine(Engine, ABC):
         own = len(micro_batches)
         passes = max([1, *(self.world.gather(own) if self.reduces_every_pass or self.sharded else [own])])
         losses = []
-        for index, batch in enumerate(self.topped_up(micro_batches, passes)):
+        for index, batch in enumerate(self.pad_with_dummy_batches(micro_batches, passes)):
             with self.accumulating(last=index == passes - 1) as forward:
                 output = forward(batch)
                 loss = loss_fn(output, batch) if index < own else Loss(output.sum() * 0)

@@ -9,13 +9,13 @@ import torch
 
 from coati.config import RLConfig, TrainConfig
 from coati.config.plan import PlanOptions
-from coati.distributed import World
-from coati.memory.advice import alternatives, changes, cures
-from coati.memory.plan import GIB, Plan
-from coati.plugins import import_file
-from coati.recipes.console import console
+from coati.config.plugins import import_file
+from coati.distributed.world import World
+from coati.planner.advice import alternatives, changes, suggestions
+from coati.planner.plan import GIB, Plan
 from coati.recipes.planning import device_memory, plans_of
 from coati.recipes.rewards import check_rewards
+from coati.runs.console import console
 
 MODEL_COLUMNS = ("weights", "gradients", "optimizer", "host")
 
@@ -43,7 +43,7 @@ def describe(config: TrainConfig) -> str:
 
 def _facts(plan: Plan) -> dict[str, Any]:
     job, is_known = plan.job, math.isfinite(plan.job.memory)
-    found = [] if plan.fits else cures(plan)
+    found = [] if plan.fits else suggestions(plan)
     return {
         "gpus": job.world.size,
         "gpu_memory": round(job.memory) if is_known else None,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from coati.config.data import PreviewConfig
 from coati.data import Conversation, DataSource, Mapped, Pair, Prompt, as_answer, as_pairs, as_prompt, read_rows
-from coati.data.flaws import drop_notes, flaw_of
+from coati.data.filters import drop_notes, drop_reason
 from coati.errors import UserError
 
 if TYPE_CHECKING:
@@ -36,8 +36,8 @@ def preview(config: PreviewConfig) -> Iterator[dict[str, Any]]:
 def _without_tokens(rows: Mapped[Any], config: PreviewConfig, label: str) -> Iterator[dict[str, Any]]:
     dropped = Counter[str]()
     for item in rows:
-        if flaw := flaw_of(item):
-            dropped[flaw] += 1
+        if reason := drop_reason(item):
+            dropped[reason] += 1
         else:
             yield _content(item)
     if dropped.total() == len(rows):
@@ -67,17 +67,17 @@ def _encoded(rows: Mapped[Any], config: PreviewConfig, label: str) -> "tuple[Cod
     from coati.batch import Row
     from coati.data import encode_answers, encode_pairs, encode_prompts
     from coati.models import Source
-    from coati.recipes.parts import codec_of, within_context
+    from coati.recipes.builders import codec_of, within_context
 
     model = Source.open(str(config.pretrain), "--pretrain", trust_remote_code=config.trust_remote_code)
     model = model.as_classifier(new_head=True) if config.task == "reward" else model.as_language_model()
-    codec, usual = codec_of(model), 512 if config.task == "prompts" else 1024
+    codec, usual = codec_of(model, config), 512 if config.task == "prompts" else 1024
     max_len = within_context(config.max_len or min(usual, model.context or usual), "--max_len", model)
     codec.choose_template(config.template, map(_conversation, rows))
     if config.task == "reward":
         return codec, encode_pairs(rows, codec, max_len, label)
     if config.task == "sft":
-        return codec, encode_answers(rows, codec, max_len, label).map(lambda row: (row,))
+        return codec, encode_answers(rows, codec, max_len, label)
     return codec, encode_prompts(rows, codec, max_len, label, "--max_len").map(lambda item: (Row(item.tokens, ()),))
 
 

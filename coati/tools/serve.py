@@ -14,11 +14,11 @@ from typing import Any
 
 from coati.config.serving import ServeConfig
 from coati.data import Conversation
-from coati.distributed import World
+from coati.distributed.world import World
 from coati.errors import UserError, brief
-from coati.recipes.console import console
-from coati.recipes.parts import model_reward, open_reward_model, start_strategy, trained_max_len, within_context
+from coati.recipes.builders import model_reward, open_reward_model, start_strategy, trained_max_len, within_context
 from coati.rewards import ModelReward, protocol
+from coati.runs.console import console
 
 log = logging.getLogger(__name__)
 

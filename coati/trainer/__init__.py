@@ -5,7 +5,7 @@ from coati.trainer.callbacks import Callback
 from coati.trainer.dpo import DPOTrainer
 from coati.trainer.experience import Collector
 from coati.trainer.grpo import GRPOTrainer
-from coati.trainer.on_policy import OnPolicyTrainer, PPOData
+from coati.trainer.on_policy import OnPolicyTrainer, PromptData
 from coati.trainer.ppo import PPOTrainer
 from coati.trainer.reward import RewardTrainer
 from coati.trainer.sft import SFTTrainer
@@ -18,8 +18,8 @@ __all__ = [
     "DPOTrainer",
     "GRPOTrainer",
     "OnPolicyTrainer",
-    "PPOData",
     "PPOTrainer",
+    "PromptData",
     "Report",
     "RewardTrainer",
     "SFTTrainer",

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from coati.batch import Row
-from coati.strategies import Engine, Handle, StepStats
+from coati.strategies import Handle, StepStats
 from coati.trainer.callbacks import Callback
 from coati.trainer.stages import stage
 
@@ -87,11 +87,6 @@ class Trainer(ABC):
     @abstractmethod
     def evaluate(self) -> Report:
         """On the held-out rows, if there are any."""
-
-
-def my_share(engine: Engine, groups: Sequence[Sequence[Row]]) -> list[Sequence[Row]]:
-    """This rank's groups of rows. All ranks get about as many tokens."""
-    return engine.world.share(groups, lambda rows: sum(len(row.tokens) for row in rows))
 
 
 def trained_tokens(rows: Sequence[Row]) -> int:

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from coati.batch import Row
 from coati.data import Codec, EncodedPrompt
-from coati.distributed import World
-from coati.rewards import Completion, Reward, Score
+from coati.distributed.workers import Pending
+from coati.distributed.world import World
+from coati.rewards import Reward, Score, Trajectory
 from coati.rollout import Reply, Rollout, Sampling
 from coati.seeding import derive
-from coati.workers import Pending
 
 # Rows and a temperature -> for each row, a number for each trained token.
 TokenScorer = Callable[[Sequence[Row], float], Pending[list[Tensor]]]
@@ -85,16 +85,17 @@ class Collector:
         completions = [self.completion(prompts[index], replies[index].tokens) for index in mine]
         return self.samples(mine, completions, [replies[i] for i in mine], self.reward.start_scores(completions))
 
-    def completion(self, prompt: EncodedPrompt, reply: list[int]) -> Completion:
-        return Completion(prompt, self.codec.reply_text(prompt.tokens, reply), reply)
+    def completion(self, prompt: EncodedPrompt, reply: list[int]) -> Trajectory:
+        text, message = self.codec.reply_text(prompt.tokens, reply), self.codec.reply_message(prompt.tokens, reply)
+        return Trajectory(prompt, [Row.reply(prompt.tokens, reply)], text, [message])
 
     def samples(
-        self, indices: Sequence[int], completions: list[Completion], replies: list[Reply], scores: Pending[list[Score]]
+        self, indices: Sequence[int], completions: list[Trajectory], replies: list[Reply], scores: Pending[list[Score]]
     ) -> list[Sample]:
         """This rank's replies -> the samples of all ranks. Models on other workers score at the same time."""
-        rows = [Row.reply(completion.source.tokens, completion.tokens) for completion in completions]
+        rows = [Row.reply(completion.source.tokens, completion.completion_ids) for completion in completions]
         reference = self.reference(rows, self.sampling.temperature)
-        exact = [] if self.rollout.is_the_trainers_own else self.policy(rows, self.sampling.temperature)()
+        exact = [] if self.rollout.has_exact_log_probs else self.policy(rows, self.sampling.temperature)()
         prompts, texts = [c.source.prompt.original for c in completions], [c.text for c in completions]
         own = list(map(Sample, indices, rows, replies, prompts, texts, scores(), (r.tolist() for r in reference())))
         for number, (sample, log_probs) in enumerate(zip(own, exact, strict=False)):

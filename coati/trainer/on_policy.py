@@ -4,7 +4,7 @@ import logging
 import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from statistics import fmean
 from typing import Any
 
@@ -13,27 +13,21 @@ import torch
 from coati.batch import Row
 from coati.config import RLConfig
 from coati.data import EncodedPrompt
+from coati.data.splits import PromptData
+from coati.distributed.workers import Pending
 from coati.objectives.shaping import KLController, RewardShaper
 from coati.rollout import Reply
 from coati.seeding import cycled, derive, permutation
 from coati.strategies import StepStats, TrainingEngine
-from coati.trainer.base import Report, Stop, Trainer, my_share, trained_tokens
+from coati.trainer.base import Report, Stop, Trainer, trained_tokens
 from coati.trainer.experience import Collector, Sample, summarize
 from coati.trainer.rl_losses import ActorLoss, Experience
 from coati.trainer.stages import Stopwatch
-from coati.workers import Pending
 
 log = logging.getLogger(__name__)
 
 SMOOTHING = 0.9  # of the logged reward
 MOST_ROLLOUT_GAP = 1.0  # far more than rounding explains
-
-
-@dataclass(frozen=True)
-class PPOData:
-    prompts: Sequence[EncodedPrompt]
-    held_out: Sequence[EncodedPrompt] = ()
-    ptx: Sequence[Row] = ()
 
 
 def optimizer_steps(config: RLConfig) -> int:
@@ -43,7 +37,7 @@ def optimizer_steps(config: RLConfig) -> int:
 
 class OnPolicyTrainer(Trainer):
     def __init__(
-        self, config: RLConfig, actor: TrainingEngine, collector: Collector, data: PPOData, ranks: int
+        self, config: RLConfig, actor: TrainingEngine, collector: Collector, data: PromptData, ranks: int
     ) -> None:
         """The batch flags count for each of `ranks`."""
         super().__init__({"actor": actor}, config.num_episodes, config.eval_every)
@@ -119,7 +113,7 @@ class OnPolicyTrainer(Trainer):
 
     def update_actor(self, minibatch: list[Experience], kl_coef: float = 0.0) -> StepStats:
         config, ptx = self.config, self._ptx_rows()
-        mine, my_ptx = (my_share(self.actor, [[row] for row in rows]) for rows in (minibatch, ptx))
+        mine, my_ptx = (self.actor.share([[row] for row in rows]) for rows in (minibatch, ptx))
         batches = self.actor.micro_batches(mine, config.temperature) + self.actor.micro_batches(my_ptx)
         ptx_coef = config.ptx_coef if ptx else 0.0
         loss = ActorLoss(trained_tokens(minibatch), config.clip_range, kl_coef, trained_tokens(ptx), ptx_coef)
@@ -152,7 +146,7 @@ class OnPolicyTrainer(Trainer):
     def _ptx_rows(self) -> list[Row]:
         size = self.config.ptx_batch_size * self.ranks if self.data.ptx and self.config.ptx_coef else 0
         order = cycled(len(self.data.ptx), self.actor.steps * size, size, self.config.seed, "ptx")
-        return [self.data.ptx[index] for index in order]
+        return [row for index in order for row in self.data.ptx[index]]
 
     def _smooth(self, reward: float) -> float:
         if math.isfinite(reward):

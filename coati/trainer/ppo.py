@@ -11,9 +11,9 @@ from coati.batch import Row
 from coati.config import PPOConfig
 from coati.objectives.advantages import gae, token_rewards, whiten
 from coati.strategies import Engine, Handle, LossFunction, StepStats, TrainingEngine
-from coati.trainer.base import my_share, trained_tokens
+from coati.trainer.base import trained_tokens
 from coati.trainer.experience import Collector, Sample
-from coati.trainer.on_policy import OnPolicyTrainer, PPOData, actor_metrics
+from coati.trainer.on_policy import OnPolicyTrainer, PromptData, actor_metrics
 from coati.trainer.rl_losses import CriticLoss, Experience, FirstCriticLoss, Rewarded, Valued
 from coati.trainer.stages import Stopwatch
 
@@ -27,7 +27,7 @@ class PPOTrainer(OnPolicyTrainer):
         actor: TrainingEngine,
         critic: Handle,
         collector: Collector,
-        data: PPOData,
+        data: PromptData,
         ranks: int,
     ) -> None:
         super().__init__(config, actor, collector, data, ranks)
@@ -80,7 +80,7 @@ def _critic_steps(critic: TrainingEngine, minibatches: list[list[Valued]], clip:
 
 
 def _critic_step(critic: TrainingEngine, rows: Sequence[Row], loss: LossFunction) -> StepStats:
-    return critic.step(critic.micro_batches(my_share(critic, [[row] for row in rows])), loss)
+    return critic.step(critic.micro_batches(critic.share([[row] for row in rows])), loss)
 
 
 def _critic_metrics(steps: list[StepStats], rows: list[Valued]) -> dict[str, float]:

@@ -10,7 +10,7 @@ from coati.batch import Row
 from coati.config import SupervisedConfig
 from coati.seeding import permutation
 from coati.strategies import LossFunction, TrainingEngine
-from coati.trainer.base import Report, Trainer, my_share
+from coati.trainer.base import Report, Trainer
 from coati.trainer.stages import Stopwatch
 
 Example = Sequence[Row]  # rows that must go through the model together
@@ -63,7 +63,7 @@ class SupervisedTrainer(Trainer):
 
     def train_step(self, step: int) -> Report:
         watch, examples = Stopwatch(), [self.example(index) for index in self.batching.indices(step)]
-        mine, size = my_share(self.engine, examples), self.batching.config.batch_size
+        mine, size = self.engine.share(examples), self.batching.config.batch_size
         batches = [part for i in range(0, len(mine), size) for part in self.engine.micro_batches(mine[i : i + size])]
         with watch("update"):
             stats = self.engine.step(batches, self.loss_over(examples))
@@ -77,7 +77,7 @@ class SupervisedTrainer(Trainer):
     def evaluate(self) -> Report:
         if not (examples := list(self.held_out)):
             return Report()
-        batches = self.engine.micro_batches(my_share(self.engine, examples))
+        batches = self.engine.micro_batches(self.engine.share(examples))
         return Report(self.engine.evaluate(batches, self.loss_over(examples)))
 
     @property

@@ -9,7 +9,7 @@ import coati
 from coati.cli.command import Command
 from coati.cli.commands import COMMANDS
 from coati.cli.parser import parse
-from coati.options import Options, option, positional
+from coati.config.options import Options, option, positional
 from tests.support.runs import run
 
 
@@ -67,5 +67,5 @@ def test_a_flag_with_several_values(copy):
     for line in ("--shares 1 2", "--shares 1,2", "--shares 1 --shares 2"):
         assert copy(f"a b {line}").shares == (1.0, 2.0)
     assert copy("a b --shares 1").shares == 1.0
-    with pytest.raises(coati.UserError, match=r"--shares is -2\.0, but must be at least 0"):
+    with pytest.raises(coati.UserError, match=r"shares is -2\.0, but must be at least 0"):
         copy("a b --shares 1 -2")

@@ -130,7 +130,7 @@ def test_truncation_never_silently_removes_an_answer(messages):
     assert [len(row.trained) for row in rows] == [2, 11]
     assert "2 rows kept; 1 dropped (the prompt leaves no room for the answer in --max_len); 2 dropped" in messages.text
     assert "1 cut at --max_len 20" in messages.text
-    with pytest.raises(UserError, match=r"no usable rows.*no room for the answer in --max_len"):
+    with pytest.raises(UserError, match=r"no usable rows.*no room for the answer in max_len"):
         encode_answers(chats[1:2], codec_with("built-in"), 20, "--dataset")
 
 

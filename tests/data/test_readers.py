@@ -105,7 +105,7 @@ def test_a_date_travels_on_in_another_column(tmp_path):
 def test_subset_picks_a_sheet(tmp_path):
     path = saved(tmp_path / "a.xlsx", workbook(old=[["text"], ["a"]], new=[["text"], ["b"]]))
     assert texts(path, subset="new") == [["b"]]
-    with pytest.raises(UserError, match=r"several sheets.*'old', 'new' with --subset"):
+    with pytest.raises(UserError, match=r"several sheets.*'old', 'new' with subset"):
         read(path)
     with pytest.raises(UserError, match="has no sheet 'newer'"):
         read(path, subset="newer")

@@ -6,10 +6,10 @@ import torch
 import coati
 from coati.batch import Row
 from coati.config.bench import BenchConfig
-from coati.distributed import World
-from coati.models import Actor, Source, attention
+from coati.distributed.world import World
+from coati.models import ActorNetwork, Source, attention
 from coati.recipes import planning
-from coati.recipes.parts import spec_of
+from coati.recipes.builders import spec_of
 from coati.rollout import NativeRollout, Sampling, token_attention
 from coati.strategies import StrategyOptions, create_strategy
 from coati.tools.bench import bench
@@ -26,7 +26,7 @@ PROMPTS = [random_tokens(length, seed) for seed, length in enumerate([1, 50, 7, 
 def test_greedy_tokens_and_log_probs_agree_with_transformers(tiny, messages, family, precision, tolerance, compiled):
     folder = tiny.causal(family, hidden_size=256, initializer_range=0.05)
     strategy = create_strategy("naive", World.alone(), StrategyOptions(precision))
-    engine = strategy.prepare(spec_of(Actor, Source.open(folder, "--pretrain")))
+    engine = strategy.prepare(spec_of(ActorNetwork, Source.open(folder, "--pretrain")))
     assert not compiled or strategy.compile()
     rollout, plain = NativeRollout(engine), plain_lm(folder).requires_grad_(False)
     replies = rollout.generate(PROMPTS, range(len(PROMPTS)), Sampling(24, frozenset(), temperature=0))

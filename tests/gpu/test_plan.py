@@ -5,7 +5,7 @@ import gc
 import pytest
 import torch
 
-from coati.distributed import World
+from coati.distributed.world import World
 from coati.recipes.planning import device_memory
 from tests.support.peaks import SET_UPS, planned_run
 

@@ -12,8 +12,8 @@ from transformers import AutoModel, AutoModelForSequenceClassification, AutoToke
 
 import coati
 from coati.batch import Row
-from coati.models import Actor, Source, Tuning, export
-from coati.spec import OptimizerConfig
+from coati.models import ActorNetwork, Source, Tuning, export
+from coati.strategies.spec import OptimizerConfig
 from coati.trainer.sft import LikelihoodLoss
 from tests.support.models import CLASSIFIERS, plain_classifier, plain_lm, random_tokens
 from tests.support.runs import ANSWERS, PAIRS, PROMPTS, engine_of
@@ -105,12 +105,12 @@ def test_the_weights_survive_if_the_starting_model_vanishes_during_the_run(tiny,
 def test_train_evaluate_save_train_equals_training_straight_through(tiny, tmp_path):
     folder, row, results = tiny.causal("gpt2"), Row.reply([5], random_tokens(9)), []
     for interrupted in (False, True):
-        engine = engine_of(Actor, folder, Tuning(4), optimizer=OptimizerConfig(1e-2, 4))
+        engine = engine_of(ActorNetwork, folder, Tuning(4), optimizer=OptimizerConfig(1e-2, 4))
         for _ in range(4):
             engine.step(engine.micro_batches([[row]]), LikelihoodLoss(9))
             if interrupted:
                 engine.evaluate(engine.micro_batches([[row]]), LikelihoodLoss(9))
-                export(Actor(engine.module.source, Tuning(4)), dict(engine.named_weights()), tmp_path)
+                export(ActorNetwork(engine.module.source, Tuning(4)), dict(engine.named_weights()), tmp_path)
         results.append(engine.module.state_dict())
     assert_close(*results, atol=0, rtol=0)
 

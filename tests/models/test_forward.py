@@ -6,8 +6,8 @@ from torch.testing import assert_close
 
 from coati import UserError
 from coati.batch import Row, TokenBatch
-from coati.models import Actor, Critic, RewardModel, Tuning, heads, network
-from coati.spec import OptimizerConfig
+from coati.models import ActorNetwork, CriticNetwork, RewardNetwork, Tuning, heads, network
+from coati.strategies.spec import OptimizerConfig
 from tests.support.models import CAUSAL, CLASSIFIERS, CPU, plain_classifier, plain_lm, plain_log_probs, random_tokens
 from tests.support.runs import engine_of
 
@@ -21,7 +21,7 @@ CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 def test_log_probs_and_gradients_of_a_row_ignore_its_neighbours_and_dropout(tiny, family, monkeypatch):
     monkeypatch.setattr(heads, "tile_width", lambda *_: 70)
     monkeypatch.setattr(heads, "KEPT_LOGITS", 2000)
-    engine, plain = engine_of(Actor, tiny.causal(family), optimizer=ADAM), plain_lm(tiny.causal(family))
+    engine, plain = engine_of(ActorNetwork, tiny.causal(family), optimizer=ADAM), plain_lm(tiny.causal(family))
     assert engine.module.training
     got = engine(TokenBatch(ROWS, CPU, temperature=0.7))
     wanted = torch.cat([plain_log_probs(plain, row, 0.7) for row in ROWS])
@@ -33,7 +33,10 @@ def test_log_probs_and_gradients_of_a_row_ignore_its_neighbours_and_dropout(tiny
 
 @pytest.mark.parametrize("family", CAUSAL)
 def test_values_belong_to_the_state_before_each_token(tiny, family):
-    engine, backbone = engine_of(Critic, tiny.causal(family), optimizer=ADAM), plain_lm(tiny.causal(family)).base_model
+    engine, backbone = (
+        engine_of(CriticNetwork, tiny.causal(family), optimizer=ADAM),
+        plain_lm(tiny.causal(family)).base_model,
+    )
     head = engine.module.value_head
     torch.nn.init.normal_(head.weight)
     for row, got in zip(ROWS, engine.infer(ROWS), strict=True):
@@ -46,27 +49,27 @@ def test_the_reward_is_read_where_transformers_reads_it(tiny, family, changes):
     folder = tiny.classifier(family, **changes)
     rows = [Row.scored([*row.tokens, 2]) for row in ROWS]
     wanted = [plain_classifier(folder)(torch.tensor([row.tokens])).logits[0] for row in rows]
-    assert_close(engine_of(RewardModel, folder, optimizer=ADAM).infer(rows), wanted, **CLOSE)
+    assert_close(engine_of(RewardNetwork, folder, optimizer=ADAM).infer(rows), wanted, **CLOSE)
 
 
 def test_a_classifier_with_several_labels_gives_the_log_odds_of_one(tiny):
     folder, row = tiny.classifier("bert", num_labels=3), Row.scored(random_tokens(9))
-    with pytest.raises(UserError, match=r"LABEL_2\. Name the one to reward with --rm_label"):
-        engine_of(RewardModel, folder)
+    with pytest.raises(UserError, match=r"LABEL_2\. Name the one to reward with rm_label"):
+        engine_of(RewardNetwork, folder)
     wanted = plain_classifier(folder)(torch.tensor([row.tokens])).logits.softmax(-1)[0, 1:2]
-    assert_close(engine_of(RewardModel, folder, None, "label_1").infer([row])[0].sigmoid(), wanted)
+    assert_close(engine_of(RewardNetwork, folder, None, "label_1").infer([row])[0].sigmoid(), wanted)
 
 
 @pytest.mark.parametrize("family", CAUSAL)
 def test_the_log_names_each_family_that_takes_the_plain_route(tiny, family, messages):
     network.announce_plain_route.cache_clear()
     plain = family in ("bloom", "mistral", "granite", "mamba")
-    assert engine_of(Actor, tiny.causal(family)).module.pads == plain
+    assert engine_of(ActorNetwork, tiny.causal(family)).module.pads == plain
     assert (f"{family} takes the plain route" in messages.text) == plain
 
 
 def test_the_backbone_sees_no_padding_and_the_head_sees_only_replies(tiny):
-    engine, seen = engine_of(Actor, tiny.causal("gpt2")), []
+    engine, seen = engine_of(ActorNetwork, tiny.causal("gpt2")), []
     for layer in (engine.module.model.transformer.h[0].mlp, engine.module.model.lm_head):
         layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[:-1].numel()))
     engine.infer(ROWS)
@@ -77,7 +80,7 @@ def test_the_backbone_sees_no_padding_and_the_head_sees_only_replies(tiny):
 def test_lora_gets_the_same_gradients_under_checkpointing(tiny, family):
     gradients, calls = [], []
     for checkpointing in (False, True):
-        engine = engine_of(Actor, tiny.causal(family), Tuning(4, None, checkpointing), optimizer=ADAM)
+        engine = engine_of(ActorNetwork, tiny.causal(family), Tuning(4, None, checkpointing), optimizer=ADAM)
         torch.manual_seed(0)
         for weight in engine.trainable.values():
             torch.nn.init.normal_(weight, std=0.1)
@@ -91,7 +94,7 @@ def test_lora_gets_the_same_gradients_under_checkpointing(tiny, family):
 
 
 def test_under_lora_the_reference_is_the_base_and_training_goes_on_after_it(tiny):
-    engine = engine_of(Actor, tiny.causal("llama"), Tuning(4), optimizer=ADAM)
+    engine = engine_of(ActorNetwork, tiny.causal("llama"), Tuning(4), optimizer=ADAM)
     for weight in engine.trainable.values():
         torch.nn.init.normal_(weight, std=0.1)
     base, tuned = [plain_log_probs(plain_lm(tiny.causal("llama")), ROWS[1])], engine.infer(ROWS[1:2])

@@ -12,10 +12,10 @@ import pytest
 import torch
 
 import coati
-from coati.models import Actor, Critic
+from coati.models import ActorNetwork, CriticNetwork
 from coati.rollout.decoder import Decoder
+from coati.runs import dashboards
 from coati.strategies import precision
-from coati.tracking import dashboards
 from tests.support.forks import Ranks, on_ranks
 from tests.support.runs import ANSWERS, PROMPTS, count_vowels, outcome, read_rows
 
@@ -186,9 +186,9 @@ def test_a_checkpoint_of_a_later_format_is_refused(sft, tmp_path):
 
 
 def train_with_one_rank_poisoned(config, steps):
-    forward, calls = Actor.forward, iter(range(1, 1000))
+    forward, calls = ActorNetwork.forward, iter(range(1, 1000))
     if os.environ["RANK"] == "1":
-        Actor.forward = lambda *arguments: forward(*arguments) * (torch.nan if next(calls) in steps else 1)
+        ActorNetwork.forward = lambda *arguments: forward(*arguments) * (torch.nan if next(calls) in steps else 1)
     try:
         coati.train_sft(config)
     except coati.TrainingError:
@@ -205,9 +205,9 @@ def test_a_non_finite_step_on_one_rank_is_skipped_by_all_and_ten_in_a_row_stop_t
 @pytest.mark.parametrize(
     ("owner", "method", "message"),
     [
-        (Critic, "__init__", "while loading the models .* --lora_rank"),
+        (CriticNetwork, "__init__", "while loading the models .* --lora_rank"),
         (Decoder, "run", "while generating .* --max_new_tokens"),
-        (Actor, "forward", "while scoring .* --micro_batch_tokens"),
+        (ActorNetwork, "forward", "while scoring .* --micro_batch_tokens"),
         (torch.Tensor, "backward", "while updating .* --grad_checkpoint"),
     ],
 )
@@ -248,6 +248,6 @@ def test_a_models_own_code_runs_only_when_asked(sft, tiny, tmp_path):
     settings = json.loads((folder / "config.json").read_text())
     settings |= {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
     (folder / "config.json").write_text(json.dumps(settings))
-    with pytest.raises(coati.UserError, match="pass --trust_remote_code"):
+    with pytest.raises(coati.UserError, match="pass trust_remote_code"):
         coati.train_sft(replace(sft, pretrain=folder))
     assert not mark.exists()

@@ -11,7 +11,7 @@ from tests.support.cases import RL
 from tests.support.forks import Ranks, on_ranks, run_commands, run_until_killed
 from tests.support.runs import flags, outcome, read_rows
 
-ANYWHERE, IN_A_SAVE = "/coati/", "/coati/tracking/checkpoints.py"
+ANYWHERE, IN_A_SAVE = "/coati/", "/coati/runs/checkpoints.py"
 SHARDED = ["fsdp", "colossalai_zero2", "colossalai_zero2_cpu", *(f"deepspeed_zero{stage}" for stage in (1, 2, 3))]
 
 
@@ -54,7 +54,7 @@ def test_killed_at_random_and_again_during_a_save(cases, tmp_path, case, label, 
 
 
 def test_killed_anywhere_in_the_writing_of_its_files(cases, tmp_path):
-    where = "/coati/tracking/"
+    where = "/coati/runs/"
     unbroken = saving(cases, "sft", "naive", 1, tmp_path / "unbroken")
     on_ranks(1, run_until_killed, unbroken, where, None, tmp_path / "count")
     lines = int((tmp_path / "count").read_text())

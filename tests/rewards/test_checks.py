@@ -5,13 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from coati.data import EncodedPrompt, Prompt
-from coati.rewards import AnswerCheck, Completion
+from coati.rewards import AnswerCheck, Trajectory
 from tests.support.runs import PUBLIC_DATA, read_rows
 
 
 def check(name, reply, answer):
     prompt = EncodedPrompt(Prompt(None, "", {"answer": answer}), None, [])
-    return AnswerCheck(name, ["answer"])([Completion(prompt, reply, [])])[0]
+    return AnswerCheck(name, ["answer"])([Trajectory(prompt, [], reply)])[0]
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,10 @@ from transformers.pytorch_utils import Conv1D
 
 import coati
 from coati.batch import Row
-from coati.distributed import World
+from coati.distributed.world import World
 from coati.embedded import helpdesk
-from coati.models import Actor, Source
-from coati.recipes.parts import spec_of
+from coati.models import ActorNetwork, Source
+from coati.recipes.builders import spec_of
 from coati.strategies import StrategyOptions, create_strategy
 from coati.strategies.quantization import QuantizedLinear
 from tests.support.models import CPU, plain_classifier, plain_lm, random_tokens
@@ -23,7 +23,7 @@ bitsandbytes = pytest.importorskip("bitsandbytes")
 
 def frozen(folder, quantize, **options):
     strategy = create_strategy("naive", World(), StrategyOptions(**{"precision": "fp32", **options}, quantize=quantize))
-    return strategy.prepare(spec_of(Actor, Source.open(folder, "--pretrain")))
+    return strategy.prepare(spec_of(ActorNetwork, Source.open(folder, "--pretrain")))
 
 
 @pytest.mark.parametrize("kind", [lambda: nn.Linear(45, 31), lambda: Conv1D(31, 45)])
@@ -113,9 +113,9 @@ def test_in_ppo_kl_starts_at_zero_and_each_flag_reaches_only_its_own_models(ppo,
 
 
 def test_what_cannot_hold_quantized_weights_refuses(ppo, tiny, monkeypatch):
-    with pytest.raises(coati.UserError, match="--strategy fsdp cannot split quantized weights"):
+    with pytest.raises(coati.UserError, match="strategy fsdp cannot split quantized weights"):
         ppo(reward_fn=count_vowels, quantize="4bit", lora_rank=2, strategy="fsdp")
-    with pytest.raises(coati.UserError, match="--frozen_models shard cannot split quantized weights"):
+    with pytest.raises(coati.UserError, match="frozen_models shard cannot split quantized weights"):
         ppo(rm_path=tiny.classifier("gpt2"), rm_quantize="8bit", frozen_models="shard")
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
     with pytest.raises(coati.UserError, match="pip install bitsandbytes"):

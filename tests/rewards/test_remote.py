@@ -16,13 +16,14 @@ import torch
 from transformers import AutoTokenizer
 
 import coati
+from coati.batch import Row
 from coati.cli import main
 from coati.cli.parser import parse
 from coati.config.serving import ServeConfig
 from coati.data import Conversation, EncodedPrompt, Prompt, Turn
-from coati.distributed import World
+from coati.distributed.world import World
 from coati.embedded.tokenizer import built_in_tokenizer
-from coati.rewards import Completion, RemoteReward, remote
+from coati.rewards import RemoteReward, Trajectory, remote
 from coati.tools.serve import RewardServer, open_server
 from tests.support.models import plain_classifier
 from tests.support.runs import ANSWERS, PROMPTS, read_rows
@@ -77,7 +78,9 @@ def scripted(running, monkeypatch):
 
 def ask(url, texts=("a", "b"), timeout=60):
     asked = Conversation((Turn("user", "Hi"),), "plain")
-    completions = [Completion(EncodedPrompt(Prompt(asked, "Hi", {}), asked, [5]), text, [6]) for text in texts]
+    completions = [
+        Trajectory(EncodedPrompt(Prompt(asked, "Hi", {}), asked, [5]), [Row.reply([5], [6])], text) for text in texts
+    ]
     return RemoteReward(url, built_in_tokenizer(), World(), timeout, retries=3)(completions)
 
 
@@ -139,7 +142,7 @@ def test_a_server_that_stumbles_is_asked_again_after_growing_pauses(scripted):
 )
 def test_a_bad_server_is_explained_without_the_urls_secrets(scripted, messages, answers, message):
     server = scripted(*answers)
-    with pytest.raises(coati.UserError, match=rf"^--reward_url http://127.0.0.1:\d+ .*{message}") as error:
+    with pytest.raises(coati.UserError, match=rf"^reward_url http://127.0.0.1:\d+ .*{message}") as error:
         ask(server.url, timeout=0.1 if "stall" in answers else 60)
     assert len(server.pauses) == len(answers) - 1
     assert SECRET not in "".join(traceback.format_exception(error.value)) + messages.text
@@ -184,7 +187,7 @@ def test_the_server_refuses_bad_requests_and_goes_on(tiny, served):
         assert status == 400 and reply["error"]
     assert post(server, '{"query": []}', "/other")[0] == 404
     assert post(server, '{"query": []}'.ljust(10_000))[0] == 200 and post(server, " " * 10_001)[0] == 413
-    with pytest.raises(coati.UserError, match=r"answered 413.*--max_request_mb"):
+    with pytest.raises(coati.UserError, match=r"answered 413.*max_request_mb"):
         ask(server.url, ["long " * 10**6])
     assert len(ask(server.url.removesuffix("/get_reward"))) == 2
     with pytest.raises(coati.UserError, match="Cannot listen on"):

@@ -4,10 +4,10 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from coati.batch import Row
-from coati.models import Actor, Tuning
+from coati.models import ActorNetwork, Tuning
 from coati.rollout import NativeRollout, Sampling, graph, native
 from coati.rollout.sampler import Draw
-from coati.spec import OptimizerConfig
+from coati.strategies.spec import OptimizerConfig
 from tests.support.models import CAUSAL, plain_lm, plain_log_probs, random_tokens
 from tests.support.runs import engine_of
 
@@ -23,7 +23,7 @@ def tokens_of(replies):
 @pytest.mark.parametrize("family", CAUSAL)
 def test_greedy_decoding_equals_generate_on_each_prompt_alone(tiny, family):
     engine = engine_of(
-        Actor, tiny.causal(family), Tuning(grad_checkpoint=True), optimizer=OptimizerConfig(1, 1), budget=90
+        ActorNetwork, tiny.causal(family), Tuning(grad_checkpoint=True), optimizer=OptimizerConfig(1, 1), budget=90
     )
     replies = NativeRollout(engine).generate(PROMPTS, SEEDS, Sampling(12, MANY_STOPS, temperature=0))
     plain = plain_lm(tiny.causal(family))
@@ -39,7 +39,7 @@ def test_greedy_decoding_equals_generate_on_each_prompt_alone(tiny, family):
 @pytest.mark.parametrize("family", CAUSAL)
 def test_the_sampler_reports_the_models_own_log_probs(tiny, family):
     sampling = Sampling(10, MANY_STOPS, temperature=0.7, top_k=50, top_p=0.9)
-    replies = NativeRollout(engine_of(Actor, tiny.causal(family))).generate(PROMPTS, SEEDS, sampling)
+    replies = NativeRollout(engine_of(ActorNetwork, tiny.causal(family))).generate(PROMPTS, SEEDS, sampling)
     plain = plain_lm(tiny.causal(family))
     assert len({len(reply.tokens) for reply in replies}) > 1
     for prompt, reply in zip(PROMPTS, replies, strict=True):
@@ -49,7 +49,7 @@ def test_the_sampler_reports_the_models_own_log_probs(tiny, family):
 
 @pytest.mark.parametrize("family", ["gpt2", "bloom"])
 def test_a_reply_depends_on_its_prompt_and_seed_only(tiny, family, monkeypatch):
-    rollout, sampling = NativeRollout(engine_of(Actor, tiny.causal(family))), Sampling(20, MANY_STOPS)
+    rollout, sampling = NativeRollout(engine_of(ActorNetwork, tiny.causal(family))), Sampling(20, MANY_STOPS)
     together = tokens_of(rollout.generate(PROMPTS, SEEDS, sampling))
     assert together != tokens_of(rollout.generate(PROMPTS, SEEDS[::-1], sampling))
     assert together == tokens_of(rollout.generate(PROMPTS[::-1], SEEDS[::-1], sampling))[::-1]
@@ -58,7 +58,7 @@ def test_a_reply_depends_on_its_prompt_and_seed_only(tiny, family, monkeypatch):
 
 
 def test_finished_rows_leave_the_batch(tiny):
-    engine, rows = engine_of(Actor, tiny.causal("gpt2")), []
+    engine, rows = engine_of(ActorNetwork, tiny.causal("gpt2")), []
     engine.module.model.lm_head.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
     replies = NativeRollout(engine).generate(PROMPTS * 4, range(36), Sampling(60, MANY_STOPS))
     assert sum(rows) <= 8 / 7 * sum(map(len, tokens_of(replies))) < 36 * len(rows) / 2
@@ -95,7 +95,7 @@ def test_a_recorded_step_decodes_what_the_plain_loop_does(tiny, family, monkeypa
         recordings.append(len(output.tokens))
         return lambda: recorder.replay() or output
 
-    rollout = NativeRollout(engine_of(Actor, tiny.causal(family)))
+    rollout = NativeRollout(engine_of(ActorNetwork, tiny.causal(family)))
     task = PROMPTS[2:] * 10, range(70), Sampling(90, frozenset(range(2, 400, 15)), top_k=300, top_p=0.99)
     wanted = tokens_of(rollout.generate(*task))
     monkeypatch.setattr(graph, "_record", record)

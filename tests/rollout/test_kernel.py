@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from coati.models import Actor
+from coati.models import ActorNetwork
 from coati.rollout import NativeRollout, Sampling
 from coati.rollout.token_attention import TokenAttention, kernel_agrees
 from tests.support.models import CPU, random_tokens
@@ -32,7 +32,10 @@ def test_it_stores_the_token_and_attends_within_each_rows_own_length(positions, 
 
 
 def test_a_model_decodes_the_same_tokens_through_it(tiny, monkeypatch):
-    rollout, prompts = NativeRollout(engine_of(Actor, tiny.causal("llama"))), [random_tokens(70), random_tokens(2)]
+    rollout, prompts = (
+        NativeRollout(engine_of(ActorNetwork, tiny.causal("llama"))),
+        [random_tokens(70), random_tokens(2)],
+    )
     plain = rollout.generate(prompts, [0, 1], Sampling(4, frozenset()))
     monkeypatch.setattr(TokenAttention, "__call__", TokenAttention.in_one_kernel)
     for got, wanted in zip(rollout.generate(prompts, [0, 1], Sampling(4, frozenset())), plain, strict=True):

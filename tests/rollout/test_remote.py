@@ -16,12 +16,12 @@ from transformers import AutoTokenizer
 import coati
 from coati.batch import Row
 from coati.cli import main
-from coati.models import Actor, Tuning
+from coati.distributed.workers import Subprocess, attempt
+from coati.models import ActorNetwork, Tuning
 from coati.models.lora import merged_weights
 from coati.recipes import rollouts
 from coati.rollout import remote
-from coati.spec import OptimizerConfig
-from coati.workers import Subprocess, attempt
+from coati.strategies.spec import OptimizerConfig
 from tests.support.forks import on_ranks
 from tests.support.models import plain_lm, plain_log_probs, weight_gap
 from tests.support.runs import count_vowels, engine_of, outcome
@@ -45,7 +45,7 @@ class Thread:
 
 def use_threads(setattr):
     setattr(rollouts, "Subprocess", Thread)
-    setattr(rollouts, "furnish", lambda *_: None)
+    setattr(rollouts, "init_worker", lambda *_: None)
     setattr(remote, "BUCKET_BYTES", 20_000)
 
 
@@ -125,7 +125,7 @@ def test_a_worker_that_dies_is_reported():
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_merged_weights_are_what_peft_merges(tiny, family):
-    actor = engine_of(Actor, tiny.causal(family), Tuning(lora_rank=2), optimizer=OptimizerConfig(1, 1))
+    actor = engine_of(ActorNetwork, tiny.causal(family), Tuning(lora_rank=2), optimizer=OptimizerConfig(1, 1))
     for weight in actor.trainable.values():
         torch.nn.init.normal_(weight)
     got = merged_weights(actor.module.transformer)

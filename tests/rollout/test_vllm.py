@@ -11,13 +11,13 @@ import torch
 
 import coati
 from coati.batch import Row
-from coati.models import Actor, Source, Tuning
-from coati.recipes.parts import spec_of
+from coati.distributed.workers import Subprocess
+from coati.models import ActorNetwork, Source, Tuning
+from coati.recipes.builders import spec_of
 from coati.rollout import NativeRollout, Sampling
 from coati.rollout.remote import RemoteRollout
 from coati.rollout.vllm import VllmGenerator, VllmOptions
-from coati.spec import OptimizerConfig
-from coati.workers import Subprocess
+from coati.strategies.spec import OptimizerConfig
 from tests.support.models import random_tokens
 from tests.support.runs import PROMPTS, count_vowels, engine_of
 
@@ -39,9 +39,9 @@ def test_greedy_tokens_equal_the_native_ones_before_and_after_an_update(tiny, fa
     if 0 < torch.cuda.device_count() < tensor_parallel:
         pytest.skip("needs two GPUs")
     folder, tuning = tiny.causal(family, **WIDE, scale_attn_by_inverse_layer_idx=False), Tuning(lora_rank)
-    actor = engine_of(Actor, folder, tuning, optimizer=OptimizerConfig(1, 1))
+    actor = engine_of(ActorNetwork, folder, tuning, optimizer=OptimizerConfig(1, 1))
     options = VllmOptions(torch.float32, 100, tensor_parallel, 0.3, sleeps=torch.cuda.is_available())
-    make = partial(VllmGenerator, spec_of(Actor, Source.open(folder, "--pretrain"), tuning), options)
+    make = partial(VllmGenerator, spec_of(ActorNetwork, Source.open(folder, "--pretrain"), tuning), options)
     greedy, seen = Sampling(12, frozenset(range(2, 400, 19)), temperature=0), []
     with closing(Subprocess("vLLM", {})) as worker:
         rollout = RemoteRollout(actor, [worker], make)

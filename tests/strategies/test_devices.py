@@ -8,7 +8,7 @@ import torch
 
 import coati
 from coati.cli import main
-from coati.distributed import World
+from coati.distributed.world import World
 from coati.models import Source
 from tests.support.cases import CASES
 from tests.support.runs import PAIRS

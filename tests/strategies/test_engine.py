@@ -9,10 +9,10 @@ from torch.testing import assert_close
 
 from coati import UserError
 from coati.batch import Row
-from coati.distributed import World
-from coati.models import Actor
-from coati.spec import OptimizerConfig
+from coati.distributed.world import World
+from coati.models import ActorNetwork
 from coati.strategies import Loss, StrategyOptions, create_strategy, precision, registry
+from coati.strategies.spec import OptimizerConfig
 from coati.trainer.sft import LikelihoodLoss
 from tests.support.models import CPU, plain_lm, random_tokens
 from tests.support.runs import engine_of
@@ -35,7 +35,7 @@ def weights(engine):
 
 
 def trained(tiny, lr=1e-3, **options):
-    return engine_of(Actor, tiny.causal("llama"), optimizer=OptimizerConfig(lr, 9), **options)
+    return engine_of(ActorNetwork, tiny.causal("llama"), optimizer=OptimizerConfig(lr, 9), **options)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -79,7 +79,7 @@ def test_a_non_finite_loss_or_gradient_is_reported_and_never_reaches_the_weights
 
 
 def test_a_frozen_model_is_held_in_the_runs_precision(tiny):
-    engine = engine_of(Actor, tiny.causal("gpt2"), precision="bf16")
+    engine = engine_of(ActorNetwork, tiny.causal("gpt2"), precision="bf16")
     assert {(weight.dtype, weight.requires_grad) for weight in engine.module.parameters()} == {(torch.bfloat16, False)}
     tokens = torch.tensor([GROUPS[1][0].tokens])
     loss = plain_lm(tiny.causal("gpt2"))(tokens, labels=tokens).loss.item()

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from coati.slurm import as_torchrun
+from coati.distributed.slurm import as_torchrun
 from tests.support.runs import ROOT, free_port, run
 
 ADDRESSES = ["10.77.0.1", "10.77.0.2"]

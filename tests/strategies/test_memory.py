@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.runs import ROOT, torchrun
 
-pytestmark = pytest.mark.extra  # tests/memory checks the same bytes on two ranks
+pytestmark = pytest.mark.extra  # tests/planner checks the same bytes on two ranks
 
 # Bytes for each parameter on one of four ranks: weights with their masters, gradients, and Adam's state.
 PROMISES = {

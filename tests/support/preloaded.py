@@ -2,7 +2,7 @@
 
 import importlib
 
-from coati.distributed import World
+from coati.distributed.world import World
 from coati.strategies.colossalai.compat import import_zero
 
 for name in ("coati.recipes", "tests.support.forks", "torch._dynamo", "torch.distributed.fsdp", "deepspeed"):

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from coati.distributed import World
+from coati.distributed.workers import torchrun_here
+from coati.distributed.world import World
 from coati.embedded import helpdesk
 from coati.models import Source
-from coati.recipes.parts import spec_of
+from coati.recipes.builders import spec_of
 from coati.strategies import StrategyOptions, create_strategy
-from coati.workers import torchrun_here
 
 ROOT = Path(__file__).parents[2]
 PUBLIC_DATA = ROOT.parent / "shared" / "data"

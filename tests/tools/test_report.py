@@ -16,8 +16,8 @@ from PIL import Image
 import coati
 from coati.cli import main
 from coati.tools.report.curves import MOST_POINTS, curve
-from coati.tools.report.groups import Group, by_stage
-from coati.tools.report.runs import Run, find_runs, read_run
+from coati.tools.report.groups import RunGroup, by_stage
+from coati.tools.report.runs import LoggedRun, find_runs, read_run
 from tests.support.runs import PROMPTS, count_vowels, run
 from tests.tools.folders import episodes, page_of, write_run
 
@@ -31,7 +31,7 @@ def labels(*folders):
 
 
 def group_of(*seeds):
-    return Group([Run(None, "", {}, [{"step": n, "loss": y} for n, y in enumerate(ys, 1)], 0) for ys in seeds])
+    return RunGroup([LoggedRun(None, "", {}, [{"step": n, "loss": y} for n, y in enumerate(ys, 1)], 0) for ys in seeds])
 
 
 def test_a_real_ppo_run_gets_every_curve_and_its_samples(tiny, tmp_path):
@@ -113,7 +113,7 @@ def test_a_long_run_is_averaged_over_spans():
 def test_reward_is_drawn_against_the_kl_of_the_same_step(tmp_path):
     lines = episodes(3)
     lines[1]["kl"] = None
-    drawn = curve(Group(find_runs([write_run(tmp_path / "a", lines)])), "reward_vs_kl")
+    drawn = curve(RunGroup(find_runs([write_run(tmp_path / "a", lines)])), "reward_vs_kl")
     assert (drawn.x, drawn.mean) == ([0.5, 1.5], [1, 3])
 
 

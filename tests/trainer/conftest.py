@@ -1,6 +1,6 @@
 import pytest
 
-import coati.distributed
+import coati.distributed.world
 from coati.rollout import NativeRollout
 
 
@@ -15,5 +15,5 @@ def rollouts(monkeypatch):
         return replies
 
     monkeypatch.setattr(NativeRollout, "generate", spy)
-    monkeypatch.setattr(coati.distributed.World, "share", lambda self, items, cost: list(items))
+    monkeypatch.setattr(coati.distributed.world.World, "share", lambda self, items, cost: list(items))
     return episodes

@@ -7,7 +7,7 @@ from torch.nn.functional import logsigmoid
 from transformers import AutoTokenizer
 
 import coati
-from coati.models import Actor
+from coati.models import ActorNetwork
 from tests.support.models import plain_lm, weight_gap
 
 PAIRS = [
@@ -64,13 +64,13 @@ def test_dpo_starts_at_ln_2_and_learns_the_pairs(dpo, lora_rank):
 @pytest.fixture
 def passes(monkeypatch):
     """For each row that goes through a model: which model, and whether it trains."""
-    seen, forward = [], Actor.forward
+    seen, forward = [], ActorNetwork.forward
 
     def spy(self, batch):
         seen.extend([(id(self), torch.is_grad_enabled())] * len(batch.rows))
         return forward(self, batch)
 
-    monkeypatch.setattr(Actor, "forward", spy)
+    monkeypatch.setattr(ActorNetwork, "forward", spy)
     return seen
 
 
@@ -93,5 +93,5 @@ def test_a_resumed_run_scores_only_new_pairs_and_with_the_starting_policy(dpo, p
 
 
 def test_ipo_refuses_label_smoothing(dpo):
-    with pytest.raises(coati.UserError, match="--label_smoothing applies only to"):
+    with pytest.raises(coati.UserError, match="label_smoothing applies only to"):
         dpo(loss_fn="ipo", label_smoothing=0.1)

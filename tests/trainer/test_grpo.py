@@ -53,7 +53,7 @@ def test_grpo_equals_its_formula_in_a_plain_loop(grpo, tiny, rollouts, monkeypat
         return [replace(r, log_probs=[p - error * (i - 1) for i, p in enumerate(r.log_probs)]) for r in replies]
 
     monkeypatch.setattr(NativeRollout, "generate", inexact)
-    monkeypatch.setattr(NativeRollout, "is_the_trainers_own", not error)
+    monkeypatch.setattr(NativeRollout, "has_exact_log_probs", not error)
     result = grpo(advantage=kind, kl_coef=0.4, temperature=0.8, num_update_steps=2, micro_batch_tokens=30)
     start = tiny.causal("gpt2", stops=STOPS)
     policy, tokenizer = plain_lm(start), AutoTokenizer.from_pretrained(start)
@@ -102,7 +102,7 @@ def test_a_groups_prompt_is_read_once_and_its_replies_differ(grpo, rollouts, mon
 
 
 def test_a_group_size_that_does_not_divide_the_episode_is_refused(grpo):
-    with pytest.raises(coati.UserError, match="--group_size 4 does not divide an episode's 6 samples"):
+    with pytest.raises(coati.UserError, match="group_size 4 does not divide an episode's 6 samples"):
         grpo(group_size=4)
 
 

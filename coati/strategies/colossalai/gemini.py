@@ -9,10 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from coati.distributed import World
+from coati.distributed.world import World
 from coati.errors import UserError
-from coati.spec import ModelSpec, OptimizerConfig
-from coati.strategies import memory
 from coati.strategies.base import Strategy
 from coati.strategies.colossalai.compat import import_zero, mend_gemini
 from coati.strategies.colossalai.scaling import Scaling
@@ -20,7 +18,10 @@ from coati.strategies.compute import StrategyOptions
 from coati.strategies.loading import Skeleton
 from coati.strategies.precision import bucket_size, buffers_kept, has_instructions
 from coati.strategies.sharded import Root, ShardedTrainingEngine
+from coati.strategies.spec import ModelSpec, OptimizerConfig
 from coati.strategies.training import MOMENTS, TrainingEngine, set_lr
+
+NO_FP32 = "--strategy colossalai_gemini has no fp32. Set --precision to auto, bf16 or fp16."
 
 
 class ChunkAdamW(torch.optim.AdamW):
@@ -110,11 +111,10 @@ class GeminiEngine(ShardedTrainingEngine):
 
 class GeminiStrategy(Strategy):
     name, compiles = "colossalai_gemini", False
-    footprint = staticmethod(memory.colossalai_gemini)
 
     def __init__(self, world: World, options: StrategyOptions) -> None:
         if options.precision == "fp32":
-            raise UserError(memory.GEMINI_HAS_NO_FP32)
+            raise UserError(NO_FP32)
         if options.precision == "auto":
             is_old_gpu = world.device.type == "cuda" and not has_instructions("bf16", world.device)
             options = replace(options, precision="fp16" if is_old_gpu else "bf16")

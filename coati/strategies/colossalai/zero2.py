@@ -6,14 +6,13 @@ from types import ModuleType
 
 from torch import Tensor
 
-from coati.distributed import World
-from coati.spec import ModelSpec, OptimizerConfig
-from coati.strategies import memory
+from coati.distributed.world import World
 from coati.strategies.base import Strategy
 from coati.strategies.colossalai.compat import import_zero
 from coati.strategies.colossalai.scaling import Scaling
 from coati.strategies.compute import StrategyOptions
 from coati.strategies.precision import bucket_size
+from coati.strategies.spec import ModelSpec, OptimizerConfig
 from coati.strategies.training import TrainingEngine, set_lr
 
 
@@ -64,7 +63,6 @@ class Zero2Engine(TrainingEngine):
 
 class Zero2Strategy(Strategy):
     name = "colossalai_zero2"
-    footprint = staticmethod(memory.colossalai_zero2)
 
     def __init__(self, world: World, options: StrategyOptions) -> None:
         super().__init__(world, options)
@@ -80,7 +78,6 @@ class Zero2Strategy(Strategy):
 
 class Zero2CpuStrategy(Zero2Strategy):
     name = "colossalai_zero2_cpu"
-    footprint = staticmethod(memory.colossalai_zero2_cpu)
 
     def __init__(self, world: World, options: StrategyOptions) -> None:
         super().__init__(world, replace(options, offload=True))

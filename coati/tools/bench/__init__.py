@@ -15,19 +15,19 @@ from coati.config.bench import BenchConfig
 from coati.config.common import EngineConfig
 from coati.config.placement import PlacementOptions, read_placement
 from coati.data import Conversation, EncodedPrompt, Prompt, Turn
-from coati.distributed import World
+from coati.distributed.world import World
 from coati.errors import TrainingError
 from coati.models import Source
-from coati.recipes.parts import codec_of, model_reward
-from coati.recipes.placing import Elsewhere, placed
+from coati.recipes.builders import codec_of, model_reward
 from coati.recipes.policy import Task
 from coati.recipes.ppo import assemble
 from coati.recipes.rollouts import check_rollout
 from coati.recipes.run import Run, running
 from coati.rollout import Sampling
+from coati.runs.launch import RemoteWorkers, placed
 from coati.tools.bench.hardware import iteration_flops, peak_flops, peak_memory
 from coati.tools.bench.workload import Workload
-from coati.trainer import PPOData
+from coati.trainer import PromptData
 
 STAGES = ("total", "generate", "score", "update")
 
@@ -37,7 +37,7 @@ def bench(config: BenchConfig) -> dict[str, Any]:
     return placed(_ppo(config, 1, None), partial(_measure, config))
 
 
-def _measure(config: BenchConfig, elsewhere: Elsewhere) -> dict[str, Any]:
+def _measure(config: BenchConfig, elsewhere: RemoteWorkers) -> dict[str, Any]:
     world = World.join()
     workload = Workload.of(config, world.device.type == "cuda")
     with (
@@ -45,7 +45,7 @@ def _measure(config: BenchConfig, elsewhere: Elsewhere) -> dict[str, Any]:
         running(ppo := _planned(config, workload, Path(folder)), "ppo", (), elsewhere) as run,
     ):
         run.chosen["max_input_len"] = workload.max_input_len
-        with world.together():
+        with world.sync_errors():
             check_rollout(run, ppo)
             source, prompts = workload.open(config, world.size)
         trainer, _ = assemble(run, ppo, _task(run, source, prompts, workload, config))
@@ -135,7 +135,7 @@ def _task(run: Run, source: Source, prompts: list[list[int]], workload: Workload
         Sampling(workload.max_new_tokens, frozenset(config.stop_tokens)),
     )
     reward = model_reward(run.strategy_for("reward"), judge, None, None)
-    return Task(source, codec_of(source), PPOData(list(map(encoded, prompts))), sampling, reward, judge)
+    return Task(source, codec_of(source), PromptData(list(map(encoded, prompts))), sampling, reward, judge)
 
 
 def _devices(config: PPOConfig, world: World) -> int:

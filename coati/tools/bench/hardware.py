@@ -13,7 +13,7 @@ from coati.models import Source
 
 def iteration_flops(source: Source, prompts: Sequence[int], reply: float, lora: bool) -> float:
     """The matrix products that PPO cannot do without, for prompts of these lengths. Recomputing does not count."""
-    model, config = source.hollow(), source.config.get_text_config()
+    model, config = source.empty_model(), source.config.get_text_config()
     layers = [part for part in model.base_model.modules() if isinstance(part, nn.Linear | Conv1D)]
     lengths = [prompt + reply for prompt in prompts]
     body = 2 * sum(layer.weight.numel() for layer in layers) * sum(lengths)

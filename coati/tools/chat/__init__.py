@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from coati.config import ChatConfig
-from coati.distributed import World
+from coati.distributed.world import World
 from coati.recipes.chatting import Dialogue, Exchange
-from coati.recipes.console import console
+from coati.runs.console import console
 from coati.tools.chat.views import Columns, Stream
 
 __all__ = ["talk"]

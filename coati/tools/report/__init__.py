@@ -7,7 +7,7 @@ from pathlib import Path
 from coati.config.experiments import ReportConfig
 from coati.errors import UserError, brief
 from coati.tools.report.curves import available, usual
-from coati.tools.report.groups import Stage, by_stage
+from coati.tools.report.groups import StageRuns, by_stage
 from coati.tools.report.runs import find_runs
 
 __all__ = ["report", "require_matplotlib"]
@@ -36,16 +36,18 @@ def require_matplotlib() -> None:
         raise UserError('The report needs matplotlib. Install it from coati\'s folder with: pip install ".[report]"')
 
 
-def _stages(config: ReportConfig) -> list[Stage]:
+def _stages(config: ReportConfig) -> list[StageRuns]:
     stages = by_stage(find_runs(config.runs))
     if config.metrics is None:
-        return [Stage(title, groups, usual(groups)) for title, groups in stages.items()]
+        return [StageRuns(title, groups, usual(groups)) for title, groups in stages.items()]
     wanted = config.metrics.replace(",", " ").split()
     logged = {title: available(groups) for title, groups in stages.items()}
     known = sorted({key for keys in logged.values() for key in keys})
     if unknown := [key for key in wanted if key not in known]:
         raise UserError(f"--metrics {unknown[0]} is in none of the runs. Choose from: {', '.join(known)}.")
-    return [Stage(title, groups, [key for key in wanted if key in logged[title]]) for title, groups in stages.items()]
+    return [
+        StageRuns(title, groups, [key for key in wanted if key in logged[title]]) for title, groups in stages.items()
+    ]
 
 
 def _write(output: Path, content: bytes) -> None:

@@ -13,7 +13,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from coati.tools.report.curves import REWARD_AGAINST_KL, TITLES, curve
-from coati.tools.report.groups import Group, Stage
+from coati.tools.report.groups import RunGroup, StageRuns
 
 WIDTH, HEIGHT = 4.0, 2.6  # of a chart, in inches
 COLUMNS = 3
@@ -40,7 +40,7 @@ def pen(index: int) -> tuple[str, Any]:
     return _COLOURS[colour], _DASHES[turn % len(_DASHES)]
 
 
-def svg(groups: Sequence[Group], key: str) -> str:
+def svg(groups: Sequence[RunGroup], key: str) -> str:
     with matplotlib.rc_context(_STYLE):
         figure, text = Figure((WIDTH, HEIGHT)), io.StringIO()
         _draw(figure.add_axes((0.17, 0.17, 0.79, 0.71)), groups, key)
@@ -50,7 +50,7 @@ def svg(groups: Sequence[Group], key: str) -> str:
     return re.sub(r' xmlns(:xlink)?="[^"]*"|(?<=<g) id="[^"]*"', "", element)
 
 
-def png(stages: Sequence[Stage]) -> bytes:
+def png(stages: Sequence[StageRuns]) -> bytes:
     columns = min(COLUMNS, max(len(stage.keys) for stage in stages))
     rows = [math.ceil(len(stage.keys) / columns) for stage in stages]
     heights = [HEIGHT * n + 0.2 * (2 + len(stage.groups) // columns) for n, stage in zip(rows, stages, strict=True)]
@@ -67,7 +67,7 @@ def png(stages: Sequence[Stage]) -> bytes:
     return image.getvalue()
 
 
-def _draw(axes: Axes, groups: Sequence[Group], key: str) -> None:
+def _draw(axes: Axes, groups: Sequence[RunGroup], key: str) -> None:
     curves = [curve(group, key) for group in groups]
     for index, (x, mean, low, high) in enumerate(curves):
         colour, dashes = pen(index)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from coati.tools.report.groups import Group
+from coati.tools.report.groups import RunGroup
 
 MOST_POINTS = 300
 REWARD_AGAINST_KL = "reward_vs_kl"
@@ -41,20 +41,20 @@ class Curve(NamedTuple):
     high: list[float]
 
 
-def available(groups: Sequence[Group]) -> list[str]:
+def available(groups: Sequence[RunGroup]) -> list[str]:
     lines = (line for group in groups for run in group.runs for line in run.metrics)
     keys = {key for line in lines for key, value in line.items() if math.isfinite(value)} - {"step"}
     return sorted(keys | {REWARD_AGAINST_KL} if {"reward", "kl"} <= keys else keys)
 
 
-def usual(groups: Sequence[Group]) -> list[str]:
+def usual(groups: Sequence[RunGroup]) -> list[str]:
     """An evaluation that ran only once makes no curve."""
     keys = available(groups)
     more = [key for key in keys if key.startswith(("reward/", "eval/"))]
     return [key for key in TITLES if key in keys] + [k for k in more if any(len(curve(g, k).x) > 1 for g in groups)]
 
 
-def curve(group: Group, key: str) -> Curve:
+def curve(group: RunGroup, key: str) -> Curve:
     if key != REWARD_AGAINST_KL:
         return _over_steps(group, key)
     kl, reward = _over_steps(group, "kl"), _over_steps(group, "reward")
@@ -62,7 +62,7 @@ def curve(group: Group, key: str) -> Curve:
     return _curve([(kl_at[step], *values) for step, *values in zip(*reward, strict=True) if step in kl_at])
 
 
-def _over_steps(group: Group, key: str) -> Curve:
+def _over_steps(group: RunGroup, key: str) -> Curve:
     """Long runs are averaged over spans of steps. A seed counts for as far as it got."""
     span = max(1, math.ceil(max(run.steps for run in group.runs) / MOST_POINTS))
     steps: dict[float, list[float]] = defaultdict(list)

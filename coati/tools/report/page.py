@@ -8,7 +8,7 @@ from jinja2 import Environment, StrictUndefined
 
 from coati.tools.report.charts import pen, svg
 from coati.tools.report.curves import available
-from coati.tools.report.groups import Group, Stage, compare_settings
+from coati.tools.report.groups import RunGroup, StageRuns, compare_settings
 from coati.tools.report.samples import early_and_late
 
 _RESULTS = ("reward", "kl", "loss", "accuracy", "eval/reward", "eval/kl", "eval/loss", "eval/accuracy")
@@ -125,7 +125,7 @@ small, .note { color: #666; }
 """
 
 
-def page(stages: Sequence[Stage]) -> str:
+def page(stages: Sequence[StageRuns]) -> str:
     runs = [run for _, groups, _ in stages for group in groups for run in group.runs]
     findings = [(run, step, finding) for run in runs for step, finding in run.findings()]
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
@@ -134,12 +134,12 @@ def page(stages: Sequence[Stage]) -> str:
     return environment.from_string(_PAGE).render(stages=stages, runs=runs, findings=findings)
 
 
-def _results(groups: Sequence[Group]) -> list[str]:
+def _results(groups: Sequence[RunGroup]) -> list[str]:
     keys = available(groups)
     return [key for key in _RESULTS if key in keys]
 
 
-def _result(group: Group, key: str) -> str:
+def _result(group: RunGroup, key: str) -> str:
     values = [value for run in group.runs if (value := run.result(key)) is not None]
     spread = f" ({_number(min(values))} to {_number(max(values))})" if len(values) > 1 else ""
     return _number(fmean(values) if values else None) + spread

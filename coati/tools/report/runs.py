@@ -10,12 +10,12 @@ from statistics import fmean
 from typing import Any
 
 from coati.errors import UserError, brief
-from coati.tracking.findings import Finding, findings
-from coati.tracking.run_folder import FORMAT_VERSION, is_live, read_record
+from coati.runs.findings import Finding, findings
+from coati.runs.folder import FORMAT_VERSION, is_live, read_record
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
+class LoggedRun:
     path: Path
     name: str
     record: dict[str, Any]  # run.json, with the status "crashed" if its process vanished
@@ -59,7 +59,7 @@ class Run:
         return list(first.values())
 
 
-def find_runs(folders: Sequence[str | Path]) -> list[Run]:
+def find_runs(folders: Sequence[str | Path]) -> list[LoggedRun]:
     """Those in and under `folders`, each once."""
     paths: list[Path] = []
     for folder in folders:
@@ -73,7 +73,7 @@ def find_runs(folders: Sequence[str | Path]) -> list[Run]:
     return [read_run(path, path.relative_to(root).as_posix()) for path in paths]
 
 
-def read_run(path: Path, name: str) -> Run:
+def read_run(path: Path, name: str) -> LoggedRun:
     was_live, record = is_live(path), read_record(path)
     if record.get("status") == "running" and not was_live and not is_live(path):  # it may end, or start, meanwhile
         record["status"] = "crashed"
@@ -81,7 +81,7 @@ def read_run(path: Path, name: str) -> Run:
         raise UserError(f"{path} has format {version}, but this coati reads format {FORMAT_VERSION}. Upgrade coati.")
     lines = list(json_lines(path / "metrics.jsonl"))
     by_step = {line["step"]: {key: _number(value) for key, value in line.items()} for line in lines if line}
-    return Run(path, name, record, [by_step[step] for step in sorted(by_step)], lines.count(None))
+    return LoggedRun(path, name, record, [by_step[step] for step in sorted(by_step)], lines.count(None))
 
 
 def json_lines(file: Path) -> Iterator[dict[str, Any] | None]:

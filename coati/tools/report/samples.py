@@ -4,7 +4,7 @@ import math
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from coati.tools.report.runs import Run, json_lines
+from coati.tools.report.runs import LoggedRun, json_lines
 
 SHOWN = 5
 
@@ -16,7 +16,7 @@ class Sample(NamedTuple):
     reward: Any
 
 
-def early_and_late(run: Run) -> list[tuple[Sample | None, Sample | None]]:
+def early_and_late(run: LoggedRun) -> list[tuple[Sample | None, Sample | None]]:
     """From the first and the last tenth of the steps. Pairs that answer the same prompt come first."""
     file = run.path / "samples.jsonl"
     steps = sorted({row["step"] for row in json_lines(file) if row})

@@ -8,14 +8,14 @@ from filelock import FileLock, Timeout
 
 from coati.config import TrainConfig
 from coati.config.experiments import ReportConfig, SweepConfig
+from coati.config.options import Options, each
 from coati.errors import CoatiError, UserError, brief
-from coati.options import Options, each
+from coati.runs.folder import is_run
 from coati.tools.report import report, require_matplotlib
 from coati.tools.sweep import local, slurm
 from coati.tools.sweep.jobs import Job, SweepFolder
 from coati.tools.sweep.suite import Suite, Trial, read_suite
 from coati.tools.sweep.verdict import shortfalls
-from coati.tracking.run_folder import is_run
 
 __all__ = ["sweep"]
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from coati.distributed.workers import torchrun_here
 from coati.errors import UserError
+from coati.runs.folder import is_live, read_record
 from coati.tools.sweep.suite import Suite, Trial
-from coati.tracking.run_folder import is_live, read_record
-from coati.workers import torchrun_here
 
 FORMAT_VERSION = 1
 LONGEST_TAG = 64  # wandb refuses more

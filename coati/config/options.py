@@ -1,0 +1,120 @@
+"""Dataclass fields that carry their help text and their bounds. Flags and validation both come from these."""
+
+import math
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import MISSING, Field, dataclass, field, fields
+from typing import Any, get_args, get_origin
+
+from coati.errors import SETTINGS, UserError
+
+
+def option(
+    default: Any,
+    help: str,
+    *,
+    choices: Sequence[str] | None = None,
+    least: float | None = None,
+    above: float | None = None,
+    most: float | None = None,
+) -> Any:
+    bounds = {"least": least, "above": above, "most": most}
+    return field(default=default, metadata={"help": help, "choices": choices, **bounds})
+
+
+def required(help: str) -> Any:
+    return option(MISSING, help)
+
+
+def positional(help: str, name: str = "FILE") -> Any:
+    """A required argument without a flag, shown as `name`. A `tuple[str, ...]` field takes one or more."""
+    return field(metadata={**required(help).metadata, "positional": name})
+
+
+def secret(help: str) -> Any:
+    """An optional setting that may hold credentials, so that a printed config leaves it out."""
+    return field(default=None, repr=False, metadata=option(None, help).metadata)
+
+
+def could_be_hub_name(location: object) -> bool:
+    """NAME or OWNER/NAME. Anything else that is not on disk is a mistyped path."""
+    return re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(location)) is not None
+
+
+def kind_of(setting: Field[Any]) -> type:
+    """What a flag's text is converted to."""
+    kinds = get_args(setting.type) or (setting.type,)
+    return next((kind for kind in (bool, int, float) if kind in kinds), str)
+
+
+def takes_several(setting: Field[Any]) -> bool:
+    """A field of type `tuple[X, ...]` always holds a tuple. One of `X | Sequence[X]` holds a lone value as it is."""
+    return any(get_origin(kind) in (tuple, Sequence) for kind in (setting.type, *get_args(setting.type)))
+
+
+def each(value: Any) -> tuple[Any, ...]:
+    """The values of a setting that takes several."""
+    if value is None:
+        return ()
+    return tuple(value) if isinstance(value, list | tuple) else (value,)
+
+
+def name_of(setting: Field[Any]) -> str:
+    """A setting as the command line spells it."""
+    return setting.metadata.get("positional") or f"--{setting.name}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    def __init_subclass__(cls) -> None:
+        SETTINGS.update(name for name, value in vars(cls).items() if isinstance(value, Field))
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            value = getattr(self, setting.name)
+            if takes_several(setting):
+                value = _checked_several(setting, each(value))
+            elif value is not None or setting.default is not None:
+                value = _checked(setting, value)
+            object.__setattr__(self, setting.name, value)
+
+
+def _checked_several(setting: Field[Any], values: tuple[Any, ...]) -> Any:
+    if not values and setting.default is MISSING:
+        raise UserError(f"{name_of(setting)} is empty, but must be given a value.")
+    values = tuple(_checked(setting, value) for value in values)
+    if get_origin(setting.type) is tuple or len(values) > 1:
+        return values
+    return values[0] if values else None
+
+
+def _checked(setting: Field[Any], value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if isinstance(value, str) and value.startswith("~/") and setting.name not in ("input", "system"):
+        value = os.path.expanduser(value)
+    if wanted := _unmet(setting, value):
+        raise UserError(f"{name_of(setting)} is {value!r}, but must be {wanted}.")
+    return value
+
+
+def _unmet(setting: Field[Any], value: Any) -> str | None:
+    kind, rules = kind_of(setting), setting.metadata
+    if rules["choices"] and value not in rules["choices"]:
+        return "one of: " + ", ".join(rules["choices"])
+    if kind is str:
+        return "given a value" if value is None or (isinstance(value, str) and not value) else None
+    if kind is bool:
+        return None if isinstance(value, bool) else "True or False"
+    if kind is int and (isinstance(value, bool) or not isinstance(value, int)):
+        return "a whole number"
+    if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
+        return "a finite number"
+    if rules["least"] is not None and value < rules["least"]:
+        return f"at least {rules['least']}"
+    if rules["above"] is not None and value <= rules["above"]:
+        return f"above {rules['above']}"
+    if rules["most"] is not None and value > rules["most"]:
+        return f"at most {rules['most']}"
+    return None

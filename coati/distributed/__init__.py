@@ -1,0 +1,1 @@
+"""The processes of a run: ranks, launchers, the watchdog, workers and Ray."""

@@ -1,0 +1,123 @@
+"""The processes of a run, and the little that they say to each other outside an engine."""
+
+import atexit
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from coati.distributed.slurm import is_one_of_several
+from coati.distributed.threads import share_threads
+from coati.errors import CoatiError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    """`World()` is this process alone on the CPU, even under torchrun."""
+
+    rank: int = 0
+    size: int = 1
+    device: torch.device = torch.device("cpu")  # noqa: RUF009
+
+    @staticmethod
+    def alone() -> "World":
+        """This process by itself, on its GPU if it has one."""
+        if not torch.cuda.is_available():
+            return World()
+        return World(device=torch.device("cuda", torch.cuda.current_device()))
+
+    @staticmethod
+    def join() -> "World":
+        """All the processes that the launcher started: one to a GPU, or all on the CPU if there are too few GPUs."""
+        if not is_one_of_several() and (not dist.is_initialized() or dist.get_world_size() == 1):
+            return World.alone()
+        device = torch.device("cpu")
+        if torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
+            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+            torch.cuda.set_device(device)
+        _start_process_group(device)
+        world = World(dist.get_rank(), dist.get_world_size(), device)
+        share_threads(world.local_size)
+        return world
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def local_size(self) -> int:
+        """How many of the ranks share this host."""
+        return min(self.size, int(os.environ.get("LOCAL_WORLD_SIZE", self.size)))
+
+    def require_process_group(self) -> None:
+        """Engines need a process group even for one process."""
+        _start_process_group(self.device, store=dist.HashStore(), rank=0, world_size=1)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order, on every rank."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def pooled(self, own: Sequence[T]) -> tuple[list[T], range]:
+        """All ranks' items in rank order, and the places of this rank's among them."""
+        parts = self.gather(list(own))
+        first = sum(map(len, parts[: self.rank]))
+        return [item for part in parts for item in part], range(first, first + len(own))
+
+    def from_main(self, value: Any) -> Any:
+        """The first rank's value, on every rank."""
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, 0)
+        return values[0]
+
+    def broadcast(self, tensor: torch.Tensor | None) -> torch.Tensor:
+        """The first rank's fp32 tensor, on every rank's device."""
+        shape = self.from_main(None if tensor is None else tensor.shape)
+        tensor = torch.empty(shape, device=self.device) if tensor is None else tensor.to(self.device)
+        if self.size > 1:
+            dist.broadcast(tensor := tensor.contiguous(), 0)
+        return tensor
+
+    def concatenate(self, shard: torch.Tensor) -> torch.Tensor:
+        """[n] on each rank -> [ranks * n] on this rank's device."""
+        whole = shard.new_empty(self.size, len(shard), device=self.device)
+        dist.all_gather(list(whole), shard.detach().to(self.device))
+        return whole.flatten()
+
+    def slice(self, whole: torch.Tensor) -> torch.Tensor:
+        """This rank's part of a flattened tensor, which is padded until the ranks divide it."""
+        return torch.nn.functional.pad(whole.flatten(), (0, -whole.numel() % self.size)).chunk(self.size)[self.rank]
+
+    def share(self, items: Sequence[T], cost: Callable[[T], int]) -> list[T]:
+        """This rank's part of `items`, which all ranks hold. Dealt costliest first, to and fro, so that it is even."""
+        turns = (self.rank, 2 * self.size - 1 - self.rank)
+        return [item for i, item in enumerate(sorted(items, key=cost, reverse=True)) if i % (2 * self.size) in turns]
+
+    @contextmanager
+    def sync_errors(self) -> Iterator[None]:
+        """If the block raises a `CoatiError` on any rank, raise it on all. The block must hold no collective."""
+        failure = None
+        try:
+            yield
+        except CoatiError as error:
+            failure = error
+        for other in self.gather(failure):
+            if other is not None:
+                other.on_all_ranks = True
+                raise other
+
+
+def _start_process_group(device: torch.device, **options: Any) -> None:
+    if not dist.is_initialized():
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", **options)
+        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)

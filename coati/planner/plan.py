@@ -1,0 +1,206 @@
+"""Add up what each model keeps on a device, and what each stage of a step holds on top of that."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+from coati.distributed.world import World
+from coati.planner import footprints
+from coati.planner.passes import Pass
+from coati.planner.shape import PlannedModel, Shape
+from coati.strategies import StrategyOptions
+from coati.strategies.compute import Compute, token_budget
+from coati.strategies.precision import DTYPES
+from coati.strategies.quantization import check_unsharded
+from coati.strategies.registry import choose_strategy
+
+GIB = 2**30
+LOGIT_BYTES = 22  # the sampler holds a step's logits in half precision, and five fp32 tensors of their shape
+
+
+@dataclass(frozen=True)
+class Rows:
+    """What one rank works on. All rows are taken to be as long as the flags allow."""
+
+    length: int
+    scored: int  # tokens in a row that go through the output head
+    batch: int  # rows that may share a pass
+    batches: int = 1  # in an optimizer step
+    group: int = 1  # rows that always share a pass
+    generated: int = 0  # rows in an episode
+
+
+@dataclass(frozen=True)
+class TrainingJob:
+    models: tuple[PlannedModel, ...]
+    rows: Rows
+    world: World
+    memory: float  # bytes of each device
+    ptx: Rows | None = None
+    generates: bool = True  # on these devices, with the first model
+    vllm_share: float | None = None  # of a device, if that is done by vLLM
+    tensor_parallel: int = 1
+
+    @property
+    def usable(self) -> float:
+        """A GPU loses some to CUDA's context, to NCCL, and to the gaps between tensors."""
+        return 0.95 * self.memory - GIB if self.world.device.type == "cuda" else self.memory
+
+
+@dataclass(frozen=True)
+class Flags:
+    """Those that decide memory, but not how much is trained on."""
+
+    strategy: str | None
+    precision: str  # never auto
+    micro_batch_tokens: int | None
+    grad_checkpoint: bool
+    generation: str
+    frozen_models: str
+    offload: bool
+    lora_rank: int
+    quantize: str | None
+    rm_quantize: str | None = None
+
+
+@dataclass(frozen=True)
+class StageMemory:
+    """Bytes on a device at the stage's fullest moment."""
+
+    models: float  # all of them, as they are between steps
+    gradients: float = 0
+    copies: float = 0  # of weights and gradients: gathered, rounded, or on their way
+    cache: float = 0
+    activations: float = 0
+    logits: float = 0
+
+    @property
+    def total(self) -> float:
+        return sum(vars(self).values())
+
+
+@dataclass
+class Plan:
+    job: TrainingJob
+    flags: Flags  # with nothing left open
+    shapes: dict[str, Shape] = field(default_factory=dict)
+    models: dict[str, footprints.Footprint] = field(default_factory=dict)
+    stages: dict[str, StageMemory] = field(default_factory=dict)
+
+    @property
+    def resting(self) -> float:
+        return sum(model.resting for model in self.models.values())
+
+    @property
+    def host(self) -> float:
+        """Offloaded bytes, for each rank."""
+        return sum(model.host for model in self.models.values())
+
+    @property
+    def peak(self) -> float:
+        on_cpu = self.job.world.device.type == "cpu"
+        return max(stage.total for stage in self.stages.values()) + self.host * on_cpu
+
+    @property
+    def fits(self) -> bool:
+        return self.peak <= self.job.usable
+
+
+def estimate(job: TrainingJob, flags: Flags) -> Plan:
+    strategy, options = choose_strategy(flags.strategy, job.world, StrategyOptions(offload=flags.offload))
+    budget = token_budget(flags.micro_batch_tokens, job.world.device)
+    compute = Compute(job.world, DTYPES[flags.precision], budget, options.offload, flags.generation)
+    plan = Plan(job, replace(flags, strategy=strategy.name, micro_batch_tokens=budget, offload=options.offload))
+    # Under LoRA, the reference is the actor with its adapters off.
+    shares_reference = flags.lora_rank and job.models[0].name == "actor"
+    for model in (model for model in job.models if model.name != "reference" or not shares_reference):
+        quantize = flags.rm_quantize if model.role == "scorer" and not model.trained else flags.quantize
+        if model.name == "rollout":
+            shape = plan.shapes[model.name] = model.shape(0, None)
+            whole = footprints.frozen(shape.weights, compute, "replicate")
+            plan.models[model.name] = replace(whole, weights=whole.weights / job.tensor_parallel)
+            continue
+        if quantize:
+            check_unsharded(strategy.name, flags.frozen_models, frozen=not model.trained)
+        shape = plan.shapes[model.name] = model.shape(flags.lora_rank, quantize)
+        plan.models[model.name] = (
+            footprints.trained(shape.weights, compute, strategy)
+            if model.trained
+            else footprints.frozen(shape.weights, compute, flags.frozen_models)
+        )
+    if job.rows.generated and job.generates:
+        plan.stages["generate"] = (_in_vllm if job.vllm_share else _generating)(plan, compute, job.models[0].name)
+    if job.rows.generated and "rollout" not in plan.models:
+        plan.stages["score"] = _fullest([_scoring(plan, compute, name) for name in plan.models])
+    for model in filter(lambda model: model.trained, job.models):
+        kinds = [job.rows, job.ptx] if job.ptx and model.role == "actor" else [job.rows]
+        moments = [moment for rows in kinds for moment in _updating(plan, compute, model.name, rows, len(kinds) > 1)]
+        plan.stages[f"update {model.name}"] = _fullest(moments)
+    return plan
+
+
+def _fullest(stages: list[StageMemory]) -> StageMemory:
+    return max(stages, key=lambda stage: stage.total)
+
+
+def _pass(plan: Plan, compute: Compute, name: str, rows: Rows) -> Pass:
+    tokens = min(rows.batch * rows.length, max(compute.micro_batch_tokens, rows.group * rows.length))
+    scored = max(1, tokens * rows.scored // rows.length)
+    return Pass(plan.shapes[name], compute, plan.models[name].in_fp32, tokens, scored, rows.length)
+
+
+def _generating(plan: Plan, compute: Compute, name: str) -> StageMemory:
+    """Replies are made in waves whose cache takes half of the free memory at most."""
+    rows, shape, model, size = plan.job.rows, plan.shapes[name], plan.models[name], compute.dtype.itemsize
+    prefill = _pass(plan, compute, name, Rows(rows.length - rows.scored, 1, rows.generated))
+    free = plan.job.usable - plan.resting
+    copies = prefill.rounded() + size * shape.head * (prefill.rounded() > 0 and not shape.adapted)
+    if model.sharded:
+        copy = size * (shape.weights.trainable + shape.weights.frozen)
+        takes_copy = compute.generation == "copy" or (compute.generation == "auto" and 2 * copy < free)
+        copies = copy if takes_copy else model.gathered
+    row = rows.length * prefill.cache_per_token()
+    wave = max(1, int(min(rows.generated, (free - copies) / 2 / row, 2**26 / shape.vocabulary)))
+    prefill = replace(prefill, tokens=min(prefill.tokens, wave * prefill.length))
+    held = StageMemory(plan.resting, copies=copies, cache=wave * row)
+    logits = wave * shape.vocabulary * LOGIT_BYTES
+    return _fullest([replace(held, activations=prefill.scoring()), replace(held, logits=logits)])
+
+
+def _in_vllm(plan: Plan, compute: Compute, name: str) -> StageMemory:
+    """vLLM fills its share with cache. A share that is too small for its weights and one row counts as not fitting."""
+    job, weights = plan.job, plan.shapes[name].parameters * compute.dtype.itemsize / plan.job.tensor_parallel
+    row = job.rows.length * _pass(plan, compute, name, job.rows).cache_per_token() / job.tensor_parallel
+    cache = (job.vllm_share or 0) * job.memory - weights if math.isfinite(job.memory) else row
+    return StageMemory(plan.resting, copies=weights * (name != "rollout"), cache=cache if cache >= row else job.memory)
+
+
+def _scoring(plan: Plan, compute: Compute, name: str) -> StageMemory:
+    one = _pass(plan, compute, name, replace(plan.job.rows, batch=plan.job.rows.generated))
+    held = StageMemory(plan.resting, copies=plan.models[name].gathered)
+    return _fullest([replace(held, activations=one.scoring()), replace(held, logits=one.logits(training=False))])
+
+
+def _updating(plan: Plan, compute: Compute, name: str, rows: Rows, has_other_rows: bool) -> list[StageMemory]:
+    """The backward pass in the head, in the last block and at its end; then the optimizer's step."""
+    model, one, again = plan.models[name], _pass(plan, compute, name, rows), plan.flags.grad_checkpoint
+    accumulates = has_other_rows or one.tokens < rows.batches * rows.batch * rows.length
+    gradients, kept = model.gradients - model.standing, one.kept(again)
+    held = StageMemory(plan.resting, gradients * accumulates, model.gathered + one.rounded(), activations=kept)
+    head = one.head_gradient()
+    waiting = head * (one.shape.tied or not accumulates)  # a tied head's waits for the embeddings' own
+    return [
+        replace(held, gradients=held.gradients + head, logits=one.logits(training=True)),
+        replace(
+            held,
+            gradients=held.gradients + waiting,
+            copies=model.gathered + one.rounded() * (not again),
+            activations=kept + one.working(again),
+        ),
+        StageMemory(
+            plan.resting,
+            gradients,
+            model.gathered + model.reducing * (accumulates or not model.in_fp32) + head * one.shape.tied,
+            activations=one.working(again) + (kept / one.shape.layers),
+        ),
+        StageMemory(plan.resting, gradients, model.stepping),
+    ]

@@ -1,0 +1,69 @@
+"""wandb and TensorBoard, each imported only when asked for."""
+
+import importlib.util
+import os
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from coati.errors import UserError, brief
+from coati.runs.folder import RunFolder
+
+
+class Dashboard(Protocol):
+    def log(self, step: int, metrics: Mapping[str, float]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Wandb:
+    def __init__(self, folder: RunFolder, start: int) -> None:
+        import wandb
+
+        settings = folder.record["settings"]
+        project = None if "WANDB_PROJECT" in os.environ else "coati"
+        earlier = {"id": folder.record["wandb_id"], "resume": "allow"} if "wandb_id" in folder.record else {}
+        try:
+            self.run = wandb.init(
+                project=project, name=folder.path.name, config=settings, reinit="create_new", **earlier
+            )
+        except (wandb.errors.UsageError, wandb.errors.AuthenticationError) as error:
+            raise UserError(
+                f"wandb cannot start: {brief(error)}. Run `wandb login`, or set WANDB_MODE=offline."
+            ) from None
+        folder.note(wandb_id=self.run.id)
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        self.run.log(dict(metrics), step=step)
+
+    def close(self) -> None:
+        self.run.finish()
+
+
+class TensorBoard:
+    def __init__(self, folder: RunFolder, start: int) -> None:
+        self.path, self.start = folder.path / "tensorboard", start
+        self.writer: Any = None  # opened late, once the folder is this run's
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self.writer = self.writer or SummaryWriter(str(self.path), purge_step=self.start + 1)
+        for key, value in metrics.items():
+            self.writer.add_scalar(key, value, step)
+
+    def close(self) -> None:
+        if self.writer is not None:
+            self.writer.close()
+
+
+DASHBOARDS: dict[str, type[Wandb | TensorBoard]] = {"wandb": Wandb, "tensorboard": TensorBoard}
+
+
+def dashboard_names(log_with: str | None, use_wandb: bool) -> list[str]:
+    names = sorted({*(log_with or "").replace(",", " ").split(), *["wandb"] * use_wandb} - {"none"})
+    for name in names:
+        if name not in DASHBOARDS:
+            raise UserError(f"--log_with {name!r} is unknown. Choose wandb, tensorboard or wandb,tensorboard.")
+        if importlib.util.find_spec(name) is None:
+            raise UserError(f"--log_with {name} needs that package. Install it with: pip install {name}")
+    return names

@@ -1,0 +1,115 @@
+"""Engines <-> files. The first rank reads and writes, and tensors travel one at a time."""
+
+import logging
+import shutil
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from coati.errors import TrainingError, UserError, brief
+from coati.models import Network, export
+from coati.runs.checkpoints import WRITE_ERRORS, Checkpoint
+from coati.strategies import Handle, TrainingEngine
+from coati.strategies.spec import ModelSpec
+from coati.strategies.state import counters, load_state, named_state
+from coati.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+Write = Callable[[Mapping[str, Any], Iterator[tuple[str, Tensor]]], Path]
+
+
+def save_checkpoint(trainer: Trainer, facts: Mapping[str, Any], write: Write) -> Path | None:
+    """The first rank calls `write`. If that fails, the run goes on, because room may be made before the next."""
+    engines, path = trainer.engines, None
+    state = {
+        **facts,
+        "trainer": trainer.state(),
+        "engines": {role: engines[role].submit(counters)() for role in engines},
+    }
+    tensors = ((f"{role}/{name}", tensor) for role in engines for name, tensor in engines[role].stream(named_state))
+    if trainer.world.is_main:
+        try:
+            path = write(state, tensors)
+        except WRITE_ERRORS as error:
+            log.warning(
+                "Step %d has NO checkpoint (%s). Earlier ones are whole. Free some disk.", trainer.step, brief(error)
+            )
+    deque(tensors, maxlen=0)  # every rank takes part in every gather
+    return trainer.world.from_main(path)
+
+
+def load_checkpoint(trainer: Trainer, state: Mapping[str, Any], checkpoint: Checkpoint | None) -> None:
+    """Only the first rank has the `checkpoint`."""
+    trainer.restore(state["trainer"])
+    trainer.begin()
+    for role, engine in trainer.engines.items():
+        engine.submit(_load, role, state["engines"][role], checkpoint)()
+
+
+def _load(engine: TrainingEngine, role: str, saved: Mapping[str, Any], checkpoint: Checkpoint | None) -> None:
+    def read(name: str) -> Tensor:
+        with engine.world.sync_errors():
+            tensor = checkpoint.tensor(f"{role}/{name}") if checkpoint and engine.world.is_main else None
+        return engine.world.broadcast(tensor)
+
+    load_state(engine, saved, read)
+
+
+def can_save(engine: Handle) -> bool:
+    return engine.submit(_has_adam)()
+
+
+def _has_adam(engine: TrainingEngine) -> bool:
+    return engine.adam is not None
+
+
+def export_model(spec: ModelSpec, engine: Handle, folder: Path) -> None:
+    engine.submit(_export, spec, folder)()
+
+
+def _export(engine: TrainingEngine, spec: ModelSpec, folder: Path) -> None:
+    world = engine.world
+    weights = {name: weight.cpu() for name, weight in engine.named_weights() if world.is_main}
+    with world.sync_errors():
+        if not world.is_main:
+            return
+        try:
+            fresh = spec.build()
+        except UserError as error:  # the starting model was moved or deleted during the run
+            folder.mkdir(exist_ok=True)
+            torch.save(weights, rescue := folder / "trained_weights.pt")
+            raise TrainingError(f"The export needs the starting model. {error} The weights are in {rescue}.") from None
+        assert isinstance(fresh, Network)
+        try:
+            export(fresh, weights, folder)
+        except WRITE_ERRORS as error:
+            cure = "Free some disk, and run the command again with --resume"
+            raise TrainingError(f"The model cannot be written to {folder}: {brief(error)}. {cure}.") from error
+
+
+@contextmanager
+def replacing(folder: Path | None) -> Iterator[None]:
+    """While the block writes `folder`, its former self stands beside it, and comes back if the block fails."""
+    if folder is None:
+        yield
+        return
+    earlier = folder.with_suffix(".earlier")
+    if earlier.exists():  # a run was killed here, so `folder` may be half-written
+        shutil.rmtree(folder, ignore_errors=True)
+    elif folder.exists():
+        folder.rename(earlier)
+    try:
+        yield
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        if earlier.exists():
+            earlier.rename(folder)
+        raise
+    if earlier.exists():
+        shutil.rmtree(earlier.rename(folder.with_suffix(".partial")))

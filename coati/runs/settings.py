@@ -1,0 +1,83 @@
+"""A run's settings as they are stored, and which of them may change when it is resumed."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from coati.config.options import Options
+from coati.errors import UserError
+
+# These say where things are kept and what is reported, and not what is computed. Rows are compared by their content.
+_FREE = {
+    *("strategy", "offload", "frozen_models", "generation", "grad_checkpoint", "micro_batch_tokens", "compile"),
+    *("save_path", "overwrite", "resume", "save_every", "keep_checkpoints", "need_optim_ckpt"),
+    *("log_with", "use_wandb", "log_interval", "eval_every", "eval_dataset", "trust_remote_code", "plugin"),
+    *("dataset", "prompt_dataset", "pretrain_dataset", "skip_bad_rows", "data_version"),
+    *("placement", "max_restarts", "rollout", "rollout_gpus", "rollout_memory", "tensor_parallel", "overlap"),
+    *("reward_url", "reward_timeout", "reward_retries"),
+}
+_ENDINGS = {"num_episodes", "max_steps", "max_epochs", "max_kl"}  # a resumed run may go further
+_BATCHES = (
+    ("batch_size", "accumulation_steps"),
+    ("experience_batch_size", "num_collect_steps"),
+    ("train_batch_size",),
+    ("ptx_batch_size",),
+)
+
+Settings = Mapping[str, Any]
+
+
+def settings_of(config: Options) -> dict[str, Any]:
+    return {setting.name: _stored(getattr(config, setting.name), not setting.repr) for setting in fields(config)}
+
+
+def _stored(value: Any, is_secret: bool) -> Any:
+    """Rows and functions that were passed from Python are only named, and a URL loses what may be a secret."""
+    if isinstance(value, tuple) and all(isinstance(item, str | int | float) or callable(item) for item in value):
+        return [_stored(item, is_secret) for item in value]
+    if isinstance(value, str) and (url := re.fullmatch(r"(?s)(\w+://)(?:.*@)?([^/?#]*)([^?#]*).*", value)):
+        return url[1] + url[2] + url[3] * (not is_secret)
+    return value if isinstance(value, str | int | float | None) else f"<{getattr(value, '__name__', 'rows')}>"
+
+
+def batch_ranks(now: Settings, before: Settings, ranks: int, ranks_before: int) -> int:
+    """How many ranks the batch flags count for. Unchanged flags keep the global batch, on any number of ranks."""
+    return ranks_before if all(now.get(name) == before.get(name) for names in _BATCHES for name in names) else ranks
+
+
+def conflicts(now: Settings, before: Settings, ranks: int, ranks_before: int) -> list[str]:
+    """Settings that a checkpoint's `before` does not know take no part: they are newer than it."""
+    found, batch_flags = [], {name for names in _BATCHES for name in names}
+    for name in sorted(now.keys() & before.keys() - _FREE - _ENDINGS - batch_flags):
+        if not _same(now[name], before[name]):
+            found.append(f"--{name} is {_shown(now[name])}, but was {_shown(before[name])}")
+    for names in _BATCHES:
+        if names[0] in now and (names[0] != "ptx_batch_size" or now["pretrain_dataset"]):
+            new, old = (math.prod(each[name] for name in names) for each in (now, before))
+            if new * ranks != old * ranks_before:
+                flags = " times ".join(f"--{name}" for name in names)
+                found.append(f"{flags} is {new * ranks} over all ranks, but was {old * ranks_before}")
+    return found
+
+
+def ends_alike(now: Settings, before: Settings) -> bool:
+    return all(now.get(name) == before.get(name) for name in _ENDINGS)
+
+
+def refuse(found: list[str], path: object) -> None:
+    if found:
+        cure = "Change that back, or leave --resume out to start afresh"
+        raise UserError(f"--resume cannot go on from {path}: {'; '.join(found)}. {cure}.")
+
+
+def _same(new: Any, old: Any) -> bool:
+    are_paths = all(isinstance(value, str) and os.path.exists(value) for value in (new, old))
+    return new == old or (are_paths and os.path.samefile(new, old))
+
+
+def _shown(value: Any) -> str:
+    return "not set" if value is None else value if isinstance(value, str) else json.dumps(value)

@@ -1,0 +1,80 @@
+"""The one record of an episode, from its prompt to its advantages."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from coati.batch import Row
+from coati.data import EncodedPrompt
+
+
+_EMPTY = partial(torch.empty, 0)
+
+
+@dataclass(eq=False)
+class Trajectory:
+    """What the policy did with one prompt. A single reply is the one-turn case.
+
+    Each tensor is [N], with a number for each token that the policy wrote, over all its turns.
+    """
+
+    source: EncodedPrompt
+    rows: list[Row]  # `trained` marks the policy's tokens; there are several rows only where history was rewritten
+    text: str  # the policy's last reply
+    messages: list[dict[str, Any]] = field(default_factory=list)  # all that follows the prompt
+    index: int = 0  # among the episode's samples, over all ranks
+    ended: bool = True  # as opposed to being cut off
+    turn_lengths: list[int] = field(default_factory=list)  # the policy's tokens in each turn
+    log_probs: Tensor = field(default_factory=_EMPTY)  # of the policy before the update
+    entropies: Tensor = field(default_factory=_EMPTY)
+    sampler_log_probs: Tensor | None = None  # where another engine, or older weights, drew the tokens
+    reference_log_probs: Tensor | None = None
+
+    reward: float = math.nan  # as the rewards gave it
+    reward_parts: dict[str, float] = field(default_factory=dict)  # where several add up: each before its weight
+    score: float = math.nan  # the reward after normalizing, scaling, clipping and penalties
+
+    advantages: Tensor = field(default_factory=_EMPTY)
+    values: Tensor = field(default_factory=_EMPTY)  # with a critic
+    returns: Tensor = field(default_factory=_EMPTY)
+
+    @property
+    def prompt(self) -> str | list[dict[str, Any]]:
+        """As the data has it."""
+        return self.source.prompt.original
+
+    @property
+    def columns(self) -> Mapping[str, Any]:
+        """The other columns of the prompt's row."""
+        return self.source.prompt.columns
+
+    @property
+    def completion_ids(self) -> list[int]:
+        """The policy's own tokens."""
+        return [row.tokens[index] for row in self.rows for index in row.trained]
+
+    @property
+    def length(self) -> int:
+        """N"""
+        return sum(len(row.trained) for row in self.rows)
+
+    @property
+    def kl(self) -> float:
+        """An unbiased estimate of the KL from the reference, in nats for the whole trajectory. 0 without one."""
+        if self.reference_log_probs is None:
+            return 0.0
+        return math.fsum(self.log_probs.tolist()) - math.fsum(self.reference_log_probs.tolist())
+
+    @property
+    def sampler_gaps(self) -> Tensor:
+        """The policy's log-probs less the sampler's."""
+        return self.log_probs - (self.log_probs if self.sampler_log_probs is None else self.sampler_log_probs)
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.reward + self.kl + self.sampler_gaps.sum().item())

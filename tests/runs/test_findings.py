@@ -1,0 +1,114 @@
+import math
+import random
+import re
+from collections.abc import Sequence
+from dataclasses import asdict
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import coati
+from coati.runs.findings import findings
+
+SETTINGS = asdict(coati.PPOConfig())
+NEWER = ("reward_length_correlation", "explained_variance")
+# Each metric's first and last value, shaped after PPO on the embedded task.
+HEALTHY = {
+    "reward": (-2, 8),
+    "kl": (0, 5),
+    "entropy": (0.27, 0.1),
+    "response_length": (20, 23),
+    "eos_rate": (1, 0.9),
+    "policy_loss": (0.01, 0.01),
+    "value_loss": (17, 1),
+    "reward_length_correlation": (0.4, 0.1),
+    "explained_variance": (0, 0.8),
+}
+
+
+def episodes(without=(), seed=0, **changes):
+    rng, ends = random.Random(seed), {key: ends for key, ends in (HEALTHY | changes).items() if key not in without}
+    return [
+        {"step": n} | {key: (a + (b - a) * min(1, n / 30)) * rng.uniform(0.95, 1.05) for key, (a, b) in ends.items()}
+        for n in range(1, 41)
+    ]
+
+
+def raised(lines, **settings):
+    """As in training, after every step."""
+    return {f.key: f.message for n in range(len(lines) + 1) for f in findings(lines[:n], SETTINGS | settings)}
+
+
+@pytest.mark.parametrize(
+    ("key", "flag", "lines", "settings"),
+    [
+        ("runaway_kl", "--kl_coef", episodes(kl=(0, 60)), {}),
+        ("runaway_kl", "--kl_coef", episodes(kl=(0, 60)), {"kl_coef": 0}),
+        ("runaway_kl", "--kl_horizon", episodes(kl=(0, 15)), {"kl_target": 3}),
+        ("runaway_kl", "--kl_coef", [{"reward": 1, "kl": 101, "value_loss": None, "policy_loss": None}], {}),
+        ("entropy_collapse", "--kl_coef", episodes(entropy=(3, 0.1)), {}),
+        ("replies_do_not_end", "--missing_eos_penalty", episodes(eos_rate=(0.9, 0.1)), {}),
+        ("replies_do_not_end", "--missing_eos_penalty", episodes(eos_rate=(0.4, 0)), {}),
+        ("reward_tracks_length", "--max_new_tokens", episodes(reward_length_correlation=(0.97, 0.97)), {}),
+        (
+            "reward_tracks_length",
+            "--kl_coef",
+            episodes(reward_length_correlation=(-0.8, -0.8), response_length=(20, 5)),
+            {},
+        ),
+        ("reward_tracks_length", "--max_new_tokens", episodes(NEWER, response_length=(20, 90)), {}),
+        ("critic_diverges", "--critic_lr", episodes(NEWER)[:9] + episodes(NEWER, value_loss=(1, 900))[9:], {}),
+        ("critic_diverges", "--critic_lr", episodes(value_loss=(1, 3), explained_variance=(0, -4)), {}),
+        ("critic_diverges", "--critic_lr", episodes(value_loss=(math.nan, math.nan)), {}),
+    ],
+)
+def test_each_fault_raises_its_finding_alone_and_names_flags_that_exist(key, flag, lines, settings):
+    [(found, message)] = raised(lines, **settings).items()
+    assert found == key and flag in message and "nan" not in message
+    assert set(re.findall(r"--(\w+)", message)) <= SETTINGS.keys()
+
+
+@pytest.mark.parametrize(
+    ("lines", "settings"),
+    [
+        *((episodes(seed=seed), {}) for seed in range(3)),
+        (episodes(NEWER), {}),
+        (episodes(("value_loss", "explained_variance", "kl")), {}),  # no critic and no reference
+        (episodes(kl=(0, 12)), {"kl_target": 8}),
+        (episodes(kl=(0, 150), response_length=(900, 900)), {"max_kl": 1000}),
+        (episodes(eos_rate=(0.1, 0)), {}),  # a base model that is cut off by design
+        (episodes(response_length=(20, 90)), {}),  # both grow, but within an episode length earns little
+        (episodes(NEWER, reward=(0, 0))[:5] + episodes(reward=(0, 80), value_loss=(0, 400))[5:], {}),
+        ([{"step": n, "loss": 1 / n, "accuracy": 0.5, "margin": n} for n in range(1, 30)], {}),
+    ],
+)
+def test_a_healthy_run_raises_none(lines, settings):
+    assert raised(lines, **settings) == {}
+
+
+def test_one_odd_episode_raises_none():
+    lines = episodes()
+    lines[20] |= {"kl": 90, "entropy": 0, "eos_rate": 0, "value_loss": 1e6, "reward_length_correlation": 1}
+    assert raised(lines) == {}
+
+
+@given(st.lists(st.dictionaries(st.sampled_from(list(HEALTHY)), st.none() | st.floats()), max_size=12))
+def test_any_numbers_are_read_and_null_equals_nan(changes):
+    lines = [line | change for line, change in zip(episodes(NEWER), changes, strict=False)]
+    as_written = [{k: v if v is not None and math.isfinite(v) else None for k, v in line.items()} for line in lines]
+    assert raised(lines) == raised(as_written)
+
+
+def test_a_long_run_is_not_read_whole():
+    class Endless(Sequence):
+        def __len__(self):
+            return 10**9
+
+        def __getitem__(self, index):
+            places = range(len(self))[index]
+            assert isinstance(places, int) or len(places) < 100
+            return line if isinstance(places, int) else [line] * len(places)
+
+    line = episodes(NEWER, kl=(70, 70))[0]
+    assert [finding.key for finding in findings(Endless(), {})] == ["runaway_kl"]
