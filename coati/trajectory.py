@@ -12,7 +12,6 @@ from torch import Tensor
 from coati.batch import Row
 from coati.data import EncodedPrompt
 
-
 _EMPTY = partial(torch.empty, 0)
 
 

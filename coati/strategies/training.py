@@ -46,6 +46,7 @@ class TrainingEngine(Engine, ABC):
         Engine.__init__(self, module, compute)
         self.config = config
         self.steps = 0
+        self.updates_begun = 0  # while this stays, so do the weights and Adam's state
         self.loss_scale = LossScale(compute.dtype)
         self.trainable = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
         self.adam: torch.optim.AdamW | None = None
@@ -57,6 +58,7 @@ class TrainingEngine(Engine, ABC):
         self.steps += 1
         while True:
             metrics = self._accumulate(micro_batches, loss_fn)
+            self.updates_begun += 1
             stats = StepStats(metrics, self.update(lr) / self.loss_scale.value, lr)
             if not stats.skipped:
                 self.loss_scale.count_clean_step()
