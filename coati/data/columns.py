@@ -15,7 +15,8 @@ RANKED = ("ranked", "ranked_responses", "ranked_outputs", "responses", "answers"
 MERIT = ("ranks", "scores", "rewards", "ranking")  # beside a ranked list
 
 MAIN = frozenset((*DIALOGUE, *QUESTION, *CONTEXT, *ANSWER, "system", "text", "chosen", "rejected"))
-KNOWN = MAIN | {*RANKED, *MERIT, "history"}
+CONTENT = MAIN | {*RANKED, *MERIT, "history"}  # all that version 1 knew, and what marks a table's header
+KNOWN = CONTENT | {"tools", "chat_template_kwargs", "label"}
 
 # A column that --columns names must win, so it hides those that could be taken in its place.
 _RIVALS = {
@@ -52,13 +53,29 @@ def parse_mapping(text: str | None) -> dict[str, str]:
     return mapping
 
 
-def known_fields(columns: Mapping[str, Any], mapping: Mapping[str, str]) -> dict[str, Any]:
+class Fields(dict[str, Any]):
+    """Remembers which values were looked at, so that the log can name the other columns."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        super().__init__(values)
+        self.used: set[str] = set()
+
+    def __getitem__(self, name: str) -> Any:
+        self.used.add(name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+
+def known_fields(columns: Mapping[str, Any], mapping: Mapping[str, str], version: int) -> Fields:
     """The columns that coati reads, by its own names, without the null or NaN that tables fill a gap with."""
+    known = CONTENT if version == 1 else KNOWN
     fields = {folded(name): value for name, value in columns.items()}
     if mapped := {ours: fields[theirs] for ours, theirs in mapping.items() if theirs in fields}:
         hidden = {*mapping.values(), *(rival for name in mapped for rival in _RIVALS.get(name, ()))}
         fields = {name: value for name, value in fields.items() if name not in hidden} | mapped
-    return {name: value for name, value in fields.items() if name in KNOWN and not is_missing(value)}
+    return Fields({name: value for name, value in fields.items() if name in known and not is_missing(value)})
 
 
 def is_missing(value: object) -> bool:

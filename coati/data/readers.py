@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from coati.config.data import DataOptions
 from coati.data import limits
-from coati.data.columns import KNOWN, canonical, folded, parse_mapping
+from coati.data.columns import CONTENT, canonical, folded, parse_mapping
 from coati.data.formats import file_rows
 from coati.data.packing import RowPacker
 from coati.data.record import BadRow, Broken, RawRows, Record
@@ -94,7 +94,7 @@ class _Reading:
         rows = self.source.splits[split]
         if isinstance(rows, Files):
             for label, path in rows.items():
-                yield from file_rows(path, label, KNOWN | {*self.mapping.values()}, self.source.subset)
+                yield from file_rows(path, label, CONTENT | {*self.mapping.values()}, self.source.subset)
         else:
             yield from ((f"{self.source.label}, row {number}", row) for number, row in enumerate(rows, 1))
 

@@ -35,7 +35,7 @@ class Record:
     version: int = 2  # --data_version
 
     def __post_init__(self) -> None:
-        self.fields = known_fields(self.columns, self.mapping)
+        self.fields = known_fields(self.columns, self.mapping, self.version)
 
     def first(self, *names: str) -> str | None:
         return next(filter(self.fields.__contains__, names), None)

@@ -67,6 +67,21 @@ class DataSource:
         return next(filter(self.splits.__contains__, names), None)
 
 
+def files_of(dataset: Any, subset: str | None = None) -> list[Path]:
+    """The local files that a data flag names. There are none for a hub name, rows from Python or a wrong path."""
+    if not isinstance(dataset, str | Path):
+        return []
+    try:
+        path = Path(dataset)
+        if not path.is_dir():
+            return [path] if path.exists() else _matches(str(dataset))
+        folder = path / subset if subset and (path / subset).is_dir() else path
+        found = _walk(folder)
+        return _data_files(found) or [file for file in found if file.suffix == ".arrow"]
+    except (OSError, ValueError):
+        return []
+
+
 def _python_splits(rows: Any, flag: str) -> Mapping[str, Any]:
     if hasattr(rows, "itertuples"):  # iterating a DataFrame would give its column names
         rows = rows.to_dict("records")
@@ -92,8 +107,7 @@ def _splits(name: str, flag: str, label: str, subset: str | None) -> Mapping[str
     if path.exists():
         return {"train": Files({label: path})}
     if glob.escape(name) != name:
-        matches = map(Path, sorted(glob.glob(name, recursive=True)))
-        if files := _files((file for file in matches if file.is_file() and not _NOT_DATA.match(file.name)), flag):
+        if files := _files(_matches(name), flag):
             return {"train": files}
     elif could_be_hub_name(name) and suffix_of(path) not in SUFFIXES:
         return hub_splits(name, label, subset)
@@ -102,12 +116,8 @@ def _splits(name: str, flag: str, label: str, subset: str | None) -> Mapping[str
 
 def _folder_splits(folder: Path, flag: str, label: str) -> dict[str, Files]:
     """By the words in the files' names, as `datasets` does it. Nothing, if the files are Arrow's."""
-    found: list[Path] = []
-    for parent, children, names in os.walk(folder, followlinks=True):
-        children[:] = [name for name in children if not _NOT_DATA.match(name)]
-        found += [Path(parent, name) for name in names if not _NOT_DATA.match(name)]
-    files = sorted(file for file in found if suffix_of(file) in SUFFIXES)
-    files = [file for file in files if suffix_of(file) not in TEXT] or files  # text beside tables is mostly notes
+    found = _walk(folder)
+    files = _data_files(found)
     if not files and not any(file.suffix == ".arrow" for file in found):
         cure = "To read other files, name them with a glob"
         raise UserError(f"{label} holds no {', '.join(SUFFIXES)} file. {cure}, such as '{folder / '*'}'.")
@@ -123,6 +133,24 @@ def _folder_splits(folder: Path, flag: str, label: str) -> dict[str, Files]:
         examples = (f"{name} ({paths[0].name}{', ...' * (len(paths) > 1)})" for name, paths in named.items())
         log.info("%s: the names of its files make the splits %s.", label, ", ".join(examples))
     return {name: _files(paths, flag) for name, paths in named.items()}
+
+
+def _matches(pattern: str) -> list[Path]:
+    matches = map(Path, sorted(glob.glob(pattern, recursive=True)))
+    return [file for file in matches if file.is_file() and not _NOT_DATA.match(file.name)]
+
+
+def _walk(folder: Path) -> list[Path]:
+    found: list[Path] = []
+    for parent, children, names in os.walk(folder, followlinks=True):
+        children[:] = [name for name in children if not _NOT_DATA.match(name)]
+        found += [Path(parent, name) for name in names if not _NOT_DATA.match(name)]
+    return sorted(found)
+
+
+def _data_files(found: list[Path]) -> list[Path]:
+    files = [file for file in found if suffix_of(file) in SUFFIXES]
+    return [file for file in files if suffix_of(file) not in TEXT] or files  # text beside tables is mostly notes
 
 
 def _split_of(path: Path) -> str | None:

@@ -7,6 +7,7 @@ import pytest
 
 from coati import UserError
 from coati.data import as_prompt
+from coati.data.sources import files_of
 from tests.support.files import columns, lines, parquet, read, saved, texts
 
 SPLITS = {"train": [{"text": "a"}], "test": [{"text": "b"}]}
@@ -91,3 +92,12 @@ def test_rows_from_python_keep_their_other_columns_as_they_are():
     assert texts(pandas.DataFrame([{"text": "a"}, {"prompt": "b", "completion": "c"}])) == [["a"], ["b", "c"]]
     with pytest.raises(UserError, match="a list of rows, not this dict"):
         read({"text": "a"})
+
+
+def test_the_files_that_a_flag_names(tmp_path):
+    first, second = (saved(tmp_path / name, "text\na") for name in ("train.csv", "more/test.csv"))
+    saved(tmp_path / "more/weights.safetensors", "")
+    assert files_of(tmp_path) == files_of(tmp_path / "**/*.csv") == [second, first]
+    assert files_of(tmp_path, "more") == files_of(str(second)) == [second]
+    for other in ("openai/gsm8k", [{"text": "a"}], None, "a\0b", "a\0/*", "a" * 5000):
+        assert files_of(other) == []
