@@ -15,10 +15,11 @@ from coati.models import ActorNetwork, Source
 from coati.recipes.builders import codec_of, open_model, reply_lengths, spec_of, with_state_dict
 from coati.recipes.defaults import embedded_stage
 from coati.recipes.rewards import RewardPlan, check_rewards, names_a_reward
-from coati.recipes.rollouts import check_rollout, start_rollout
 from coati.recipes.run import Run
 from coati.rewards import Reward
 from coati.rollout import Sampling
+from coati.rollout.placement import check_rollout, start_rollout
+from coati.runs.launch import init_worker
 from coati.strategies import Engine, TrainingEngine
 from coati.strategies.spec import ModelSpec
 from coati.trainer import Collector, PromptData
@@ -50,7 +51,7 @@ def open_task(run: Run, config: RLConfig, own_loop: bool = False) -> Task:
     with run.world.sync_errors():
         if config.temperature == 0:
             raise UserError(f"--temperature is 0, but {run.command.upper()} learns by sampling. Set it above 0.")
-        check_rollout(run, config)
+        check_rollout(config, run.world, run.elsewhere)
         if has_reward:
             check_rewards(config)
         elif config.eval_dataset is not None:
@@ -75,7 +76,8 @@ def start_actor(run: Run, config: RLConfig, task: Task) -> tuple[ModelSpec, Trai
         reference = partial(actor.submit, _without_adapters)
     else:
         reference = partial(run.strategy.prepare(spec_of(ActorNetwork, task.source)).submit, Engine.infer)
-    rollout = start_rollout(run, config, spec, actor, run.chosen["max_input_len"] + task.sampling.max_new_tokens)
+    context = run.chosen["max_input_len"] + task.sampling.max_new_tokens
+    rollout = start_rollout(config, run.strategy, spec, actor, context, run.elsewhere, run.resources, init_worker)
     collector = Collector(run.world, task.codec, rollout, task.sampling, task.reward, reference, actor.start_infer)
     return spec, actor, collector
 

@@ -2,13 +2,11 @@
 
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-from torch import Tensor
 
 from coati.data import fingerprint
 from coati.distributed.signals import leave, noted_signals
@@ -19,6 +17,7 @@ from coati.runs.saving import can_save, export_model, load_checkpoint, replacing
 from coati.runs.settings import ends_alike, refuse, settings_of
 from coati.strategies import Handle
 from coati.strategies.spec import ModelSpec
+from coati.strategies.state import counters
 from coati.trainer import Report, Trainer
 from coati.trainer.stages import stage
 
@@ -103,14 +102,12 @@ class Session(ExitStack):
         step = self.trainer.step
         if step == self.saved_step or not self.can_save:
             return
-
-        def write(state: Mapping[str, Any], tensors: Iterator[tuple[str, Tensor]]) -> Path:
-            self.tracker.flush()
-            return Checkpoints(self.run.path).write(step, state, tensors, self.config.keep_checkpoints)
-
-        facts = self.facts | {"command": self.run.command, "best": self.best if math.isfinite(self.best) else None}
+        trainer, engines = self.trainer, self.trainer.engines
+        state = self.facts | {"command": self.run.command, "best": self.best if math.isfinite(self.best) else None}
+        state |= {"trainer": trainer.state(), "engines": {role: engines[role].submit(counters)() for role in engines}}
         with stage("save"):
-            path = save_checkpoint(self.trainer, facts, write)
+            keep = self.config.keep_checkpoints
+            path = save_checkpoint(engines, Checkpoints(self.run.path), step, state, keep, self.tracker.flush)
         if path is not None:
             self.saved_step = step
             self._announce(path)
@@ -176,7 +173,9 @@ class Session(ExitStack):
         with self.world.sync_errors():
             too_short = [f"it is at step {step}, but these flags end at {trainer.total_steps}"]
             refuse(self._conflicts(saved) + too_short * (step > trainer.total_steps), self.run.path)
-        load_checkpoint(trainer, saved, self.run.checkpoint)
+        trainer.restore(saved["trainer"])
+        trainer.begin()
+        load_checkpoint(trainer.engines, saved, self.run.checkpoint)
         self.run.checkpoint = None  # close its files, which pruning will remove
         self.saved_step, self.best = step, -math.inf if saved["best"] is None else saved["best"]
         log.info("Resuming after step %d.", step)

@@ -13,42 +13,38 @@ from torch import Tensor
 
 from coati.errors import TrainingError, UserError, brief
 from coati.models import Network, export
-from coati.runs.checkpoints import WRITE_ERRORS, Checkpoint
+from coati.runs.checkpoints import WRITE_ERRORS, Checkpoint, Checkpoints
 from coati.strategies import Handle, TrainingEngine
 from coati.strategies.spec import ModelSpec
-from coati.strategies.state import counters, load_state, named_state
-from coati.trainer import Trainer
+from coati.strategies.state import load_state, named_state
 
 log = logging.getLogger(__name__)
 
-Write = Callable[[Mapping[str, Any], Iterator[tuple[str, Tensor]]], Path]
 
-
-def save_checkpoint(trainer: Trainer, facts: Mapping[str, Any], write: Write) -> Path | None:
-    """The first rank calls `write`. If that fails, the run goes on, because room may be made before the next."""
-    engines, path = trainer.engines, None
-    state = {
-        **facts,
-        "trainer": trainer.state(),
-        "engines": {role: engines[role].submit(counters)() for role in engines},
-    }
+def save_checkpoint(
+    engines: Mapping[str, Handle],
+    checkpoints: Checkpoints,
+    step: int,
+    state: Mapping[str, Any],
+    keep: int,
+    flush_logs: Callable[[], None] = lambda: None,
+) -> Path | None:
+    """Collective. If it cannot be written, the run goes on, because room may be made before the next."""
+    world, path = next(iter(engines.values())).world, None
     tensors = ((f"{role}/{name}", tensor) for role in engines for name, tensor in engines[role].stream(named_state))
-    if trainer.world.is_main:
+    if world.is_main:
         try:
-            path = write(state, tensors)
+            flush_logs()
+            path = checkpoints.write(step, state, tensors, keep)
         except WRITE_ERRORS as error:
-            log.warning(
-                "Step %d has NO checkpoint (%s). Earlier ones are whole. Free some disk.", trainer.step, brief(error)
-            )
+            log.warning("Step %d has NO checkpoint (%s). Earlier ones are whole. Free some disk.", step, brief(error))
     deque(tensors, maxlen=0)  # every rank takes part in every gather
-    return trainer.world.from_main(path)
+    return world.from_main(path)
 
 
-def load_checkpoint(trainer: Trainer, state: Mapping[str, Any], checkpoint: Checkpoint | None) -> None:
-    """Only the first rank has the `checkpoint`."""
-    trainer.restore(state["trainer"])
-    trainer.begin()
-    for role, engine in trainer.engines.items():
+def load_checkpoint(engines: Mapping[str, Handle], state: Mapping[str, Any], checkpoint: Checkpoint | None) -> None:
+    """Collective. Only the first rank has the `checkpoint`."""
+    for role, engine in engines.items():
         engine.submit(_load, role, state["engines"][role], checkpoint)()
 
 
@@ -69,11 +65,11 @@ def _has_adam(engine: TrainingEngine) -> bool:
     return engine.adam is not None
 
 
-def export_model(spec: ModelSpec, engine: Handle, folder: Path) -> None:
-    engine.submit(_export, spec, folder)()
+def export_model(spec: ModelSpec, engine: Handle, folder: Path, dtype: torch.dtype = torch.float32) -> None:
+    engine.submit(_export, spec, folder, dtype)()
 
 
-def _export(engine: TrainingEngine, spec: ModelSpec, folder: Path) -> None:
+def _export(engine: TrainingEngine, spec: ModelSpec, folder: Path, dtype: torch.dtype) -> None:
     world = engine.world
     weights = {name: weight.cpu() for name, weight in engine.named_weights() if world.is_main}
     with world.sync_errors():
@@ -87,7 +83,7 @@ def _export(engine: TrainingEngine, spec: ModelSpec, folder: Path) -> None:
             raise TrainingError(f"The export needs the starting model. {error} The weights are in {rescue}.") from None
         assert isinstance(fresh, Network)
         try:
-            export(fresh, weights, folder)
+            export(fresh.to(dtype), weights, folder)
         except WRITE_ERRORS as error:
             cure = "Free some disk, and run the command again with --resume"
             raise TrainingError(f"The model cannot be written to {folder}: {brief(error)}. {cure}.") from error

@@ -19,8 +19,8 @@ from coati.cli import main
 from coati.distributed.workers import Subprocess, attempt
 from coati.models import ActorNetwork, Tuning
 from coati.models.lora import merged_weights
-from coati.recipes import rollouts
-from coati.rollout import remote
+from coati.recipes import policy
+from coati.rollout import placement, remote
 from coati.strategies.spec import OptimizerConfig
 from tests.support.forks import on_ranks
 from tests.support.models import plain_lm, plain_log_probs, weight_gap
@@ -44,8 +44,8 @@ class Thread:
 
 
 def use_threads(setattr):
-    setattr(rollouts, "Subprocess", Thread)
-    setattr(rollouts, "init_worker", lambda *_: None)
+    setattr(placement, "Subprocess", Thread)
+    setattr(policy, "init_worker", lambda *_: None)
     setattr(remote, "BUCKET_BYTES", 20_000)
 
 
@@ -99,7 +99,7 @@ def test_a_failed_weight_update_stops_the_run(config, monkeypatch):
 
 def test_an_engine_that_quietly_runs_other_weights_stops_the_run(config, monkeypatch):
     use_threads(monkeypatch.setattr)
-    monkeypatch.setattr(rollouts, "_has_own_devices", lambda *_: True)
+    monkeypatch.setattr(placement, "_has_own_devices", lambda *_: True)
     monkeypatch.setattr(remote.NativeGenerator, "receive", lambda *_: None)
     with pytest.raises(coati.TrainingError, match="does not run the same model"):
         coati.train_ppo(replace(config, overlap=False, lr=0.1, kl_coef=0))
@@ -142,7 +142,7 @@ def test_merged_weights_are_what_peft_merges(tiny, family):
 )
 def test_which_rank_starts_an_engine_on_which_gpus(own_gpus, size, wanted):
     places = [("a", "2"), ("a", "3"), ("b", "0"), ("b", "1")]
-    assert [rollouts.engine_devices(places, rank, own_gpus, size) for rank in range(4)] == wanted
+    assert [placement.engine_devices(places, rank, own_gpus, size) for rank in range(4)] == wanted
 
 
 @pytest.mark.parametrize(("extra", "words"), [("vllm", "--rollout vllm"), ("ray", "--placement a.yaml")])

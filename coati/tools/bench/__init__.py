@@ -21,9 +21,9 @@ from coati.models import Source
 from coati.recipes.builders import codec_of, model_reward
 from coati.recipes.policy import Task
 from coati.recipes.ppo import assemble
-from coati.recipes.rollouts import check_rollout
 from coati.recipes.run import Run, running
 from coati.rollout import Sampling
+from coati.rollout.placement import check_rollout
 from coati.runs.launch import RemoteWorkers, placed
 from coati.tools.bench.hardware import iteration_flops, peak_flops, peak_memory
 from coati.tools.bench.workload import Workload
@@ -46,7 +46,7 @@ def _measure(config: BenchConfig, elsewhere: RemoteWorkers) -> dict[str, Any]:
     ):
         run.chosen["max_input_len"] = workload.max_input_len
         with world.sync_errors():
-            check_rollout(run, ppo)
+            check_rollout(ppo, run.world, run.elsewhere)
             source, prompts = workload.open(config, world.size)
         trainer, _ = assemble(run, ppo, _task(run, source, prompts, workload, config))
         start = time.perf_counter()

@@ -2,6 +2,8 @@
 
 import os
 import socket
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 
 from coati.config import RLConfig
@@ -9,36 +11,49 @@ from coati.config.placement import PlacementOptions
 from coati.distributed.workers import Subprocess, Worker, results
 from coati.distributed.world import World
 from coati.errors import UserError, require_extra
-from coati.recipes.run import Run
-from coati.rollout import NativeRollout, Rollout
+from coati.rollout.base import Rollout
+from coati.rollout.native import NativeRollout
 from coati.rollout.remote import NativeGenerator, RemoteRollout
 from coati.rollout.vllm import VllmGenerator, VllmOptions
-from coati.runs.launch import init_worker
-from coati.strategies import StrategyOptions, TrainingEngine
+from coati.strategies import Strategy, StrategyOptions, TrainingEngine
 from coati.strategies.spec import ModelSpec
 
 
-def check_rollout(run: Run, config: PlacementOptions) -> None:
+def check_rollout(config: PlacementOptions, world: World, workers: Mapping[str, Sequence[Worker]]) -> None:
+    """Refuse what cannot work, before any model is loaded."""
     if config.rollout == "vllm":
         require_extra("vllm", "--rollout vllm")
-    if config.overlap and run.world.device.type == "cuda" and not _has_own_devices(run, config):
+    if config.overlap and world.device.type == "cuda" and not _has_own_devices(config, workers):
         cure = "Give --rollout_gpus, or a rollout group in --placement"
         raise UserError(f"--overlap generates during the update, so it needs GPUs of its own. {cure}.")
-    if config.rollout_gpus and run.world.device.type != "cuda":
+    if config.rollout_gpus and world.device.type != "cuda":
         raise UserError("--rollout_gpus is given, but this run has no GPU. Leave it out.")
 
 
-def start_rollout(run: Run, config: RLConfig, spec: ModelSpec, actor: TrainingEngine, context: int) -> Rollout:
-    is_apart, compute = _has_own_devices(run, config), run.strategy.compute
+def start_rollout(
+    config: RLConfig,
+    strategy: Strategy,
+    spec: ModelSpec,
+    actor: TrainingEngine,
+    context: int,
+    workers: Mapping[str, Sequence[Worker]],
+    resources: ExitStack,
+    init_worker: Callable[..., None],
+) -> Rollout:
+    """`workers` are those of a Ray placement, by role. Processes that are started here end with `resources`."""
+    world, compute, is_apart = actor.world, strategy.compute, _has_own_devices(config, workers)
     if config.rollout == "native" and not is_apart and not config.overlap:
         return NativeRollout(actor)
-    workers = list(run.elsewhere["rollout"]) * run.world.is_main if "rollout" in run.elsewhere else _spawn(run, config)
+    if "rollout" in workers:
+        engines = list(workers["rollout"]) if world.is_main else []
+    else:
+        engines = _spawn(config, world, resources, init_worker)
     if config.rollout == "native":
-        options = StrategyOptions(run.strategy.precision, compute.micro_batch_tokens)
-        return RemoteRollout(actor, workers, partial(NativeGenerator, spec, options))
-    sleeps, share = run.world.device.type == "cuda" and not is_apart, config.vllm_share(is_apart)
+        options = StrategyOptions(strategy.precision, compute.micro_batch_tokens)
+        return RemoteRollout(actor, engines, partial(NativeGenerator, spec, options))
+    sleeps, share = world.device.type == "cuda" and not is_apart, config.vllm_share(is_apart)
     vllm = VllmOptions(compute.dtype, context, config.tensor_parallel, share, sleeps, config.trust_remote_code)
-    return RemoteRollout(actor, workers, partial(VllmGenerator, spec, vllm))
+    return RemoteRollout(actor, engines, partial(VllmGenerator, spec, vllm))
 
 
 def engine_devices(places: list[tuple[str, str]], rank: int, own_gpus: list[str], size: int) -> list[list[str]]:
@@ -54,14 +69,14 @@ def engine_devices(places: list[tuple[str, str]], rank: int, own_gpus: list[str]
     return [gpus[start : start + size] for start in range(0, len(here), size) if rank == here[start]]
 
 
-def _spawn(run: Run, config: RLConfig) -> list[Worker]:
-    world, workers = run.world, list[Worker]()
+def _spawn(config: RLConfig, world: World, resources: ExitStack, init_worker: Callable[..., None]) -> list[Worker]:
+    workers = list[Worker]()
     places = world.gather((socket.gethostname(), _gpu_of(world)))
     with world.sync_errors():
         for gpus in engine_devices(places, world.rank, list(map(str, config.rollout_gpus)), config.tensor_parallel):
             name = f"Rollout engine {len(workers)} of rank {world.rank}"
             workers.append(worker := Subprocess(name, {"CUDA_VISIBLE_DEVICES": ",".join(filter(None, gpus))}))
-            run.resources.callback(worker.close)
+            resources.callback(worker.close)
         results(worker.submit(init_worker, config.plugin) for worker in workers)
     return workers
 
@@ -73,5 +88,5 @@ def _gpu_of(world: World) -> str:
     return visible.split(",")[world.device.index].strip() if visible else str(world.device.index)
 
 
-def _has_own_devices(run: Run, config: PlacementOptions) -> bool:
-    return bool(config.rollout_gpus) or "rollout" in run.elsewhere
+def _has_own_devices(config: PlacementOptions, workers: Mapping[str, Sequence[Worker]]) -> bool:
+    return bool(config.rollout_gpus) or "rollout" in workers
