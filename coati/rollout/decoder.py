@@ -7,10 +7,10 @@ from torch import Tensor
 
 from coati.batch import Row, TokenBatch, cut_by_budget
 from coati.models import ActorNetwork
-from coati.rollout.base import Reply, Sampling, Watch
+from coati.rollout.base import Reply, Sampling
 from coati.rollout.cache import KVCache
 from coati.rollout.graph import Graphs, Step
-from coati.rollout.sampler import Draw, sample
+from coati.rollout.sampler import Draw, Watch, sample
 
 GRAPH_POLL_STEPS = 16  # asking which rows have ended makes the host wait for the GPU
 

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from coati.models import ActorNetwork
-from coati.rollout.base import Reply, Rollout, Sampling, Watch
+from coati.rollout.base import Reply, Rollout, Sampling
 from coati.rollout.decoder import Decoder
 from coati.rollout.graph import Graphs
 from coati.rollout.lockstep import in_lockstep
 from coati.rollout.plain import decode_plainly, tolerates_left_padding
+from coati.rollout.sampler import Watch
 from coati.strategies import Engine
 
 CPU_CACHE_BYTES = 2**30
@@ -23,7 +24,7 @@ class NativeRollout(Rollout):
     """Prompts go in waves that fit in memory, so that a large batch is slower and nothing worse."""
 
     def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+        self.engine, self.world = engine, engine.world
         self.device = engine.world.device
         self.graphs = Graphs(enabled=self.device.type == "cuda")
 

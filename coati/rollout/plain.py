@@ -9,8 +9,8 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
 from coati.models import ActorNetwork
-from coati.rollout.base import Reply, Sampling, Watch
-from coati.rollout.sampler import Draw, sample
+from coati.rollout.base import Reply, Sampling
+from coati.rollout.sampler import Draw, Watch, sample
 
 
 def tolerates_left_padding(actor: ActorNetwork) -> bool:

@@ -5,6 +5,7 @@ best candidates all but tie, so runs that split a batch differently draw the sam
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from coati.rollout.base import Reply, Sampling
+
+Watch = Callable[[Tensor], None]  # is shown each step's tokens [B]
 
 
 class Draw(NamedTuple):
