@@ -23,12 +23,12 @@ def import_file(file: str | Path, label: str) -> ModuleType:
         sys.path.append(str(path.parent))  # so that it can import its neighbours
     try:
         spec.loader.exec_module(module)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UserError(f"{label} cannot be imported: {located(error)}. Fix the file.") from error
     return module
 
 
-def located(error: Exception) -> str:
+def located(error: BaseException) -> str:
     """An error in the user's code, and where it was raised."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if not frame.filename.startswith("<")]
     place = f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""

@@ -18,10 +18,15 @@ class RewardOptions(TrainConfig):
     rm_model: str | None = option(None, f"the reward model's family: {FAMILY}")
     rm_quantize: str | None = option(None, "hold the reward models' weights in fewer bits", choices=WIDTHS)
     reward_fn: str | RewardFunction | Sequence[str | RewardFunction] | None = option(
-        None, "exact_match, final_number, or FILE.py:NAME of fn(prompts, completions, **columns)"
+        None, "exact_match, final_number, math_answer, or FILE.py:NAME of fn(prompts, completions, **columns)"
     )
     reward_url: str | Sequence[str] | None = secret("a reward server: `coati serve`, or any that OpenRLHF can use")
-    reward_timeout: float = option(180.0, "seconds that a reward server may stay silent", above=0, most=86400)
+    reward_timeout: float | None = option(
+        None,
+        "seconds that a reward function may take, or a server stay silent (default: no limit, and 180 for a server)",
+        above=0,
+        most=86400,
+    )
     reward_retries: int = option(4, "further tries when a reward server is down or busy", least=0)
     reward_weights: float | Sequence[float] | None = option(
         None, "one for each reward: first the models, then the functions, then the URLs (default: all 1)"

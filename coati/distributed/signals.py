@@ -1,36 +1,60 @@
-"""SIGTERM and Ctrl-C wait for the end of the step."""
+"""SIGTERM, SIGHUP and Ctrl-C wait for the end of the step."""
 
 import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NoReturn
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+_listeners: list[list[int]] = []
 
 
 @contextmanager
 def noted_signals(announce: bool = True) -> Iterator[list[int]]:
-    """The signals that have arrived. A second Ctrl-C does not wait."""
+    """The signals that have arrived. A second Ctrl-C does not wait. One that is ignored, as under nohup, stays so."""
     arrived: list[int] = []
 
     def note(number: int, _: object) -> None:
         if number == signal.SIGINT and number in arrived:
             raise KeyboardInterrupt
+        if number == signal.SIGHUP:
+            _leave_closed_terminal()
         if announce and not arrived and os.environ.get("RANK", "0") == "0":
-            os.write(2, b"\ncoati: saving after this step. Ctrl-C again stops at once.\n")  # logging takes locks
+            with suppress(OSError):
+                os.write(2, b"\ncoati: saving after this step. Ctrl-C again stops at once.\n")  # logging takes locks
         arrived.append(number)
 
     may_listen = threading.current_thread() is threading.main_thread()
-    former = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if may_listen}
+    former = {number: signal.getsignal(number) for number in STOP_SIGNALS if may_listen}
     former = {number: handler for number, handler in former.items() if handler not in (None, signal.SIG_IGN)}
     for number in former:
         signal.signal(number, note)
+    _listeners.append(arrived)
     try:
         yield arrived
     finally:
+        _listeners[:] = [other for other in _listeners if other is not arrived]
         for number, handler in former.items():
             signal.signal(number, handler)
 
 
+def arrived_signal() -> int | None:
+    """The first signal that an open `noted_signals` holds."""
+    return next((number for arrived in _listeners for number in arrived), None)
+
+
 def leave(number: int) -> NoReturn:
     raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+
+def _leave_closed_terminal() -> None:
+    """Each write to a terminal that has hung up fails, which would end the run before it has saved."""
+    for descriptor in (1, 2):
+        try:
+            os.write(descriptor, b"")
+        except OSError:
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), descriptor)

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -66,6 +67,14 @@ class World:
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value)
         return values
+
+    def meet(self) -> None:
+        """A barrier during which this process still handles signals, as it does not inside other collectives."""
+        if self.size > 1:
+            work = dist.all_reduce(torch.zeros(1), async_op=True)
+            while not work.is_completed():
+                time.sleep(0.001)
+            work.wait()
 
     def pooled(self, own: Sequence[T]) -> tuple[list[T], range]:
         """All ranks' items in rank order, and the places of this rank's among them."""

@@ -7,7 +7,14 @@ from typing import Any
 
 from coati.distributed.workers import Pending
 from coati.distributed.world import World
+from coati.errors import UserError
 from coati.trajectory import Trajectory
+
+
+class RewardError(UserError):
+    """A reward function or server failed while it scored. The run had begun, so it ends as a failure."""
+
+    exit_status = 1
 
 
 @dataclass
@@ -19,7 +26,7 @@ class RewardContext:
     total_steps: int = 0
     epoch: float = 0.0  # passes over the prompts so far
     metrics: dict[str, list[float]] = field(default_factory=dict)  # on this rank; the run logs the means
-    extras: dict[str, list[Any]] = field(default_factory=dict)  # a value for each sample on this rank, for the samples
+    extras: dict[str, list[Any]] = field(default_factory=dict)  # a value for each sample of this rank's last call
 
 
 @dataclass(frozen=True)
@@ -34,7 +41,7 @@ class Reward(ABC):
         """A raw reward for each of this rank's completions, or None for no opinion. All ranks call this together."""
 
     def start(self, completions: Sequence[Trajectory]) -> Pending[Sequence[float | None]]:
-        """Only a model on other workers begins before its result is asked for."""
+        """Only async functions, and models on other workers, begin before its result is asked for."""
         return partial(self, completions)
 
     def start_scores(self, completions: Sequence[Trajectory]) -> Pending[list[Score]]:

@@ -1,6 +1,7 @@
-"""Settings -> the rewards that are no models: checks, functions and servers."""
+"""Settings -> the rewards that are no models: functions and servers."""
 
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from types import ModuleType
 
 from transformers import PreTrainedTokenizerBase
@@ -8,7 +9,6 @@ from transformers import PreTrainedTokenizerBase
 from coati.config.options import each
 from coati.config.rewards import RewardOptions
 from coati.rewards.base import Reward, RewardContext
-from coati.rewards.checks import CHECKS, AnswerCheck
 from coati.rewards.function import FunctionReward
 from coati.rewards.remote import RemoteReward
 
@@ -18,11 +18,15 @@ def functions_and_servers(
 ) -> Iterator[tuple[str, Reward]]:
     """Each with its name, in the order of --reward_weights. It holds no collective."""
     imported: dict[str, ModuleType] = {}
+    columns = list(columns)
     for function in each(config.reward_fn):
-        if isinstance(function, str) and function in CHECKS:
-            yield function, AnswerCheck(function, columns)
-        else:
-            reward = FunctionReward(function, columns, context.world, imported)
-            yield reward.name, reward
+        reward = FunctionReward(function, columns, context, config.reward_timeout, imported)
+        yield reward.name, reward
     for url in each(config.reward_url):
         yield "remote", RemoteReward(url, tokenizer, context.world, config.reward_timeout, config.reward_retries)
+
+
+def reward_files(config: RewardOptions) -> list[Path]:
+    """The files that --reward_fn names, each once."""
+    files = (function.rpartition(":")[0] for function in each(config.reward_fn) if isinstance(function, str))
+    return list(dict.fromkeys(Path(file) for file in files if file))

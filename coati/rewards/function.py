@@ -1,98 +1,143 @@
-"""A reward that is the user's own function, called as TRL calls it."""
+"""A reward that is a function, called as TRL calls it."""
 
 import inspect
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import deepcopy
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 from coati.config.plugins import import_file, located
-from coati.distributed.world import World
+from coati.distributed.workers import Pending
 from coati.errors import UserError
-from coati.rewards.base import Reward
-from coati.rewards.checks import CHECKS
+from coati.rewards.base import Reward, RewardContext, RewardError
+from coati.rewards.checks import CHECKS, require_inputs
+from coati.rewards.event_loop import in_background
+from coati.rewards.waiting import Waiter
 from coati.trajectory import Trajectory
 
+log = logging.getLogger(__name__)
+
+Extras = dict[str, list[Any]]
+
 _SIGNATURE = "fn(prompts, completions, **other_columns)"
+_LISTS: dict[str, Callable[[Trajectory], Any]] = {
+    "prompts": lambda sample: sample.prompt,
+    "completions": lambda sample: sample.text if isinstance(sample.prompt, str) else deepcopy(sample.messages),
+    "completion_ids": lambda sample: sample.completion_ids,
+}
+_ONLY_BY_NAME = ("trainer_state", "log_metric", "log_extra")  # a function may rely on **kwargs holding only lists
 
 
 class FunctionReward(Reward):
     def __init__(
-        self, function: str | Callable[..., Any], columns: Iterable[str], world: World, imported: dict[str, ModuleType]
+        self,
+        function: str | Callable[..., Any],
+        columns: Iterable[str],
+        context: RewardContext,
+        timeout: float | None = None,
+        imported: dict[str, ModuleType] | None = None,
     ) -> None:
         """Functions that share `imported` run their file once, and share what it sets up."""
         if isinstance(function, str):
             self.name, self.label = function.rpartition(":")[2], f"--reward_fn {function}"
-            function = _load(function, self.label, imported)
+            function = CHECKS.get(function) or _load(function, self.label, {} if imported is None else imported)
         elif callable(function):
             named = getattr(function, "func", function)  # inside a functools.partial
             self.name = getattr(named, "__name__", type(named).__name__)
             self.label = f"--reward_fn {self.name}"
         else:
             raise UserError(f"--reward_fn is {function!r:.80}, but must be a function or the name of one.")
-        self.function = function
-        self.world = world
-        signature = inspect.signature(self.function)
-        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
-        columns = sorted(set(columns) - {"prompts", "completions", "completion_ids"})
-        self.names = [
-            name for name in ("prompts", "completions", *columns) if takes_all or name in signature.parameters
-        ]
-        self.names += ["completion_ids"] * ("completion_ids" in signature.parameters)
-        # A function may call its first two parameters what it likes.
-        self.positional = not {"prompts", "completions"} & signature.parameters.keys()
-        try:
-            self._call(signature.bind, [])
-        except TypeError as error:
-            found = ", ".join(columns) or "none"
-            raise UserError(f"{self.label} must be {_SIGNATURE}: {error}. The data's other columns: {found}.") from None
+        columns = sorted(set(columns) - _LISTS.keys())
+        if function in CHECKS.values():
+            require_inputs(self.name, columns)
+        self.function, self.context = function, context
+        self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        self.names, self.positional = self._parameters(columns)
+        self.waiter = Waiter(context.world, self.label, timeout)
 
     def __call__(self, completions: Sequence[Trajectory]) -> list[float | None]:
-        with self.world.sync_errors():
-            rewards = self._checked(completions) if completions else []
+        return self.start(completions)()
+
+    def start(self, completions: Sequence[Trajectory]) -> Pending[list[float | None]]:
+        if not completions:
+            return partial(self.waiter.run, list)
+        extras: Extras = {}
+        return partial(self._finish, self._begin(completions, extras), completions, extras)
+
+    def _parameters(self, columns: list[str]) -> tuple[list[str], bool]:
+        """What the function takes by name, and whether the prompts and completions go before that, by position."""
+        signature = inspect.signature(self.function)
+        named = signature.parameters
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in named.values())
+        names = [name for name in (*_LISTS, *columns) if takes_all or name in named]
+        names += [name for name in _ONLY_BY_NAME if name in named and name not in names]
+        others = [name for name in names if name not in ("prompts", "completions")]
+        # A function may call its first two parameters what it likes.
+        if not {"prompts", "completions"} & named.keys() and not _mismatch(signature, 2, others):
+            return others, True
+        if problem := _mismatch(signature, 0, names) if names else "it takes none of these":
+            found = ", ".join(columns) or "none"
+            raise UserError(f"{self.label} must be {_SIGNATURE}: {problem}. The data's other columns: {found}.")
+        return names, False
+
+    def _argument(self, name: str, completions: Sequence[Trajectory], extras: Extras) -> Any:
+        context = self.context
+        if name in _LISTS:
+            return list(map(_LISTS[name], completions))
+        if name == "log_metric":
+            return lambda name, value: context.metrics.setdefault(name, []).append(float(value))
+        if name == "log_extra":
+            return lambda column, values: extras.setdefault(column, []).extend(values)
+        if name == "trainer_state":
+            from transformers import TrainerState
+
+            state = TrainerState(epoch=context.epoch, global_step=context.step, max_steps=context.total_steps)
+            state.is_world_process_zero = context.world.is_main
+            return state
+        return [completion.columns.get(name) for completion in completions]
+
+    def _begin(self, completions: Sequence[Trajectory], extras: Extras) -> Pending[Any]:
+        """An async function starts now. Any other runs when its result is asked for, on the thread that asks."""
+        first = [self._argument(name, completions, extras) for name in ("prompts", "completions") if self.positional]
+        named = {name: self._argument(name, completions, extras) for name in self.names}
+        call = partial(self.function, *first, **named)
+        return in_background(call) if self.is_async else partial(_result_of, call)
+
+    def _finish(self, pending: Pending[Any], completions: Sequence[Trajectory], extras: Extras) -> list[float | None]:
+        rewards = self.waiter.run(partial(self._checked, pending, completions))
+        for column, values in extras.items():
+            if len(values) == len(completions):
+                self.context.extras[column] = values
+            else:
+                counts = f"{len(values)} values for {len(completions)} completions"
+                log.warning("%s gave log_extra %s, so %r is not logged.", self.label, counts, column)
         return rewards
 
-    def _call(self, function: Callable[..., Any], completions: Sequence[Trajectory]) -> Any:
-        prompts = [completion.source.prompt for completion in completions]
-        values: dict[str, list[Any]] = {name: [prompt.columns.get(name) for prompt in prompts] for name in self.names}
-        given: dict[str, list[Any]] = {
-            "prompts": [prompt.original for prompt in prompts],
-            "completions": [_like_its_prompt(completion) for completion in completions],
-            "completion_ids": [list(completion.completion_ids) for completion in completions],
-        }
-        values = {name: given.get(name, column) for name, column in values.items()}
-        if not self.positional:
-            return function(**values)
-        others = {name: column for name, column in values.items() if name not in ("prompts", "completions")}
-        return function(given["prompts"], given["completions"], **others)
-
-    def _checked(self, completions: Sequence[Trajectory]) -> list[float | None]:
+    def _checked(self, pending: Pending[Any], completions: Sequence[Trajectory]) -> list[float | None]:
         try:
-            result = self._result(completions)
-        except Exception as error:
+            result = pending()
+        except (Exception, SystemExit) as error:
             culprit = next((item for item in completions if self._fails_alone(item, error)), None)
             where = f"for {_described(culprit)}" if culprit else _batch_of(completions)
-            raise UserError(f"{self.label} raised {located(error)}, {where}. Fix the function.") from error
+            raise RewardError(f"{self.label} raised {located(error)}, {where}. Fix the function.") from error
         try:
             values = list(result)
         except TypeError:
             values = None
         if values is None or isinstance(result, str | Mapping):
-            raise UserError(
-                f"{self.label} must return a list of numbers, not {result!r:.80}, {_batch_of(completions)}."
-            )
+            problem = f"{self.label} must return a list of numbers, not {result!r:.80}"
+            raise RewardError(f"{problem}, {_batch_of(completions)}.")
         if len(values) != len(completions):
             counts = f"{len(values)} rewards for {len(completions)} completions, {_batch_of(completions)}"
-            raise UserError(f"{self.label} returned {counts}. Return one number for each.")
+            raise RewardError(f"{self.label} returned {counts}. Return one number for each.")
         return list(map(self._number, values, completions))
 
-    def _result(self, completions: Sequence[Trajectory]) -> Any:
-        result = self._call(self.function, completions)
-        return list(result) if isinstance(result, Iterator) else result  # a generator fails only when it is read
-
-    def _fails_alone(self, completion: Trajectory, error: Exception) -> bool:
+    def _fails_alone(self, completion: Trajectory, error: BaseException) -> bool:
         try:
-            self._result([completion])
-        except Exception as again:
+            self._begin([completion], {})()
+        except (Exception, SystemExit) as again:
             return located(again) == located(error)
         return False
 
@@ -101,7 +146,22 @@ class FunctionReward(Reward):
             return None if value is None else float(value)
         except (TypeError, ValueError, OverflowError, RuntimeError):
             problem = f"{self.label} must return a list of numbers, but gave {value!r:.80}"
-            raise UserError(f"{problem} for {_described(completion)}. Fix the function.") from None
+            raise RewardError(f"{problem} for {_described(completion)}. Fix the function.") from None
+
+
+def _mismatch(signature: inspect.Signature, positional: int, names: list[str]) -> str | None:
+    try:
+        signature.bind(*[None] * positional, **dict.fromkeys(names))
+    except TypeError as error:
+        return str(error)
+    return None
+
+
+def _result_of(call: Callable[[], Any]) -> Any:
+    result = call()
+    if inspect.isawaitable(result):  # as from a plain wrapper around an async function
+        return in_background(lambda: result)()
+    return list(result) if isinstance(result, Iterator) else result  # a generator fails only when it is read
 
 
 def _described(completion: Trajectory) -> str:
@@ -110,12 +170,6 @@ def _described(completion: Trajectory) -> str:
 
 def _batch_of(completions: Sequence[Trajectory]) -> str:
     return f"in the batch that starts with {_described(completions[0])}"
-
-
-def _like_its_prompt(completion: Trajectory) -> str | list[dict[str, str]]:
-    if isinstance(completion.prompt, str):
-        return completion.text
-    return [{"role": "assistant", "content": completion.text}]
 
 
 def _load(address: str, label: str, imported: dict[str, ModuleType]) -> Callable[..., Any]:

@@ -34,7 +34,7 @@ def write_request(completions: Sequence[Trajectory], tokenizer: PreTrainedTokeni
     request = {
         "query": [prompt + reply for prompt, reply in zip(prompts, replies, strict=True)],
         "prompts": prompts,
-        "labels": ["" if gold is None else gold for gold in map(gold_of, completions)],
+        "labels": ["" if gold is None else gold for gold in (gold_of(item.columns) for item in completions)],
         "conversations": [{"messages": item.messages, "style": item.style} for item in conversations],
     }
     return json.dumps(request, default=str).encode()

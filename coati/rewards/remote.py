@@ -16,11 +16,13 @@ from transformers import PreTrainedTokenizerBase
 from coati.distributed.world import World
 from coati.errors import UserError
 from coati.rewards import protocol
-from coati.rewards.base import Reward
+from coati.rewards.base import Reward, RewardError
+from coati.rewards.waiting import Waiter
 from coati.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
 
+DEFAULT_TIMEOUT = 180  # seconds
 LONGEST_REPLY = 2**26  # bytes
 LONGEST_PAUSE = 30  # seconds
 _CURES = {
@@ -35,16 +37,15 @@ class RemoteReward(Reward):
     """Any part of a URL but its host may be a secret, and a server may echo it. So messages quote neither."""
 
     def __init__(
-        self, url: str, tokenizer: PreTrainedTokenizerBase, world: World, timeout: float, retries: int
+        self, url: str, tokenizer: PreTrainedTokenizerBase, world: World, timeout: float | None, retries: int
     ) -> None:
         self.url = _parsed(url)
         self.label = f"--reward_url {self.url.scheme}://{self.url.netloc.rpartition('@')[2]}"
-        self.tokenizer, self.world, self.timeout, self.retries = tokenizer, world, timeout, retries
+        self.tokenizer, self.timeout, self.retries = tokenizer, timeout or DEFAULT_TIMEOUT, retries
+        self.waiter = Waiter(world, self.label)
 
     def __call__(self, completions: Sequence[Trajectory]) -> list[float | None]:
-        with self.world.sync_errors():
-            rewards = self._ask(completions) if completions else []
-        return rewards
+        return self.waiter.run(lambda: self._ask(completions) if completions else [])
 
     def _ask(self, completions: Sequence[Trajectory]) -> list[float | None]:
         reply = self._post_patiently(protocol.write_request(completions, self.tokenizer))
@@ -52,7 +53,7 @@ class RemoteReward(Reward):
             return protocol.read_reply(reply, len(completions))
         except protocol.Malformed as error:
             cure = 'The server must answer {"rewards": [...]}, with a number for each text in "query"'
-            raise UserError(f"{self.label} gave a bad reply: {error}. {cure}.") from None
+            raise RewardError(f"{self.label} gave a bad reply: {error}. {cure}.") from None
 
     def _post_patiently(self, body: bytes) -> bytes:
         failures = count(1)
@@ -70,9 +71,9 @@ class RemoteReward(Reward):
                 problem, cure = f"answered {status} {responses.get(status, '')}".strip(), "See the server's log"
                 if status < 500 and status not in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS):
                     cure = _CURES.get(status, f"Check the URL's path, which is usually {protocol.PATH}")
-                    raise UserError(f"{self.label} {problem}. {cure}.")
+                    raise RewardError(f"{self.label} {problem}. {cure}.")
             if (tries := next(failures)) > self.retries:
-                raise UserError(f"{self.label} {problem}, on try {tries} of {tries}. {cure}.")
+                raise RewardError(f"{self.label} {problem}, on try {tries} of {tries}. {cure}.")
             pause = min(2 ** (tries - 1), LONGEST_PAUSE)
             log.warning("%s %s. Trying again in %d s.", self.label, problem, pause)
             time.sleep(pause)
@@ -98,8 +99,8 @@ def _parsed(url: str) -> SplitResult:
     try:
         parts = urlsplit(str(url))
         # An @ after the host means that a / ? or # in the password has ended the host early.
-        sound = re.fullmatch("[!-~]+", str(url)) and "@" not in parts.path + parts.query + parts.fragment
-        if sound and parts.scheme in ("http", "https") and (parts.hostname or "").encode("idna") and parts.port != 0:
+        is_plain = re.fullmatch("[!-~]+", str(url)) and "@" not in parts.path + parts.query + parts.fragment
+        if is_plain and parts.scheme in ("http", "https") and (parts.hostname or "").encode("idna") and parts.port != 0:
             return parts
     except ValueError:
         pass

@@ -92,7 +92,8 @@ def test_a_mistake_is_explained_and_overwrites_nothing(desk, line, monkeypatch, 
     with pytest.raises(SystemExit) as exit:
         main([command, *([] if command in ("score", "chat") else ["--save_path=earlier", "--overwrite"]), *rest])
     output = capsys.readouterr()
-    assert exit.value.code == 2 and output.out == "" and output.err.count("coati: error:") == 1
+    status = 1 if "--max_new_tokens 2 " in line else 2  # those fail once the run has begun
+    assert exit.value.code == status and output.out == "" and output.err.count("coati: error:") == 1
     assert re.search(MISTAKES[line], output.err.partition("coati: error:")[2]), output.err
     assert contents(desk) == before
 
@@ -104,7 +105,8 @@ def test_a_mistake_is_explained_and_overwrites_nothing(desk, line, monkeypatch, 
 def test_a_mistake_on_all_ranks_or_on_one_ends_them_all_with_one_message(desk, words):
     before = contents(desk)
     done = torchrun(2, ROOT / "examples/train_prompts.py", *words.split(), cwd=desk, check=False, timeout=200)
-    ours, _, report = done.stderr.partition("failed (exitcode: 2)")
+    status = 1 if "broken" in words else 2
+    ours, _, report = done.stderr.partition(f"failed (exitcode: {status})")
     assert ours.count("coati: error:") == 1 and "Traceback" not in ours
-    assert len(re.findall(r"exitcode\s+: 2 ", report)) == 2
+    assert len(re.findall(rf"exitcode\s+: {status} ", report)) == 2
     assert contents(desk) == before

@@ -67,7 +67,7 @@ def test_a_failing_function_is_named_with_the_sample(ppo, fault, gather):
 
     with pytest.raises(coati.UserError) as error:
         ppo(reward_fn=[count_vowels, picky], experience_batch_size=len(PROMPTS))
-    assert str(error.value).startswith("--reward_fn picky ") and f"for the prompt {odd!r} and" in str(error.value)
+    assert str(error.value).startswith("reward_fn picky ") and f"for the prompt {odd!r} and" in str(error.value)
 
 
 def test_a_built_in_check_reads_the_rows_answer(ppo):
