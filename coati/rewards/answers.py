@@ -38,6 +38,7 @@ _ENUMERATION = re.compile(r"\b(?!is|are|be|was|equals|answer|get)[a-z]{2,} (?:\d
 _SPELLINGS = [
     (re.compile(pattern), plain)
     for pattern, plain in (
+        (r"<<[^<>]*>>", ""),  # GSM8K's notes for a calculator
         (r"[\N{MINUS SIGN}\N{EN DASH}]", "-"),
         (r"\{,\}|,\\! *|(?<=\d)\\,(?=\d{3}(?!\d))", ","),
         (r"\\(?=[$%])|\\!|\\(?:left|right|displaystyle)\b|\^\{?\\circ\}?|(?<!\d)\*\*|\*\*(?![-\d(])", ""),

@@ -108,6 +108,7 @@ def test_answers_as_models_write_them(name):
         "She earns $8/hour": 8,
         "So 5 + 3 = 8": 8,
         "It is 8!": 8,
+        "She has 5+3 = $<<5+3=8>>8 left.": 8,
     }
     assert [reply for reply, answer in right.items() if check(name, reply, answer) != 1] == []
     assert [reply for reply, answer in right.items() if check(name, reply, [answer + 1, 2, 3, 4]) != 0] == []

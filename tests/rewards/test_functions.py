@@ -20,6 +20,7 @@ from coati.embedded.tokenizer import built_in_tokenizer
 from coati.errors import Interrupted
 from coati.rewards import FunctionReward, RewardContext, RewardError, Trajectory, WeightedSum, final_number, waiting
 from coati.rewards.build import functions_and_servers, reward_files
+from tests.support.runs import torchrun
 
 ASKED = [{"role": "user", "content": "Half of 1?"}]
 REPLIES = {r"<think>Hm.</think> \boxed{\frac{1}{2}}": [7, 8, 7, 8, 7], r"\boxed{2}": [9, 8]}
@@ -170,6 +171,34 @@ def test_a_signal_ends_the_wait_for_a_function_or_a_server(number, impatient):
                 hanging(samples())
             assert error.value.args == (number,)
     signal.signal(number, former)
+
+
+ON_TWO_RANKS = """
+import os, signal, time
+from coati.distributed.signals import noted_signals
+from coati.distributed.world import World
+from coati.errors import Interrupted
+from coati.rewards import waiting
+from coati.runs.console import console
+
+world = World.join()
+waiting.NOTICE_SECONDS = waiting.GRACE_SECONDS = 0.3
+waiter = waiting.Waiter(world, "the grader")
+with console(world):
+    with noted_signals():
+        try:
+            waiter.run(lambda: time.sleep(600) if world.rank else os.kill(os.getpid(), signal.SIGTERM))
+        except Interrupted as error:
+            numbers = world.gather(error.args[0])
+    later = world.gather(waiter.run(lambda: time.sleep(1) or world.rank))
+assert (numbers, later) == ([signal.SIGTERM] * 2, [0, 1])
+"""
+
+
+def test_a_signal_to_one_rank_ends_the_wait_of_another_which_says_so(tmp_path):
+    (tmp_path / "ranks.py").write_text(ON_TWO_RANKS)
+    said = torchrun(2, tmp_path / "ranks.py", timeout=200).stderr
+    assert "Rank 1 has waited" in said and "Rank 1 waits no longer for the grader" in said
 
 
 def test_a_function_keeps_the_main_thread_and_its_own_alarm(impatient):

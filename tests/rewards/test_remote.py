@@ -128,7 +128,7 @@ def test_a_server_that_stumbles_is_asked_again_after_growing_pauses(scripted):
     ("answers", "message"),
     [
         ([500] * 4, "answered 500 Internal Server Error, on try 4 of 4"),
-        (["stall"] * 4, "silent for 0.1 s.*--reward_timeout"),
+        (["stall"] * 4, "silent for 0.1 s.*raise reward_timeout"),
         ([401], "Check the credentials"),
         ([404], "/get_reward"),
         ([307], "answered 307"),
