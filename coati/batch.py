@@ -95,5 +95,7 @@ def cut_by_budget(groups: Sequence[Sequence[int]], budget: int, padded: bool = F
 
 
 def trial_batch(device: torch.device | None = None) -> TokenBatch[Row]:
-    """Two short rows, on which a fast route is held against the plain one."""
-    return TokenBatch([Row.reply([5, 9, 4], [7, 11, 6]), Row.reply([8], [10, 3])], device or torch.device("cpu"))
+    """Short rows, two of which start alike, on which a fast route is held against the plain one."""
+    prompt = [5, 9, 4, 7] * 4
+    rows = [Row.reply(prompt, [7, 8]), Row.reply([8], [6, 3]), Row.reply(prompt, [3, 6])]
+    return TokenBatch(rows, device or torch.device("cpu"))

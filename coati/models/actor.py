@@ -1,17 +1,20 @@
+import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from coati.batch import Row, TokenBatch, trial_batch
-from coati.models.heads import VocabularyHead
+from coati.models.experts import BalancingLoss, expert_matrices
+from coati.models.heads import LogitTransform, VocabularyHead
 from coati.models.lora import adapters_off
 from coati.models.network import Network, announce_plain_route, disagreement
 from coati.models.source import Source
 from coati.models.tuning import Tuning
+
+log = logging.getLogger(__name__)
 
 
 class ActorNetwork(Network):
@@ -22,13 +25,15 @@ class ActorNetwork(Network):
     def __init__(self, source: Source, tuning: Tuning | None = None) -> None:
         super().__init__(source.load(), source)
         self.vocabulary = self.model.config.get_text_config().vocab_size
-        # Some families scale or cap their logits after the head, so only their own forward gives them.
-        obstacle = disagreement(self._both_heads) if self.family.packs is None else None
+        self.logit_transform = LogitTransform.of(self.model.config.get_text_config())
+        is_known = self.family.packs is not None and self.logit_transform == LogitTransform()
+        obstacle = None if is_known else disagreement(self._both_heads)
         self.head_is_separate = obstacle is None
         if obstacle:
             announce_plain_route(self.model.config.model_type, "logits at every position", obstacle)
         else:
             self.model.get_output_embeddings().__class__ = VocabularyHead
+        self._add_balancing_loss()
         self.choose_route(obstacle)
         self.tune(tuning or Tuning(), "CAUSAL_LM", heads=[])
 
@@ -38,12 +43,18 @@ class ActorNetwork(Network):
         if not self.head_is_separate:
             logits = self._all_logits(batch)[before].float() / batch.temperature
             return -nn.functional.cross_entropy(logits, targets, reduction="none")
-        hidden = self.family.before_head(self.transformer, self.hidden_states(batch)[before])
-        return self.transformer.get_output_embeddings()(hidden, targets, batch.temperature)
+        hidden = self.family.before_head(self.transformer, self.hidden_states(batch, before))
+        return self.transformer.get_output_embeddings()(hidden, targets, self.logit_transform.at(batch.temperature))
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[N, H] -> [N, V]"""
-        return self.transformer.get_output_embeddings()(self.family.before_head(self.transformer, hidden))
+        hidden = self.family.before_head(self.transformer, hidden)
+        return self.logit_transform(self.transformer.get_output_embeddings()(hidden))
+
+    def fuse_head(self, backend: str) -> None:
+        """Compile the head's passes over each tile of logits."""
+        if self.head_is_separate:
+            self.transformer.get_output_embeddings().fusing_backend = backend
 
     def as_reference(self) -> AbstractContextManager[None]:
         """Under LoRA, be the policy that the run started from."""
@@ -51,26 +62,47 @@ class ActorNetwork(Network):
 
     @contextmanager
     def rounded_once(self) -> Iterator[None]:
-        """Give each linear layer its weight as autocast would round it, so that decoding reads half the bytes."""
+        """Give each layer its matrices as autocast would round them, so that decoding reads half the bytes."""
         kind = next(self.parameters()).device.type
-        layers: list[Any] = [part for part in self.modules() if type(part) in (nn.Linear, Conv1D, VocabularyHead)]
-        exact = {layer: layer.weight for layer in layers} if torch.is_autocast_enabled(kind) and not self.pads else {}
+        matrices = [(part, "weight") for part in self.modules() if type(part) in (nn.Linear, Conv1D, VocabularyHead)]
+        matrices += [(part, name) for part in self.modules() for name in expert_matrices(part)]
+        rounds = torch.is_autocast_enabled(kind) and not self.pads
+        exact = {(layer, name): getattr(layer, name) for layer, name in matrices} if rounds else {}
         try:
-            for layer, weight in exact.items():
-                layer.weight = nn.Parameter(weight.to(torch.get_autocast_dtype(kind)), requires_grad=False)
+            for (layer, name), weight in exact.items():
+                setattr(layer, name, nn.Parameter(weight.to(torch.get_autocast_dtype(kind)), requires_grad=False))
             yield
         finally:
-            for layer, weight in exact.items():
-                layer.weight = weight
+            for (layer, name), weight in exact.items():
+                setattr(layer, name, weight)
 
     def _all_logits(self, batch: TokenBatch[Row]) -> Tensor:
-        tokens, mask = batch.padded(0)
-        return self.transformer(input_ids=tokens, attention_mask=mask.long(), use_cache=False).logits[mask]
+        """[T, V], through the model's own forward."""
+        output, places = self.run_padded(self.transformer, batch)
+        return output.logits.flatten(0, 1)[places]
 
     def _both_heads(self) -> tuple[Tensor, Tensor]:
-        if type(self.model.get_output_embeddings()) is not nn.Linear:
+        head = self.model.get_output_embeddings()
+        if type(head) is not nn.Linear:
             raise NotImplementedError("its head is not a plain linear layer")
-        # A cap shows only on large logits, which a short trial may not reach.
-        if getattr(self.model.config.get_text_config(), "final_logit_softcapping", None):
-            raise NotImplementedError("it caps its logits")
-        return self._all_logits(trial_batch()), self.logits(self.hidden_states(trial_batch()))
+        spread = torch.linspace(-50, 50, head.out_features)  # a cap shows only on large logits
+        with head.register_forward_hook(lambda _, __, logits: logits + spread):
+            return self._all_logits(trial_batch()), self.logits(self.hidden_states(trial_batch()))
+
+    def _add_balancing_loss(self) -> None:
+        config = self.model.config.get_text_config()
+        coefficient = getattr(self.model, "router_aux_loss_coef", None) or getattr(config, "router_aux_loss_coef", None)
+        if not (coefficient and getattr(config, "output_router_logits", False)):
+            return
+
+        def both_losses() -> tuple[Tensor, Tensor]:
+            self.balancing = balancing = BalancingLoss(coefficient, config.num_experts_per_tok)
+            tokens, mask = trial_batch().padded(0)
+            own = self.model(input_ids=tokens, attention_mask=mask.long(), output_router_logits=True).aux_loss
+            self.hidden_states(trial_batch())
+            routing = balancing.take()
+            return own, balancing.part(routing, routing.counts)
+
+        if disagreement(both_losses):
+            self.balancing = None
+            log.warning("%s asks for a balancing loss of a kind that coati lacks, and gets none.", self.source.label)

@@ -29,4 +29,4 @@ class CriticNetwork(Network):
 
     def forward(self, batch: TokenBatch[Row]) -> Tensor:
         """The value of the state in which each trained token was chosen: [N], fp32."""
-        return self.value_head(self.hidden_states(batch)[batch.trained - 1]).squeeze(-1)
+        return self.value_head(self.hidden_states(batch, batch.trained - 1)).squeeze(-1)

@@ -1,10 +1,19 @@
 """Output layers. Each does all its work in one call of its module, because sharding engines gather weights by call."""
 
-from typing import Any
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function
+from transformers import PreTrainedConfig
+
+from coati.errors import brief
+
+log = logging.getLogger(__name__)
 
 KEPT_LOGITS = 2**26  # the backward pass makes the others again
 
@@ -23,11 +32,49 @@ class ScalarHead(nn.Linear):
             return nn.functional.linear(hidden.float(), self.weight.float(), bias)
 
 
+@dataclass(frozen=True)
+class LogitTransform:
+    """What follows the output embeddings: logits become `outer * tanh(inner * logits)`, or just `outer * logits`."""
+
+    outer: float = 1.0
+    inner: float | None = None
+
+    @staticmethod
+    def of(config: PreTrainedConfig) -> "LogitTransform":
+        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        cap = getattr(config, "final_logit_softcapping", None)
+        return LogitTransform(cap, scale / cap) if cap else LogitTransform(scale)
+
+    def at(self, temperature: float) -> "LogitTransform":
+        return replace(self, outer=self.outer / temperature)
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        """In fp32, as in training, unless it changes nothing."""
+        if self.inner:
+            return (logits.float() * self.inner).tanh_() * self.outer
+        return logits if self.outer == 1 else logits.float() * self.outer
+
+    def in_place(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The result in fp32 and, under a cap, its slope as a share of the `steepest`."""
+        logits, slope = logits.float(), None
+        if self.inner:
+            logits.mul_(self.inner).tanh_()
+            slope = torch.addcmul(logits.new_ones(()), logits, logits, value=-1)
+        return (logits if self.outer == 1 else logits.mul_(self.outer)), slope
+
+    @property
+    def steepest(self) -> float:
+        return self.outer * (self.inner or 1)
+
+
 class VocabularyHead(nn.Linear):
-    def forward(self, hidden: Tensor, targets: Tensor | None = None, temperature: float = 1.0) -> Tensor:
-        """[N, H] -> logits [N, V]; or, given `targets` [N], only their log-probabilities [N], in fp32."""
+    fusing_backend: str | None = None  # compiles the passes over each tile of logits into one
+
+    def forward(self, hidden: Tensor, targets: Tensor | None = None, transform: LogitTransform | None = None) -> Tensor:
+        """[N, H] -> raw logits [N, V]; or, given `targets` [N], only their log-probabilities [N], in fp32."""
         if targets is not None:
-            return _log_probs(hidden, self.weight, self.bias, targets, temperature)
+            passes = _fused_passes(self.fusing_backend, hidden.device) if self.fusing_backend else _PLAIN_PASSES
+            return _log_probs(hidden, self.weight, self.bias, targets, transform or LogitTransform(), passes)
         if _suits_onednn(hidden, self.weight):
             return torch.ops.mkldnn._linear_pointwise(hidden, self.weight, self.bias, "none", [], "")
         return super().forward(hidden)
@@ -52,62 +99,122 @@ def _tiled(hidden: Tensor, *rest: Any) -> Tensor:
     return _TiledLogProbs.apply(hidden.to(dtype), *rest, KEPT_LOGITS * torch.is_grad_enabled())
 
 
+def _exponentiate(raw: Tensor, transform: LogitTransform, keep: bool) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
+    """A tile's log-sum-exp [N, 1]. To `keep`: exp(logits - top) times the slope [N, tile], and that top [N, 1]."""
+    logits, slope = transform.in_place(raw)
+    top = logits.amax(1, keepdim=True).clamp_(min=-1e30)
+    shares = logits.sub_(top).exp_()
+    total = shares.sum(1, keepdim=True).log_().add_(top)
+    return total, (shares if slope is None else shares.mul_(slope), top) if keep else None
+
+
+def _differentiate(raw: Tensor, transform: LogitTransform, total: Tensor, scale: Tensor) -> Tensor:
+    """`scale` [N, 1] times a tile's probabilities and slopes, in the type of `raw`."""
+    logits, slope = transform.in_place(raw)
+    shares = logits.sub_(total).exp_().mul_(scale)
+    return (shares if slope is None else shares.mul_(slope)).to(raw.dtype)
+
+
+class _Passes(NamedTuple):
+    """All the element-wise work on a tile of raw logits [N, tile], which it may overwrite."""
+
+    exponentiate: Callable[..., Any]
+    differentiate: Callable[..., Tensor]
+
+
+_PLAIN_PASSES = _Passes(_exponentiate, _differentiate)
+
+
+@cache
+def _fused_passes(backend: str, device: torch.device) -> _Passes:
+    """Compiled on first use. Each kind of call is held once against the plain passes, which take over on a fault."""
+    return _Passes(*(_checked(plain, torch.compile(plain, dynamic=True, backend=backend)) for plain in _PLAIN_PASSES))
+
+
+def _checked(plain: Callable[..., Any], fused: Callable[..., Any]) -> Callable[..., Any]:
+    trusted: dict[tuple[Any, ...], bool] = {}
+
+    def run(raw: Tensor, *rest: Any) -> Any:
+        kind = (raw.dtype, *(setting for setting in rest if not isinstance(setting, Tensor)))
+        if min(raw.shape) < 2:  # it would be compiled anew for these sizes
+            return plain(raw, *rest)
+        if kind in trusted:
+            return (fused if trusted[kind] else plain)(raw, *rest)
+        wanted, trusted[kind] = plain(raw.clone(), *rest), False
+        try:
+            torch.testing.assert_close(fused(raw, *rest), wanted, rtol=0.02, atol=1e-7)
+            trusted[kind] = True
+        except Exception as error:
+            log.warning("The compiled output head failed its check (%s); going on without compiling it.", brief(error))
+        return wanted
+
+    return run
+
+
 class _TiledLogProbs(torch.autograd.Function):
     """Goes through the vocabulary in tiles, so that each weight is read once and its gradient is written once."""
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, temperature: float, keep: int
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        transform: LogitTransform,
+        passes: _Passes,
+        keep: int,
     ) -> Tensor:
         width = tile_width(len(hidden), hidden.device)
         ctx.tiles = [slice(start, start + width) for start in range(0, len(weight), width)]
-        ctx.temperature, ctx.kept = temperature, {}
-        picked, totals = hidden.new_zeros(len(hidden), 1, dtype=torch.float32), []
+        ctx.transform, ctx.passes, ctx.kept = transform, passes, {}
+        picked, totals = hidden.new_zeros(len(hidden), 1), []
         for tile in ctx.tiles:
-            logits = _logits(hidden, weight, bias, tile, temperature)
-            columns, inside = _places(targets, tile.start, logits.shape[1])
-            picked = torch.where(inside, logits.gather(1, columns), picked)
-            top = logits.amax(1, keepdim=True).clamp_(min=-1e30)
-            shares = logits.sub_(top).exp_()
-            totals.append(shares.sum(1, keepdim=True).log_().add_(top))
-            if len(hidden) * min(tile.stop, len(weight)) <= keep:
-                ctx.kept[tile.start] = shares, top
+            raw = _raw_logits(hidden, weight, bias, tile)
+            columns, inside = _places(targets, tile.start, raw.shape[1])
+            picked = torch.where(inside, raw.gather(1, columns), picked)
+            is_kept = len(hidden) * min(tile.stop, len(weight)) <= keep
+            total, ctx.kept[tile.start] = passes.exponentiate(raw, transform, is_kept)
+            totals.append(total)
         total = torch.cat(totals, 1).logsumexp(1, keepdim=True)
-        ctx.save_for_backward(hidden, weight, bias, targets, total)
-        return (picked - total).squeeze(1)
+        picked, slope = transform.in_place(picked)
+        log_probs = picked - total
+        at_target = -log_probs.expm1() * (1 if slope is None else slope)
+        ctx.save_for_backward(hidden, weight, bias, targets, total, at_target)
+        return log_probs.squeeze(1)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         with torch._C.DisableTorchFunctionSubclass():  # or Gemini would take each tile for a use of its own
             saved: list[Any] = [tensor if tensor is None else tensor.detach() for tensor in ctx.saved_tensors]
-        hidden, weight, bias, targets, total = saved
-        scale = gradients[0][:, None] / ctx.temperature
+        hidden, weight, bias, targets, total, at_target = saved
+        # d log p(target) / d raw logits = (one_hot(target) - p) * slope
+        scale = gradients[0][:, None] * ctx.transform.steepest
+        at_target = (at_target * scale).to(hidden.dtype)
         to_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         to_weight = hidden.new_empty(weight.shape, dtype=weight.dtype) if ctx.needs_input_grad[1] else None
         to_bias = hidden.new_empty(len(weight), dtype=torch.float32) if ctx.needs_input_grad[2] else None
         for tile in ctx.tiles:
-            # d log p(target) / d logits = one_hot(target) - p
-            if tile.start in ctx.kept:
-                shares, top = ctx.kept.pop(tile.start)
-                to_logits = shares.mul_((top - total).exp_().mul_(-scale))
+            if kept := ctx.kept.pop(tile.start, None):
+                shares, top = kept
+                to_logits = shares.mul_((top - total).exp_().mul_(-scale)).to(hidden.dtype)
             else:
-                to_logits = _logits(hidden, weight, bias, tile, ctx.temperature).sub_(total).exp_().mul_(-scale)
+                raw = _raw_logits(hidden, weight, bias, tile)
+                to_logits = ctx.passes.differentiate(raw, ctx.transform, total, -scale)
             columns, inside = _places(targets, tile.start, to_logits.shape[1])
-            to_logits.scatter_add_(1, columns, scale * inside)
+            to_logits.scatter_(1, columns, torch.where(inside, at_target, to_logits.gather(1, columns)))
             if to_bias is not None:
-                to_bias[tile] = to_logits.sum(0)
-            to_logits = to_logits.to(hidden.dtype)
+                to_bias[tile] = to_logits.sum(0, dtype=torch.float32)
             to_hidden += to_logits @ weight[tile].to(hidden.dtype)
             if to_weight is not None:
                 to_weight[tile] = to_logits.T @ hidden
-        return to_hidden, to_weight, to_bias, None, None, None
+        return to_hidden, to_weight, to_bias, None, None, None, None
 
 
-def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, tile: slice, temperature: float) -> Tensor:
-    """[N, tile], fp32"""
+def _raw_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, tile: slice) -> Tensor:
+    """[N, tile]"""
     bias = None if bias is None else bias[tile].to(hidden.dtype)
-    logits = nn.functional.linear(hidden, weight[tile].to(hidden.dtype), bias).float()
-    return logits if temperature == 1 else logits.div_(temperature)
+    return nn.functional.linear(hidden, weight[tile].to(hidden.dtype), bias)
 
 
 def _places(targets: Tensor, start: int, width: int) -> tuple[Tensor, Tensor]:

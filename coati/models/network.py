@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 from peft import PeftModel
@@ -11,16 +12,18 @@ from transformers import PreTrainedModel
 
 from coati.batch import Row, TokenBatch, trial_batch
 from coati.errors import brief
-from coati.models.attention import IMPLEMENTATION, Attend, PackedAttention
+from coati.models.attention import IMPLEMENTATION, Attend, PackedAttention, Scoring
+from coati.models.experts import BalancingLoss, autocast_experts
 from coati.models.patches import fuse_activations, turn_dropout_off
 from coati.models.source import Source
 from coati.models.tuning import Tuning
+from coati.prefixes import PrefixTree, take
 
 log = logging.getLogger(__name__)
 
 
 class Network(nn.Module):
-    """The fast route packs rows end to end. The plain one, where `pads` is set, pads them on the right."""
+    """The fast route packs rows end to end, a shared prefix once. The plain one (`pads`) pads them on the right."""
 
     role = ""  # it seeds new weights, so it must never change
 
@@ -33,60 +36,111 @@ class Network(nn.Module):
         self.first_position = self.family.first_position(model.config)
         self.dropout_rates = turn_dropout_off(model)
         fuse_activations(model)
+        autocast_experts(model)
         self.pads = True
+        self.balancing: BalancingLoss | None = None
 
     @property
     def transformer(self) -> PreTrainedModel:
         """The `transformers` model, with any LoRA layers inside it."""
         return self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
 
-    def hidden_states(self, batch: TokenBatch[Row]) -> Tensor:
-        """[T, H]"""
+    @property
+    def backbone(self) -> PreTrainedModel:
+        """What turns tokens into hidden states: of a multimodal model, only its language model."""
+        base = self.transformer.base_model
+        return base if base.config.get_text_config() is base.config else base.get_decoder()
+
+    @property
+    def shares_prefixes(self) -> bool:
+        return self.causal and not self.pads
+
+    def hidden_states(self, batch: TokenBatch[Row], at: Tensor | None = None) -> Tensor:
+        """[T, H]; or only [N, H], `at` these indices into the batch's tokens."""
         if self.pads:
-            tokens, mask = batch.padded(0)
-            output = self.transformer.base_model(input_ids=tokens, attention_mask=mask.long(), use_cache=False)
-            return output.last_hidden_state[mask]
-        attend = PackedAttention(batch.lengths, self.causal, batch.device)
-        return self.run_backbone(batch.tokens[None], batch.positions[None], attend).squeeze(0)
+            output, places = self.run_padded(self.backbone, batch)
+        else:
+            tree = PrefixTree([row.tokens for row in batch.rows], batch.device, self.shares_prefixes)
+            attend, places = PackedAttention(tree.lengths, self.causal, batch.device, tree), tree.places
+            output = self._run_packed(tree.tokens[None], tree.positions[None], attend)
+            self._record_routing(output, places, len(tree.tokens))
+        return take(output.last_hidden_state.flatten(0, 1), places if at is None else places[at])
+
+    def run_padded(self, model: nn.Module, batch: TokenBatch[Row]) -> tuple[Any, Tensor]:
+        """The plain route: `model`'s output, and the places [T] of the batch's tokens among its B * L positions."""
+        tokens, mask = batch.padded(0)
+        output = model(input_ids=tokens, attention_mask=mask.long(), use_cache=False)
+        places = mask.flatten().nonzero().squeeze(1)
+        self._record_routing(output, places, mask.numel())
+        return output, places
 
     def run_backbone(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """The fast route: tokens and positions [B, L] -> [B, L, H], with `attend` in every layer."""
-        return self.transformer.base_model(
+        return self._run_packed(tokens, positions, attend).last_hidden_state
+
+    def _run_packed(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Any:
+        return self.backbone(
             input_ids=tokens,
             position_ids=positions + self.first_position,
             attention_mask=tokens.new_ones(1, 1, 1, 1, dtype=torch.bool),  # given four axes, transformers builds none
             use_cache=False,
             coati_attend=attend,
-        ).last_hidden_state
+        )
+
+    def _record_routing(self, output: Any, places: Tensor, positions: int) -> None:
+        if self.balancing is not None:
+            self.balancing.record(output.router_logits, places.bincount(minlength=positions))
 
     def choose_route(self, obstacle: str | None = None) -> None:
         """Take the fast route unless something stands in its way."""
-        original = self.transformer.config._attn_implementation
+        config = self.backbone.config
+        # Some versions of transformers default to a kernel that leaves the cap out.
+        plain = "eager" if getattr(config, "attn_logit_softcapping", None) else config._attn_implementation
         if self.family.packs:
             self._use(IMPLEMENTATION)
-        elif obstacle := obstacle or self._known_obstacle() or disagreement(self._both_routes):
-            self._use(original)
+        elif obstacle := obstacle or self._known_obstacle() or disagreement(lambda: self._both_routes(plain)):
+            self._use(plain)
             announce_plain_route(self.transformer.config.model_type, "padded batches", obstacle)
 
     def _use(self, implementation: str) -> None:
-        self.transformer.set_attn_implementation(implementation)
+        self.backbone.set_attn_implementation(implementation)
         self.pads = implementation != IMPLEMENTATION
 
     def _known_obstacle(self) -> str | None:
         """What a short trial would miss."""
-        config = self.transformer.config
-        if self.family.packs is False or not self.transformer.is_backend_compatible():
+        config = self.backbone.config
+        if self.family.packs is False or not self.backbone.is_backend_compatible():
             return "its attention cannot be replaced"
         kinds = set(getattr(config, "layer_types", None) or ())
-        windowed = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
-        if kinds - {"full_attention"} or (windowed and not kinds) or config.sub_configs:
-            return "not all its layers use full attention"
+        if others := sorted(kinds - {"full_attention", "sliding_attention"}):
+            return f"it has {others[0]} layers"
+        if getattr(config, "attention_chunk_size", None):
+            return "it attends in chunks"
         return None
 
-    def _both_routes(self) -> tuple[Tensor, Tensor]:
-        plain = self.hidden_states(trial_batch())
+    def _both_routes(self, plain: str) -> tuple[Tensor, Tensor]:
+        self._use(plain)
+        wanted = self.hidden_states(trial_batch())
         self._use(IMPLEMENTATION)
-        return plain, self.hidden_states(trial_batch())
+        self._check_layers()
+        return wanted, self.hidden_states(trial_batch())
+
+    def _check_layers(self) -> None:
+        """A trial is shorter than a window, and some families put theirs only into the mask, which is not built."""
+        config, scorings = self.backbone.config, list[Scoring]()
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+            scorings.append(scoring)
+            return PackedAttention([1], self.causal, query.device)(query, key, value, scoring)
+
+        self.run_backbone(torch.tensor([[5]]), torch.tensor([[0]]), attend)
+        window = getattr(config, "sliding_window", None) or None
+        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(scorings)
+        windows = [window if kind == "sliding_attention" else None for kind in kinds]
+        if [scoring.window for scoring in scorings] != windows or (any(windows) and not self.causal):
+            raise NotImplementedError("only its masks know its windows")
+        if any(scoring.window or not scoring.is_plain_softmax for scoring in scorings):
+            raise NotImplementedError("the cache lacks windows, caps and sinks")
 
     def tune(self, tuning: Tuning, task: str | None, heads: list[str]) -> None:
         self.model = tuning.apply(self.model, self.source, self.role, task, heads)

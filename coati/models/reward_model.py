@@ -43,9 +43,9 @@ class RewardNetwork(Network):
         model = self.transformer
         if self.reads_last:
             last = [start + self._last_real(row) for start, row in zip(batch.starts, batch.rows, strict=True)]
-            return model.score(self.hidden_states(batch)[batch.index(last)])
+            return model.score(self.hidden_states(batch, batch.index(last)))
         if not self.pads:
-            return self.family.classify_first(model, self.hidden_states(batch)[batch.index(batch.starts)])
+            return self.family.classify_first(model, self.hidden_states(batch, batch.index(batch.starts)))
         tokens, mask = batch.padded(self.pad_id or 0)
         return model(input_ids=tokens, attention_mask=mask.long()).logits
 

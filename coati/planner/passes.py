@@ -44,15 +44,14 @@ class Pass:
 
     def logits(self, training: bool) -> float:
         shape, size, scored = self.shape, self._size, self.scored
-        if shape.whole_logits:
-            return shape.vocabulary * (self.tokens * size * (3 if training else 2) + scored * (12 if training else 8))
         if not shape.vocabulary:
             return 0
         tile = scored * min(shape.vocabulary, tile_width(scored, self.compute.world.device))
         hidden = scored * shape.block.width * (size + 4 + size if training else size)
         kept = 4 * min(scored * shape.vocabulary, KEPT_LOGITS) * training
         others = min(8 * tile, 4 * scored * shape.vocabulary - kept)  # the tile at hand, and the one before
-        return kept + others + tile * size * (size < 4) + hidden
+        slopes = 4 * tile * shape.capped_logits
+        return kept + others + slopes + tile * size * (size < 4) + hidden
 
     def head_gradient(self) -> float:
         return 0 if self.shape.adapted else self._stream * self.shape.head

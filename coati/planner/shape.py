@@ -8,14 +8,12 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from coati.models import Source
-from coati.models.heads import ScalarHead
+from coati.models.heads import LogitTransform, ScalarHead
 from coati.models.lora import add_lora
 from coati.models.source import head_names
 from coati.planner.footprints import Weights
 from coati.strategies.loading import blocks
 from coati.strategies.quantization import packed_bytes
-
-_AFTER_THE_HEAD = ("final_logit_softcapping", "logits_scaling", "logit_scale")
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,7 @@ class Shape:
     vocabulary: int  # 0 under a head that gives one number
     head: int  # values in the output embeddings
     tied: bool  # to the input embeddings
-    whole_logits: bool  # the family changes its logits after the head, which therefore cannot work in tiles
+    capped_logits: bool
     whole_attention: bool  # it makes a score for each pair of tokens
     adapted: bool
     quantized: bool
@@ -92,7 +90,7 @@ class PlannedModel:
             vocabulary=len(head),
             head=head.numel(),
             tied=self.role == "actor" and head is twin.get_input_embeddings().weight,
-            whole_logits=any(getattr(config, name, None) not in (None, 1) for name in _AFTER_THE_HEAD),
+            capped_logits=LogitTransform.of(config).inner is not None,
             whole_attention=self.source.family.packs is False,
             adapted=adapted,
             quantized=quantize is not None,

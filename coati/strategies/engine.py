@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from coati.batch import Row, RowT, TokenBatch, cut_by_budget, trial_batch
 from coati.distributed.workers import Pending
 from coati.distributed.world import World
-from coati.strategies.compiling import compile_checked
+from coati.strategies import compiling
 from coati.strategies.compute import Compute
+from coati.strategies.cutting import Lineup
 
 T = TypeVar("T")
 
@@ -70,13 +71,22 @@ class Engine:
             return work(self.module)
 
     def share(self, groups: Sequence[Sequence[RowT]]) -> list[Sequence[RowT]]:
-        """This rank's part of the groups of rows that all ranks hold. All get about as many tokens."""
-        return self.world.share(groups, lambda rows: sum(len(row.tokens) for row in rows))
+        """This rank's part of the groups of rows that all ranks hold. All get about as many tokens to compute."""
+        return [groups[index] for index in self._own(groups)]
+
+    def _own(self, groups: Sequence[Sequence[Row]]) -> list[int]:
+        if getattr(self.module, "shares_prefixes", False):
+            return Lineup(groups).share(self.world)
+        return self.world.share(range(len(groups)), lambda index: sum(len(row.tokens) for row in groups[index]))
 
     def micro_batches(self, groups: Sequence[Sequence[RowT]], temperature: float = 1.0) -> list[TokenBatch[RowT]]:
-        """Cut by the token budget. The rows of a group stay side by side."""
-        lengths = [[len(row.tokens) for row in group] for group in groups]
-        parts = cut_by_budget(lengths, self.compute.micro_batch_tokens, getattr(self.module, "pads", False))
+        """Cut by the token budget, in which a shared prefix counts about once. A group's rows stay side by side."""
+        budget = self.compute.micro_batch_tokens
+        if getattr(self.module, "shares_prefixes", False):
+            parts = Lineup(groups).micro_batches(budget)
+        else:
+            lengths = [[len(row.tokens) for row in group] for group in groups]
+            parts = cut_by_budget(lengths, budget, getattr(self.module, "pads", False))
         return [TokenBatch([row for i in part for row in groups[i]], self.world.device, temperature) for part in parts]
 
     def infer(self, rows: Sequence[Row], temperature: float = 1.0) -> list[Tensor]:
@@ -88,7 +98,7 @@ class Engine:
 
     def infer_together(self, rows: Sequence[Row], temperature: float = 1.0) -> list[Tensor]:
         """The same for rows that all ranks hold. They share the work, and all get the whole result."""
-        mine = self.world.share(range(len(rows)), lambda index: len(rows[index].tokens))
+        mine = self._own([[row] for row in rows])
         own = dict(zip(mine, (row.tolist() for row in self.infer([rows[i] for i in mine], temperature)), strict=True))
         outputs = {index: row for part in self.world.gather(own) for index, row in part.items()}
         return [torch.tensor(outputs[index]) for index in range(len(rows))]
@@ -123,7 +133,12 @@ class Engine:
             self.module.train(was_training)
 
     def compile(self) -> bool:
-        return compile_checked(self.module, lambda: self.outputs([trial_batch(self.world.device)])[0], self.world)
+        trial = [trial_batch(self.world.device)]
+        if not compiling.compile_checked(self.module, lambda: self.outputs(trial)[0], self.world):
+            return False
+        if fuse_head := getattr(self.module, "fuse_head", None):
+            fuse_head(compiling.BACKEND)
+        return True
 
     def pad_with_dummy_batches(self, batches: Sequence[TokenBatch[Row]], passes: int) -> list[TokenBatch[Row]]:
         """A rank with less work than others must still take part in their collectives."""

@@ -76,16 +76,46 @@ class TrainingEngine(Engine, ABC):
     def _accumulate(self, micro_batches: Sequence[TokenBatch[Row]], loss_fn: LossFunction) -> dict[str, float]:
         own = len(micro_batches)
         passes = max([1, *(self.world.gather(own) if self.reduces_every_pass or self.sharded else [own])])
-        losses = []
-        for index, batch in enumerate(self.pad_with_dummy_batches(micro_batches, passes)):
+        batches = self.pad_with_dummy_batches(micro_batches, passes)
+        losses, add_balancing = [], self._balancing(batches, own)
+        for index, batch in enumerate(batches):
             with self.accumulating(last=index == passes - 1) as forward:
                 output = forward(batch)
                 loss = loss_fn(output, batch) if index < own else Loss(output.sum() * 0)
+                loss = add_balancing(loss, index)
                 # Engines average over ranks, but these losses are parts of a sum. Adding 0 * loss makes a
                 # non-finite loss show in the gradient, which is what every engine checks.
                 self.backward(loss.value * (self.world.size * self.loss_scale.value + 0 * loss.value.detach()))
             losses.append(loss.detached())
         return self.combine(losses)
+
+    def _balancing(self, batches: list[TokenBatch[Row]], own: int) -> Callable[[Loss, int], Loss]:
+        """What adds the routers' balancing loss to that of a step's n-th pass, if the model has a `BalancingLoss`.
+
+        It needs the whole step's counts before the first backward pass, so all passes but the first run twice.
+        """
+        balancing = getattr(self.module, "balancing", None)
+        if balancing is None:
+            return lambda loss, _: loss
+        later = []
+        with torch.no_grad():
+            for batch in batches[1:]:
+                self(batch)
+                later.append(balancing.take().counts)
+        counts = torch.empty(0)
+
+        def add(loss: Loss, index: int) -> Loss:
+            nonlocal counts
+            routing = balancing.take()
+            if index == 0:
+                here = torch.stack([routing.counts, *later])[:own].sum(0)  # the rest are dummies
+                counts = here.new_tensor(self.world.gather(here.tolist())).sum(0)
+            if index >= own:
+                return loss
+            part = balancing.part(routing, counts)
+            return Loss(loss.value + balancing.coefficient * part, loss.sums | {"balancing_loss": part}, loss.peaks)
+
+        return add
 
     def adamw(self, weights: Iterable[Tensor] | None = None, kind: type = torch.optim.AdamW) -> torch.optim.AdamW:
         """The run's optimizer over the trainable weights, or over `weights` that stand for them one by one."""
@@ -133,7 +163,7 @@ class TrainingEngine(Engine, ABC):
         return part
 
     def part(self, name: str, whole: Tensor) -> Tensor:
-        """The way back."""
+        """A tensor of the weight's shape -> this rank's part of it, in its master's shape."""
         return whole
 
     def set_weight(self, name: str, whole: Tensor) -> None:
