@@ -1,7 +1,8 @@
 """Write a trained model as a folder that plain `transformers` loads."""
 
 import json
-from collections.abc import Mapping
+import shutil
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import torch
@@ -11,47 +12,83 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
 from coati.models.critic import CriticNetwork
+from coati.models.lora import merge
 from coati.models.network import Network
+from coati.models.origins import Stored, without_adapters
+from coati.models.patches import restore_dropout
+from coati.models.source import Source
+from coati.models.towers import PROCESSOR_FILES, is_wrapper, restore_towers
+
+Weights = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 
 
-def export(fresh: Network, trained: Mapping[str, Tensor], folder: Path) -> None:
-    """Save `fresh`, a newly built twin of the live model, with the `trained` weights in it.
+def export(fresh: Network, trained: Weights, folder: Path, dtype: torch.dtype = torch.float32) -> None:
+    """Save `fresh`, a newly built twin of the live model, with the `trained` weights in it. It is used up.
 
     The live model is never touched, so merging LoRA cannot disturb training, and frozen weights stay unrounded.
+    `fresh` is the only copy that is held. `dtype` is that of the model; an adapter and its base stay in fp32.
     """
+    model, source = fresh.model, fresh.source
+    restore_dropout(fresh.transformer.config, source.config)
+    restore_towers(fresh.transformer)
+    keeps_adapter = isinstance(model, PeftModel) and not isinstance(fresh, CriticNetwork)
+    if keeps_adapter:
+        _name_base(model, source, folder)  # before training is put in, which may have changed biases
     parameters = dict(fresh.named_parameters())
     with torch.no_grad():
-        for name, weight in trained.items():
+        for name, weight in trained.items() if isinstance(trained, Mapping) else trained:
             parameters[name].copy_(weight)
-    fresh.transformer.config.update(fresh.dropout_rates)
-    model = fresh.model
+    if keeps_adapter:
+        _save_adapter(model, source, folder / "adapter")
     if isinstance(model, PeftModel):
-        if not isinstance(fresh, CriticNetwork):
-            _save_adapter(fresh, folder)
-        model = model.merge_and_unload()
-    _save(model, fresh, folder)
+        model = merge(model)
+    _save(_cast(model, dtype), source, folder)
     if isinstance(fresh, CriticNetwork):
         save_file(fresh.value_head.state_dict(), folder / "value_head.safetensors")
 
 
-def _save_adapter(network: Network, folder: Path) -> None:
-    source, base = network.source, network.source.weights
-    if source.altered:  # the adapter must name a base that exists
-        base = str((folder / "base").resolve())
-        _save(source.load(), network, folder / "base")
-    network.model.active_peft_config.base_model_name_or_path = base
-    network.model.save_pretrained(folder / "adapter", save_embedding_layers=False)
-    source.tokenizer.save_pretrained(folder / "adapter")
+def _name_base(model: PeftModel, source: Source, folder: Path) -> None:
+    """An adapter must name a base that exists. One that exists nowhere else is written to `base`."""
+    config, origin = model.active_peft_config, source.origin
+    merged_into_base = source.adapter is not None and not getattr(model, "continues_adapter", False)
+    if isinstance(origin, Stored) and not source.altered and not merged_into_base:
+        config.base_model_name_or_path, config.revision = origin.name, origin.commit if origin.pinned else None
+        return
+    base = model.get_base_model()
+    _save(base, source, folder / "base", without_adapters(base.state_dict()))
+    config.base_model_name_or_path, config.revision = str((folder / "base").resolve()), None
+    if config.init_lora_weights != "gaussian":
+        config.init_lora_weights = True  # what PiSSA and its like do to the base is saved with it
+
+
+def _save_adapter(model: PeftModel, source: Source, folder: Path) -> None:
+    brought = getattr(model, "continues_adapter", False) and source.adapter and source.adapter.embeddings
+    model.save_pretrained(folder, save_embedding_layers=bool(brought))
+    source.tokenizer.save_pretrained(folder)
     if source.classifies:  # what the base's own config.json does not know
-        changes = {"num_labels": 1, "pad_token_id": source.config.pad_token_id}
-        (folder / "adapter" / "base_config.json").write_text(json.dumps(changes), "utf-8")
+        changes = {"num_labels": 1, "pad_token_id": source.config.get_text_config().pad_token_id}
+        (folder / "base_config.json").write_text(json.dumps(changes), "utf-8")
 
 
-def _save(model: PreTrainedModel, network: Network, folder: Path) -> None:
+def _cast(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
+    """Buffers stay as they are, and so do the weights that the family keeps in fp32, such as a router's bias."""
+    kept = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    for name, weight in model.named_parameters():
+        if weight.is_floating_point() and not any(part in name for part in kept):
+            weight.data = weight.data.to(dtype)
+    for part in filter(None, (getattr(model.config, name) for name in model.config.sub_configs)):
+        part.dtype = dtype
+    return model
+
+
+def _save(model: PreTrainedModel, source: Source, folder: Path, state: dict[str, Tensor] | None = None) -> None:
     if model.can_generate():
-        _make_saveable(model, sorted(network.source.stop_tokens))
-    model.save_pretrained(folder)
-    network.source.tokenizer.save_pretrained(folder)
+        _make_saveable(model, sorted(source.stop_tokens))
+    model.save_pretrained(folder, state_dict=state)
+    source.tokenizer.save_pretrained(folder)
+    if is_wrapper(model.config) and isinstance(source.origin, Stored):
+        for file in filter(None, map(source.origin.file, PROCESSOR_FILES)):
+            shutil.copyfile(file, folder / file.name)
 
 
 def _make_saveable(model: PreTrainedModel, stops: list[int]) -> None:

@@ -8,6 +8,7 @@ from torch.nn.functional import gelu
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from coati.errors import UserError
+from coati.models.towers import is_wrapper
 
 _TINY = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 
@@ -25,7 +26,7 @@ class Family:
         """Whether tokens see later ones too."""
         if type(config) in MODEL_FOR_MASKED_LM_MAPPING:
             return not getattr(config, "is_decoder", False)
-        return type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map")
+        return not (type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or is_wrapper(config) or hasattr(config, "auto_map"))
 
     def as_decoder(self, config: PreTrainedConfig) -> dict[str, Any] | None:
         """The changes to `config` that make the model write text. None if it cannot."""

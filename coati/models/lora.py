@@ -1,50 +1,99 @@
 """LoRA, through peft."""
 
-import json
+import copy
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
-from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from coati.errors import UserError, brief
+from coati.models.towers import tower_names
+
+_KEEP_THE_BASE = (True, "gaussian", "orthogonal")  # values of init_lora_weights
+_SPLIT_THE_BASE = ("pissa", "olora")
 
 
 def add_lora(
     model: PreTrainedModel, targets: Sequence[str] | str, rank: int, alpha: float, task: str | None, heads: list[str]
 ) -> PeftModel:
     """Freeze `model` except for `heads`, and add adapters that change nothing yet."""
-    config = LoraConfig(
-        r=rank,
-        lora_alpha=alpha,
-        target_modules=targets if isinstance(targets, str) else list(targets),
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
-        modules_to_save=heads or None,
-        task_type=task,
-    )
+    names = targets if isinstance(targets, str) else list(targets)
+    return adapt(model, LoraConfig(r=rank, lora_alpha=alpha, target_modules=names), task, heads)
+
+
+def adapt(model: PreTrainedModel, config: LoraConfig, task: str | None, heads: list[str]) -> PeftModel:
+    """The same, as `config` says. That stays as it is."""
+    config = copy.deepcopy(config)
+    config.task_type, config.inference_mode, config.base_model_name_or_path = task, False, None
+    config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or ()), *heads])) or None
+    config.fan_in_fan_out = any(isinstance(module, Conv1D) for module in model.modules())
+    if (towers := tower_names(model)) and config.exclude_modules is None:  # for when peft loads it on the whole model
+        config.exclude_modules = rf"(.*\.)?({'|'.join(map(re.escape, towers))})\..*"
+    if model.device.type == "meta":
+        config.init_lora_weights = True
     try:
         return get_peft_model(model, config)
     except ValueError as error:
-        cure = "Leave --lora_rank out, or name other layers in a family of your own (--plugin)"
+        cure = "Name its layers with --lora_targets, or train without LoRA"
         raise UserError(f"peft cannot add LoRA to this model: {brief(error)}. {cure}.") from None
 
 
-def base_of_adapter(adapter: Path) -> str:
-    beside = adapter.resolve().parent / "base"  # where a run keeps a base that exists nowhere else
-    named = json.loads((adapter / "adapter_config.json").read_text("utf-8"))["base_model_name_or_path"]
-    return str(beside) if Path(named).name == "base" and (beside / "config.json").exists() else named
+def check_new(config: LoraConfig) -> None:
+    """A new adapter must start as the model itself, and come out the same each time that it is built."""
+    if not isinstance(config, LoraConfig):
+        raise UserError(f"lora must be a peft.LoraConfig, not {type(config).__name__}.")
+    if config.init_lora_weights not in (*_KEEP_THE_BASE, *_SPLIT_THE_BASE):
+        raise UserError(
+            f"lora has init_lora_weights={config.init_lora_weights!r}, which coati cannot repeat. "
+            "Call peft.get_peft_model yourself, and give the model that it returns."
+        )
 
 
-def merge_adapter(base: PreTrainedModel, adapter: Path) -> tuple[PreTrainedModel, list[str]]:
-    """The merged model, and the names of the heads that the adapter brought with it."""
-    config = PeftConfig.from_pretrained(adapter)
-    config.task_type = None  # a language model's adapter may start a reward model
-    adapted = PeftModel.from_pretrained(base, adapter, config=config, torch_device="cpu")
-    return adapted.merge_and_unload().requires_grad_(), list(config.modules_to_save or ())
+def check_trainable(model: PeftModel) -> None:
+    """Refuse before training what could not be merged after it."""
+    config = model.active_peft_config
+    if not isinstance(config, LoraConfig):
+        raise UserError(f"A {config.peft_type.value} adapter can only be merged. Leave --continue_adapter out.")
+    for setting in ("alora_invocation_tokens", "arrow_config", "layer_replication", "megatron_config"):
+        if getattr(config, setting, None):
+            raise UserError(f"coati cannot train an adapter with {setting}. Leave that out of its LoraConfig.")
+    layers = [layer.get_base_layer() for layer in model.modules() if isinstance(layer, LoraLayer)]
+    if config.lora_bias and any(getattr(layer, "bias", None) is None for layer in layers):
+        raise UserError("lora_bias cannot be merged into layers that have no bias. Leave it out of the LoraConfig.")
+
+
+def leaves_base_alone(config: LoraConfig) -> bool:
+    """Whether switching a new adapter off gives the starting model, however long it has been trained."""
+    trains_more = config.modules_to_save or config.trainable_token_indices or config.bias != "none"
+    is_variant = config.use_dora or getattr(config, "kasa_config", None)
+    return config.init_lora_weights in _KEEP_THE_BASE and not trains_more and not is_variant
+
+
+def merge(adapted: PeftModel) -> PreTrainedModel:
+    """The plain model that computes what `adapted` does. `adapted` is used up."""
+    model = adapted.get_base_model()
+    weights = [id(weight) for _, weight in model.named_parameters(remove_duplicate=False)]
+    for layer in [layer.get_base_layer() for layer in model.modules() if isinstance(layer, BaseTunerLayer)]:
+        if weights.count(id(getattr(layer, "weight", None))) > 1:  # an adapter changes only one of two tied layers
+            layer.weight = nn.Parameter(layer.weight.detach().clone())
+    tied = getattr(model.config, "tie_word_embeddings", False)
+    model.config.tie_word_embeddings = False  # or peft warns
+    model = adapted.merge_and_unload()
+    head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
+    if tied and head is not None and not head.weight.equal(embeddings.weight):
+        model.config.get_text_config().tie_word_embeddings = False
+        model.all_tied_weights_keys = {}
+    else:
+        model.config.tie_word_embeddings = tied
+        if tied and head is not None:
+            head.weight = embeddings.weight
+    return model
 
 
 @contextmanager

@@ -1,31 +1,26 @@
-"""Where a model comes from: a hub name, a folder, an adapter on its base, or a tiny random one."""
+"""Where a model comes from: a hub name, a folder, a loaded model, an adapter on its base, or a tiny random one."""
 
 import copy
-import json
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForSequenceClassification,
-    AutoTokenizer,
-    GenerationConfig,
-    PreTrainedConfig,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-)
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from coati.config.options import could_be_hub_name
-from coati.errors import CoatiError, UserError, brief
+from coati.errors import UserError
+from coati.models import fingerprints
+from coati.models.adapters import Adapter
+from coati.models.architectures import classifier_class, head_names, language_model_class
 from coati.models.colossalchat import StateDictFile
 from coati.models.families import Family, family_named, family_of
-from coati.models.lora import base_of_adapter, merge_adapter
+from coati.models.lora import merge
+from coati.models.opening import Opened, explained, open_loaded, open_stored
+from coati.models.origins import InMemory, Stored
+from coati.models.towers import park_towers, restore_towers
+from coati.models.vocabulary import embeddings_needed, pad_apart_from_eos, resize_embeddings
 from coati.seeding import seeded
 
 log = logging.getLogger(__name__)
@@ -39,14 +34,31 @@ class Source:
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase
     seed: int
-    weights: str | None = None  # None: random
-    adapter: Path | None = None
+    origin: Stored | InMemory | None = None  # None: random weights
+    adapter: Adapter | None = None
     trust_remote_code: bool = False
     classifies: bool = False
     new_head: bool = False
-    state_dict: StateDictFile | None = None  # put over `weights`
-    altered: bool = False  # loading `weights` in plain transformers would give another model
+    state_dict: StateDictFile | None = None  # put over the origin's weights
+    altered: bool = False  # an adapter aside, plain transformers would not find this model under the origin's name
     turn_ends: frozenset[int] = frozenset()  # stop tokens that the chat template adds
+    resized_from: int | None = None  # the origin's vocabulary, if the config's is another
+    text_only: bool = False  # see `as_first_released`
+    opened_as: tuple[str, ...] = ()  # the fingerprints of its weights when it was opened
+    tokenizer_print: str = ""  # that of a tokenizer from elsewhere
+
+    @staticmethod
+    def of(model: object, tokenizer: object, label: str, seed: int = 0, trust_remote_code: bool = False) -> "Source":
+        """`model` is a name, a folder or a loaded model. `label` is the argument or flag that gave it."""
+        if tokenizer is not None and not isinstance(tokenizer, PreTrainedTokenizerBase):
+            raise UserError(
+                f"The tokenizer of {label} must be one of transformers', not {type(tokenizer).__name__}. "
+                "Load it with AutoTokenizer, or take a processor's .tokenizer."
+            )
+        own = copy.deepcopy(tokenizer)  # a run may set its pad token and template
+        if isinstance(model, str | PathLike):
+            return Source.open(str(model), label, seed, trust_remote_code, own)
+        return Source._of(open_loaded(model, own, label, trust_remote_code), seed, trust_remote_code)
 
     @staticmethod
     def open(
@@ -56,27 +68,29 @@ class Source:
         trust_remote_code: bool = False,
         tokenizer: PreTrainedTokenizerBase | None = None,
     ) -> "Source":
-        """Given a `tokenizer` to stand in for the model's own, it reads only the config."""
-        label, folder = f"{flag} {location}", Path(location)
-        if folder.is_file():
-            raise UserError(f"{label} is a file. Give the folder that holds config.json and the weights.")
-        is_hub_name = could_be_hub_name(location) and folder.suffix not in (".pt", ".bin")
-        if not folder.exists() and not is_hub_name:
-            raise UserError(f"{label}: there is no such folder. Check the path.")
-        with _explained(label):
-            weights, adapter = str(folder.resolve() if folder.exists() else location), None
-            if (folder / "adapter_config.json").exists():
-                weights, adapter = base_of_adapter(folder), folder
-            config = AutoConfig.from_pretrained(weights, trust_remote_code=trust_remote_code)
-            own_tokenizer = (folder / "tokenizer_config.json").exists()
-            tokenizer = tokenizer or AutoTokenizer.from_pretrained(
-                str(folder) if own_tokenizer else weights, trust_remote_code=trust_remote_code
-            )
-            if adapter and (folder / "base_config.json").exists():
-                config.update(json.loads((folder / "base_config.json").read_text("utf-8")))
-        if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
-            raise UserError(f"{label} has no tokenizer. Save the model's tokenizer into the same folder.")
-        return Source(label, config, tokenizer, seed, weights, adapter, trust_remote_code, altered=adapter is not None)
+        """Given a `tokenizer` to stand in for the model's own, it fetches only the config and any adapter."""
+        opened = open_stored(location, tokenizer, f"{flag} {location}", trust_remote_code)
+        return Source._of(opened, seed, trust_remote_code)
+
+    @staticmethod
+    def _of(opened: Opened, seed: int, trust_remote_code: bool) -> "Source":
+        label, config, tokenizer, origin, adapter, tokenizer_print = opened
+        source = Source(label, config, tokenizer, seed, origin, adapter, trust_remote_code)
+        source = replace(source, altered=isinstance(origin, InMemory), tokenizer_print=tokenizer_print)
+        return replace(source._fit_vocabulary(), opened_as=source._fingerprints())
+
+    def _fit_vocabulary(self) -> "Source":
+        stored = getattr(self.config.get_text_config(), "vocab_size", None)
+        if stored is None:
+            return self
+        trained = (self.adapter and self.adapter.embeddings) or stored
+        size = max(trained, embeddings_needed(self.tokenizer))
+        if size == stored:
+            return self
+        if size > trained:
+            log.info("%s: the embeddings grow from %d to %d, for the tokenizer's tokens.", self.label, trained, size)
+        config = self._config_with({}, vocab_size=size)
+        return replace(self, config=config, resized_from=stored, altered=self.altered or size > trained)
 
     @staticmethod
     def random(family: Family, tokenizer: PreTrainedTokenizerBase, seed: int, **sizes: Any) -> "Source":
@@ -102,16 +116,28 @@ class Source:
         return context
 
     @property
+    def has_new_tokens(self) -> bool:
+        """Whether some embeddings have never been trained."""
+        trained = (self.adapter and self.adapter.embeddings) or self.resized_from
+        return self.resized_from is not None and trained != self.config.get_text_config().vocab_size
+
+    @property
     def stop_tokens(self) -> frozenset[int]:
         """EOS and the end-of-turn tokens. Nothing else is ever taken from a generation config."""
-        named = None
-        if self.weights is not None:
-            try:
-                named = GenerationConfig.from_pretrained(self.weights).eos_token_id
-            except (OSError, ValueError):
-                named = None
+        generation = self.origin and self.origin.generation_config()
+        named = generation and generation.eos_token_id
         tokens = [self.tokenizer.eos_token_id, *(named if isinstance(named, list) else [named])]
         return frozenset(token for token in tokens if token is not None) | self.turn_ends
+
+    def fingerprint(self) -> str:
+        """Stands for the weights, config and tokenizer as they were opened, wherever they are kept."""
+        return fingerprints.digest(self.config.model_type, *self.opened_as, self.tokenizer_print)
+
+    def inputs(self) -> list[Path]:
+        """The local files and folders that it reads."""
+        places = [self.adapter and self.adapter.stored, self.origin]
+        folders = [place.folder for place in places if isinstance(place, Stored) and place.folder]
+        return folders + ([self.state_dict.path.resolve()] if self.state_dict else [])
 
     def expect_family(self, name: str | None, flag: str) -> "Source":
         if name is not None and family_named(name, flag) is not self.family:
@@ -121,7 +147,9 @@ class Source:
         return self
 
     def with_state_dict(self, file: StateDictFile) -> "Source":
-        return replace(self, state_dict=file, altered=True)
+        with explained(file.label):
+            opened_as = (*self.opened_as, fingerprints.of_file(file.path))
+        return replace(self, state_dict=file, altered=True, opened_as=opened_as)
 
     def as_language_model(self) -> "Source":
         changes = self.family.as_decoder(self.config)
@@ -133,49 +161,89 @@ class Source:
 
     def as_classifier(self, new_head: bool = False) -> "Source":
         """With `new_head` the model has one label, and a head drawn from the seed unless it has one that fits."""
-        changes: dict[str, Any] = {}
-        if new_head:
-            pad_id = _pad_apart_from_eos(self.tokenizer, self.config.get_text_config().vocab_size)
-            changes = {"num_labels": 1, "problem_type": None, "pad_token_id": pad_id}
-        return replace(self, config=self._config_with(changes), classifies=True, new_head=new_head)
+        if not new_head:
+            return replace(self, classifies=True, new_head=False)
+        pad = {"pad_token_id": pad_apart_from_eos(self.tokenizer, self.config.get_text_config().vocab_size)}
+        config = self._config_with({"num_labels": 1, "problem_type": None, **pad}, **pad)
+        return replace(self, config=config, classifies=True, new_head=True)
 
-    def load(self) -> PreTrainedModel:
-        """The model in fp32 on the CPU, the same on every call."""
-        model = self._load_folder()
-        if self.state_dict is not None:
-            self.state_dict.load_into(model, backbone_only=self.classifies)
-            if self.classifies and hasattr(model, "score"):
-                model.score.weight.data = self.state_dict.value_head()[0]
-        if max(self.tokenizer.get_vocab().values()) >= model.get_input_embeddings().num_embeddings:
-            log.warning("%s: its tokenizer has tokens that the model has no embedding for.", self.label)
+    def as_first_released(self) -> "Source":
+        """For a checkpoint of the first release, which resized nothing and took some text models out of wrappers."""
+        config = self._config_with({}, vocab_size=self.resized_from) if self.resized_from else self.config
+        return replace(self, config=config, resized_from=None, text_only=True)
+
+    def load(self, merged: bool = True) -> PreTrainedModel:
+        """The model in fp32 on the CPU, the same on every call. Unless `merged`, its adapter is left off."""
+        self._refuse_changes()
+        with explained(self.label), seeded(self.seed, "weights", self._seed_name):
+            model = self._from_config() if self.origin is None else self._load_origin(self.origin)
+            if self.adapter and self.adapter.embeddings:
+                resize_embeddings(model, self.adapter.embeddings)
+            if self.adapter and merged:
+                adapted = self.adapter.attach(model, self.label)
+                restore_towers(model)
+                model = merge(adapted).requires_grad_()
+            if self.state_dict is not None:
+                self.state_dict.load_into(model, backbone_only=self.classifies)
+                if self.classifies and hasattr(model, "score"):
+                    model.score.weight.data = self.state_dict.value_head()[0]
+            if self.has_new_tokens and model.get_input_embeddings().num_embeddings < self._vocabulary:
+                resize_embeddings(model, self._vocabulary)
+        park_towers(model)
         return model
 
     def empty_model(self) -> PreTrainedModel:
         """The model on the meta device: all its shapes, and no weights."""
-        kind = AutoModelForSequenceClassification if self.classifies else AutoModelForCausalLM
-        with _explained(self.label), torch.device("meta"):
-            config = copy.deepcopy(self.config)
-            return kind.from_config(config, dtype=torch.float32, trust_remote_code=self.trust_remote_code)
-
-    def _load_folder(self) -> PreTrainedModel:
-        kind = AutoModelForSequenceClassification if self.classifies else AutoModelForCausalLM
-        options = {"dtype": torch.float32, "trust_remote_code": self.trust_remote_code}
-        with _explained(self.label), seeded(self.seed, "weights", kind.__name__):
-            if self.weights is None:
-                return kind.from_config(copy.deepcopy(self.config), **options)
-            model, report = kind.from_pretrained(
-                self.weights,
-                config=copy.deepcopy(self.config),
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,
-                **options,
-            )
-            drawn = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
-            if self.adapter is not None:
-                model, restored = merge_adapter(model, self.adapter)
-                drawn = {key for key in drawn if not key.startswith(tuple(f"{name}." for name in restored))}
-        self._refuse_random_weights(model, drawn)
+        with explained(self.label), torch.device("meta"):
+            model = self._from_config()
+        park_towers(model)
         return model
+
+    @property
+    def _vocabulary(self) -> int:
+        return self.config.get_text_config().vocab_size
+
+    @property
+    def _seed_name(self) -> str:
+        return "AutoModelForSequenceClassification" if self.classifies else "AutoModelForCausalLM"
+
+    @property
+    def _kind(self) -> Any:
+        own = self.origin.kind if isinstance(self.origin, InMemory) else None
+        if self.classifies:
+            return own if own and own.__name__.endswith("SequenceClassification") else classifier_class(self.config)
+        if own and own.can_generate() and own.config_class is type(self.config):
+            return own
+        return AutoModelForCausalLM if self.text_only else language_model_class(self.config)
+
+    def _from_config(self) -> PreTrainedModel:
+        config = copy.deepcopy(self.config)
+        if issubclass(self._kind, PreTrainedModel):
+            return self._kind._from_config(config, dtype=torch.float32)
+        return self._kind.from_config(config, dtype=torch.float32, trust_remote_code=self.trust_remote_code)
+
+    def _load_origin(self, origin: Stored | InMemory) -> PreTrainedModel:
+        config = self._config_with({}, **({"vocab_size": self.resized_from} if self.resized_from else {}))
+        model, report = origin.load(self._kind, config, self.trust_remote_code)
+        drawn = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+        self._refuse_random_weights(model, {key for key in drawn if not (self.adapter and self.adapter.brings(key))})
+        return model
+
+    def _fingerprints(self) -> tuple[str, ...]:
+        with explained(self.label):
+            prints = [self.origin.fingerprint()] if self.origin else []
+            if self.adapter:
+                prints.append(self.adapter.fingerprint())
+            if self.state_dict:
+                prints.append(fingerprints.of_file(self.state_dict.path))
+        return tuple(prints)
+
+    def _refuse_changes(self) -> None:
+        if missing := [path for path in self.inputs() if not path.exists()]:
+            raise UserError(f"{self.label}: {missing[0]} has been moved or deleted since it was opened. Put it back.")
+        if self._fingerprints() != self.opened_as:
+            places = " or ".join(map(str, self.inputs())) or "the loaded model"
+            raise UserError(f"{self.label} has changed since it was opened ({places}). Put the earlier one back.")
 
     def _refuse_random_weights(self, model: PreTrainedModel, drawn: set[str]) -> None:
         heads = tuple(f"{name}." for name in head_names(model))
@@ -187,47 +255,8 @@ class Source:
             cure = "Train one with `coati reward`" if self.classifies else "Give a language model"
             raise UserError(f"{self.label} has no trained head ({min(drawn)} is missing). {cure}.")
 
-    def _config_with(self, changes: dict[str, Any]) -> PreTrainedConfig:
+    def _config_with(self, changes: dict[str, Any], **for_text_model: Any) -> PreTrainedConfig:
         config = copy.deepcopy(self.config)
         config.update(changes)
+        config.get_text_config().update(for_text_model)
         return config
-
-
-def head_names(model: PreTrainedModel) -> list[str]:
-    """The modules that sit on top of the backbone's hidden states."""
-    names = [
-        name
-        for name, child in model.named_children()
-        if child is not model.base_model and any(True for _ in child.parameters())
-    ]
-    if getattr(model.base_model, "pooler", None) is not None:
-        names.append(f"{model.base_model_prefix}.pooler")
-    return names
-
-
-def _pad_apart_from_eos(tokenizer: PreTrainedTokenizerBase, embeddings: int) -> int:
-    """Give `tokenizer` such a pad token: transformers scores the last token that is not padding.
-
-    It is taken from the vocabulary, because a new token would resize the embeddings and orphan LoRA adapters.
-    """
-    for token in (tokenizer.pad_token, tokenizer.unk_token):
-        if token not in (None, tokenizer.eos_token) and tokenizer.convert_tokens_to_ids(token) < embeddings:
-            break
-    else:  # the longest token is the least likely to end a text
-        ordinary = tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()
-        token = max(ordinary, key=lambda text: (len(text), text))
-    tokenizer.add_special_tokens({"pad_token": token})
-    return tokenizer.pad_token_id
-
-
-@contextmanager
-def _explained(label: str) -> Iterator[None]:
-    try:
-        yield
-    except (CoatiError, MemoryError):
-        raise
-    except Exception as error:  # the hub, safetensors and transformers each have their own kinds
-        cure = "Give a hub name, or a folder with config.json, the weights and the tokenizer"
-        if "trust_remote_code" in str(error):
-            cure = "If you trust its code, pass --trust_remote_code"
-        raise UserError(f"{label} cannot be loaded: {brief(error)}. {cure}.") from error

@@ -1,17 +1,21 @@
 """Which of a model's weights are trained, and how."""
 
+import logging
 from dataclasses import dataclass
 
-from peft import LoraConfig
+from peft import LoraConfig, PeftModel
 from torch import nn
 from transformers import PreTrainedModel
 
 from coati.config import TrainConfig
 from coati.errors import UserError
-from coati.models.lora import add_lora
+from coati.models.lora import adapt, check_new, check_trainable, leaves_base_alone
+from coati.models.opening import explained
 from coati.models.patches import checkpoint_blocks
 from coati.models.source import Source
 from coati.seeding import seeded
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -19,28 +23,81 @@ class Tuning:
     lora_rank: int = 0
     lora_alpha: float | None = None
     grad_checkpoint: bool = False
-    lora: LoraConfig | None = None  # the user's own, in place of the rank and alpha
+    lora: LoraConfig | None = None  # the user's own, in place of the rank, alpha and targets
+    lora_targets: tuple[str, ...] = ()
+    continue_adapter: bool = False
+
+    def __post_init__(self) -> None:
+        if self.lora is not None:
+            check_new(self.lora)
 
     @staticmethod
     def of(config: TrainConfig, lora: LoraConfig | None = None) -> "Tuning":
         return Tuning(config.lora_rank, config.lora_alpha, config.grad_checkpoint, lora)
 
+    def continues(self, source: Source) -> bool:
+        """Whether the adapter that `source` brings is trained further. That of a loaded model always is."""
+        return source.adapter is not None and (self.continue_adapter or source.adapter.stored is None)
+
     def adapts(self, source: Source) -> bool:
         """Whether only an adapter is trained."""
-        return bool(self.lora_rank or self.lora)
+        return bool(self.lora_rank or self.lora) or self.continues(source)
 
     def base_is_reference(self, source: Source) -> bool:
         """Whether switching the adapter off gives the model that the run starts from, so that no copy is needed."""
-        return self.adapts(source)
+        if self.continues(source):
+            return False
+        if self.lora is not None:
+            return leaves_base_alone(self.lora)
+        return self.lora_rank > 0 and not source.has_new_tokens
+
+    def load(self, source: Source) -> PreTrainedModel:
+        """The model to give to `apply`, for an actor or a reward model."""
+        if self.continue_adapter and source.adapter is None:
+            raise UserError(f"--continue_adapter needs an adapter, but {source.label} is a whole model. Leave it out.")
+        return source.load(merged=not self.continues(source))
 
     def apply(self, model: PreTrainedModel, source: Source, role: str, task: str | None, heads: list[str]) -> nn.Module:
-        """`model`, ready to train. `role` seeds the adapter, and `heads` are trained beside it."""
+        """`model`, ready to train. `role` seeds the adapter, and `heads` are trained beside it.
+
+        A critic, which has no `task`, starts from the merged model, and so always gets a new adapter.
+        """
         tuned = model
-        if rank := self.lora_rank:
+        if self.adapts(source):
             with seeded(source.seed, "lora", role):
-                tuned = add_lora(model, source.family.lora_targets, rank, self.lora_alpha or 2 * rank, task, heads)
+                if self.continues(source) and task is not None:
+                    tuned = self._continued(model, source, task, heads)
+                else:
+                    tuned = adapt(model, self.lora or self._new_config(model, source), task, heads)
+            check_trainable(tuned)
+            for dropout in (module for module in tuned.modules() if isinstance(module, nn.Dropout)):
+                dropout.p = 0.0
         if self.grad_checkpoint:
             if not model.supports_gradient_checkpointing:
                 raise UserError(f"{source.label} does not support --grad_checkpoint. Leave it out.")
             checkpoint_blocks(model)
         return tuned
+
+    def _continued(self, model: PreTrainedModel, source: Source, task: str, heads: list[str]) -> PeftModel:
+        assert source.adapter is not None
+        own = source.adapter.config
+        if self.lora is not None:
+            raise UserError(f"{source.label} has an adapter already. Leave lora out, or call merge_and_unload() first.")
+        for flag, asked, setting in (
+            ("--lora_rank", self.lora_rank, "r"),
+            ("--lora_alpha", self.lora_alpha, "lora_alpha"),
+        ):
+            if asked and asked != (kept := getattr(own, setting, None)):
+                raise UserError(f"{flag} is {asked}, but the adapter of {source.label} has {kept}. Leave {flag} out.")
+        with explained(source.label):
+            return source.adapter.attach(model, source.label, task, heads)
+
+    def _new_config(self, model: PreTrainedModel, source: Source) -> LoraConfig:
+        rank = self.lora_rank or getattr(source.adapter and source.adapter.config, "r", 8)
+        targets = self.lora_targets or source.family.lora_targets
+        names = targets if isinstance(targets, str) else list(targets)
+        config = LoraConfig(r=rank, lora_alpha=self.lora_alpha or 2 * rank, target_modules=names)
+        if source.has_new_tokens:  # or the model could neither tell them apart nor write them
+            layers = (model.get_input_embeddings(), model.get_output_embeddings())
+            config.modules_to_save = [name for name, module in model.named_modules() if module in layers]
+        return config

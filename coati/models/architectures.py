@@ -1,0 +1,56 @@
+"""Which class of `transformers` holds a model, and where its heads are."""
+
+from functools import cache
+from typing import Any
+
+from transformers import (
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    MODEL_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers.modeling_layers import GenericForSequenceClassification
+
+from coati.models.towers import is_wrapper
+
+
+def language_model_class(config: PreTrainedConfig) -> Any:
+    saved_as_text = any(name.endswith("ForCausalLM") for name in config.architectures or ())
+    # Llama 4's wrapper has no backbone apart from its head.
+    whole = is_wrapper(config) and not saved_as_text and config.model_type != "llama4"
+    return AutoModelForImageTextToText if whole else AutoModelForCausalLM
+
+
+def classifier_class(config: PreTrainedConfig) -> Any:
+    has_own = "AutoModelForSequenceClassification" in getattr(config, "auto_map", {})
+    if has_own or type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or type(config) not in MODEL_MAPPING:
+        return AutoModelForSequenceClassification
+    return _classifier_over(MODEL_MAPPING[type(config)])
+
+
+@cache
+def _classifier_over(backbone: type[PreTrainedModel]) -> type[PreTrainedModel]:
+    """What transformers would write for this family: its generic head on the family's base class."""
+    family = next(kind for kind in backbone.__mro__ if kind.__name__.endswith("PreTrainedModel"))
+    members = {
+        "__module__": backbone.__module__,  # transformers reads there which kinds of attention the family takes
+        "base_model_prefix": backbone.base_model_prefix or "model",
+        "config_class": backbone.config_class,
+    }
+    name = backbone.__name__.removesuffix("Model") + "ForSequenceClassification"
+    return type(name, (GenericForSequenceClassification, family), members)
+
+
+def head_names(model: PreTrainedModel) -> list[str]:
+    """The modules that sit on top of the backbone's hidden states."""
+    names = [
+        name
+        for name, child in model.named_children()
+        if child is not model.base_model and any(True for _ in child.parameters())
+    ]
+    if getattr(model.base_model, "pooler", None) is not None:
+        names.append(f"{model.base_model_prefix}.pooler")
+    return names
