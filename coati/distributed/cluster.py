@@ -7,7 +7,10 @@ from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
+import torch
+
 from coati.config.placement import WorkerGroup
+from coati.distributed.shared_memory import Bucket
 from coati.distributed.workers import WorkerDied, WorkerState, attempt, results
 from coati.errors import CoatiError, UserError, brief, require_extra
 
@@ -43,6 +46,12 @@ class RayWorker:
 
         self.actor.do.remote(self.name, work, *arguments).future().add_done_callback(pass_on)
         return outcome
+
+    def share(self, bucket: Bucket) -> object:
+        """Ray's object store is shared memory on each node, and sends a node one copy for all of its workers."""
+        import ray
+
+        return ray.put(bucket.with_bytes())
 
     def signal(self, process: int, number: int) -> None:
         """By a task on its node, because the worker itself is busy."""
@@ -105,6 +114,7 @@ def workers_for(groups: Sequence[WorkerGroup], tensor_parallel: int) -> Iterator
             placed.append(workers)
         for group, workers in zip(groups, placed, strict=True):
             _introduce(group, workers)
+        _share_cores([worker for workers in placed for worker in workers])
         yield placed
 
 
@@ -130,6 +140,32 @@ def _settle(_: WorkerState, folder: str, variables: dict[str, str]) -> None:
     os.environ.update(variables)
     with suppress(OSError):  # then only absolute paths work, and the others are named as missing
         os.chdir(folder)
+
+
+def _share_cores(workers: list[RayWorker]) -> None:
+    """Ray gives a worker one thread for each CPU that it has reserved. The launcher's OMP_NUM_THREADS stays."""
+    import ray
+
+    resources = {node["NodeID"]: node["Resources"] for node in ray.nodes()}
+    nodes = results(worker.submit(_node) for worker in workers)
+    threads = [os.environ.get("OMP_NUM_THREADS") or threads_on(resources[node], nodes.count(node)) for node in nodes]
+    results(worker.submit(_set_threads, str(own)) for worker, own in zip(workers, threads, strict=True))
+
+
+def threads_on(node: dict[str, float], workers: int) -> int:
+    """Each worker's part of a node's CPUs. A GPU that this run leaves alone keeps its part, for another job."""
+    return max(1, int(node.get("CPU", 1) // max(workers, node.get("GPU", 0))))
+
+
+def _node(_: WorkerState) -> str:
+    import ray
+
+    return ray.get_runtime_context().get_node_id()
+
+
+def _set_threads(_: WorkerState, threads: str) -> None:
+    os.environ["OMP_NUM_THREADS"] = threads  # for its own workers, and so that `share_threads` leaves it
+    torch.set_num_threads(int(threads.partition(",")[0]))  # OpenMP takes a list, for nested levels
 
 
 def _check_room(groups: Sequence[WorkerGroup], nodes: list[dict[str, float]]) -> None:

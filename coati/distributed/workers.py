@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection, Pipe
 from pickle import dumps, loads
 from typing import Any, Protocol, TypeVar
 
+from coati.distributed.shared_memory import Bucket
 from coati.errors import CoatiError, TrainingError, brief
 
 T = TypeVar("T")
@@ -29,6 +30,9 @@ class WorkerDied(TrainingError):
 class Worker(Protocol):
     def submit(self, work: Callable[..., T], *arguments: Any) -> Future[T]:
         """`work(state, *arguments)` in the worker. If it fails, the future raises a `CoatiError`."""
+
+    def share(self, bucket: Bucket) -> object:
+        """An argument of `submit` that arrives as `bucket`, in this worker and in the others of its kind."""
 
 
 def results(futures: Iterable[Future[T]]) -> list[T]:
@@ -74,6 +78,9 @@ class Subprocess:
 
     def submit(self, work: Callable[..., T], *arguments: Any) -> Future[T]:
         return self.queue.submit(self._ask, dumps((work, arguments)))
+
+    def share(self, bucket: Bucket) -> object:
+        return bucket
 
     def close(self) -> None:
         try:

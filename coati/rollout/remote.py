@@ -1,11 +1,13 @@
 """Generate in other processes, which are sent the actor's weights after every update."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from coati.distributed.shared_memory import SharedMemory
 from coati.distributed.workers import Pending, Worker, WorkerState, results
 from coati.distributed.world import World
 from coati.errors import CoatiError, TrainingError
@@ -21,8 +23,8 @@ class Generator(Rollout, ABC):
     """A worker's own copy of the policy."""
 
     @abstractmethod
-    def receive(self, weights: Mapping[str, Tensor]) -> None:
-        """Some of the actor's trained weights, by the actor's names."""
+    def receive(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Some of the actor's trained weights, by the actor's names. They are overwritten when this returns."""
 
     def commit(self) -> None:
         """All have arrived."""
@@ -32,8 +34,8 @@ class NativeGenerator(NativeRollout, Generator):
     def __init__(self, model: ModelSpec, options: StrategyOptions) -> None:
         super().__init__(create_strategy("naive", World.alone(), options).prepare(model))
 
-    def receive(self, weights: Mapping[str, Tensor]) -> None:
-        for name, weight in weights.items():
+    def receive(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        for name, weight in weights:
             self.engine.module.get_parameter(name).data.copy_(weight)
 
 
@@ -45,6 +47,7 @@ class RemoteRollout(Rollout):
     def __init__(self, actor: TrainingEngine, workers: Sequence[Worker], make: Callable[[], Generator]) -> None:
         self.actor, self.world, self.workers = actor, actor.world, workers
         self.counts = self.world.gather(len(workers))
+        self.memory = SharedMemory()
         self.version: int | None = None  # the actor's steps when its weights were last sent
         self._free_the_gpu()
         self._on_each(_start, make)
@@ -55,7 +58,7 @@ class RemoteRollout(Rollout):
     def start(self, prompts: Sequence[list[int]], seeds: Sequence[int], sampling: Sampling) -> Pending[list[Reply]]:
         self._free_the_gpu()
         if self.version != self.actor.steps:
-            self._send_weights()
+            self.send_weights()
         requests, mine = self.world.pooled(list(zip(prompts, seeds, strict=True)))
         # Neighbours stay together, so that an engine reads a repeated prompt once.
         cuts = [len(requests) * number // sum(self.counts) for number in range(sum(self.counts) + 1)]
@@ -71,25 +74,27 @@ class RemoteRollout(Rollout):
 
         return replies
 
-    def _send_weights(self) -> None:
+    def send_weights(self) -> None:
+        """Only the trained ones: under LoRA, the adapter."""
+        weights = self.actor.named_weights()
         try:
-            for bucket in self._buckets():
-                self._on_each(_receive, bucket)
+            with self.world.sync_errors():
+                try:
+                    self._send(weights)
+                finally:
+                    deque(weights, maxlen=0)  # every rank takes part in every gather
             self._on_each(_commit, self.actor.steps)
         except CoatiError as error:
             error.args = (f"The new weights did not reach the rollout engines, so the run stops. {error}",)
             raise
         self.version = self.actor.steps
 
-    def _buckets(self) -> Iterator[dict[str, Tensor]]:
-        bucket, size = {}, 0
-        for name, weight in self.actor.named_weights():
-            if self.workers:
-                bucket[name] = weight.to("cpu", self.actor.compute.dtype, copy=True)
-            if (size := size + weight.nbytes) >= BUCKET_BYTES:
-                yield bucket
-                bucket, size = {}, 0
-        yield bucket
+    def _send(self, weights: Iterator[tuple[str, Tensor]]) -> None:
+        if not self.workers:
+            return
+        for bucket in self.memory.buckets(weights, BUCKET_BYTES, self.actor.compute.dtype):
+            shared = self.workers[0].share(bucket)
+            results(worker.submit(_receive, shared) for worker in self.workers)
 
     def _on_each(self, work: Callable[..., None], *arguments: object) -> None:
         with self.world.sync_errors():
@@ -105,7 +110,7 @@ def _start(state: WorkerState, make: Callable[[], Generator]) -> None:
     state["generator"], state["version"] = make(), None
 
 
-def _receive(state: WorkerState, weights: Mapping[str, Tensor]) -> None:
+def _receive(state: WorkerState, weights: Iterable[tuple[str, Tensor]]) -> None:
     state["version"] = None
     state["generator"].receive(weights)
 

@@ -1,21 +1,31 @@
 """vLLM, in a worker of its own. Token ids go in and out."""
 
+import math
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
 
+from coati.distributed.shared_memory import SharedMemory
 from coati.models import ActorNetwork
 from coati.models.lora import merged_weights
 from coati.rollout.base import Reply, Sampling
 from coati.rollout.remote import Generator
 from coati.strategies.precision import cast
 from coati.strategies.spec import ModelSpec
+
+DEFAULTS = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_LOGGING_LEVEL": "WARNING",
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # a fork cannot start CUDA once this process has looked for a GPU
+}
 
 
 @dataclass(frozen=True)
@@ -29,14 +39,14 @@ class VllmOptions:
 
 
 class VllmGenerator(Generator):
-    """New weights go into a twin of the actor in host memory, and from there, merged, into files that vLLM reloads.
+    """New weights go into a twin of the actor in host memory, and from there, merged, through vLLM's own loader.
 
-    vLLM's own loading path knows every family's names, and reaches all ranks of a tensor-parallel engine.
+    That loader knows every family's names, and which part each rank of a tensor-parallel engine takes.
     """
 
     def __init__(self, model: ModelSpec, options: VllmOptions) -> None:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # this process is the engine's own
-        for name, value in {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "WARNING"}.items():
+        for name, value in DEFAULTS.items():
             os.environ.setdefault(name, value)
         import vllm
 
@@ -45,7 +55,8 @@ class VllmGenerator(Generator):
         cast(twin.parameters(), options.dtype)
         self.vllm, self.twin, self.sleeps = vllm, twin.requires_grad_(False), options.sleeps
         self.folder = tempfile.TemporaryDirectory(prefix="coati-vllm-")
-        self._write()
+        self.memory = SharedMemory() if options.tensor_parallel > 1 else None  # else vLLM runs in this process
+        self._write_starting_model()
         self.engine = vllm.LLM(
             self.folder.name,
             skip_tokenizer_init=True,
@@ -60,25 +71,31 @@ class VllmGenerator(Generator):
             logprobs_mode="processed_logprobs",  # after temperature
             trust_remote_code=options.trust_remote_code,
         )
+        for file in Path(self.folder.name).glob("*.safetensors*"):
+            file.unlink()
         self.is_asleep = False
         self._rest()
 
-    def receive(self, weights: Mapping[str, Tensor]) -> None:
-        for name, weight in weights.items():
+    def receive(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        for name, weight in weights:
             self.twin.get_parameter(name).copy_(weight)
 
     def commit(self) -> None:
-        self._write()
+        weights: Iterable[tuple[str, Tensor]] = as_in_files(self.twin.transformer).items()
+        if self.memory:
+            [weights] = self.memory.buckets(weights, limit=math.inf)
         self._wake()
-        self.engine.collective_rpc("reload_weights", kwargs={"weights_path": self.folder.name})
+        self.engine.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         if not self.engine.reset_prefix_cache():
             raise RuntimeError("vLLM kept the cache of its old weights")
 
     def generate(self, prompts: Sequence[list[int]], seeds: Sequence[int], sampling: Sampling) -> list[Reply]:
         settings = {"temperature": sampling.temperature, "top_k": sampling.top_k, "top_p": sampling.top_p}
-        settings |= {"max_tokens": sampling.max_new_tokens, "logprobs": 0, "detokenize": False, "ignore_eos": True}
+        settings |= {"logprobs": 0, "detokenize": False, "ignore_eos": True}
+        stops = sorted(sampling.stop_tokens)
         each = [
-            self.vllm.SamplingParams(seed=s, stop_token_ids=sorted(sampling.stop_tokens), **settings) for s in seeds
+            self.vllm.SamplingParams(seed=seed, max_tokens=sampling.limit(prompt), stop_token_ids=stops, **settings)
+            for prompt, seed in zip(prompts, seeds, strict=True)
         ]
         self._wake()
         requests = [{"prompt_token_ids": prompt} for prompt in prompts]
@@ -86,9 +103,8 @@ class VllmGenerator(Generator):
         self._rest()  # even after no work, because new weights woke it
         return [_reply(output.outputs[0], sampling) for output in outputs]
 
-    def _write(self) -> None:
-        for file in Path(self.folder.name).glob("*.safetensors*"):
-            file.unlink()
+    def _write_starting_model(self) -> None:
+        """Only when it starts from files does vLLM refuse a model that lacks a weight."""
         model = self.twin.transformer
         model.generation_config = type(model.generation_config)()  # one with contradictions would not save
         # vLLM does not reload a tied head, and would go on with the old one.
@@ -105,6 +121,11 @@ class VllmGenerator(Generator):
         if self.sleeps:
             self.engine.sleep(level=1)
             self.is_asleep = True
+
+
+def as_in_files(model: PreTrainedModel) -> dict[str, Tensor]:
+    """The merged weights as vLLM expects them. A file names and lays out some, such as experts, unlike the model."""
+    return revert_weight_conversion(model, merged_weights(model))
 
 
 def _reply(output: Any, sampling: Sampling) -> Reply:

@@ -11,7 +11,8 @@ from pickle import dumps, loads
 
 import pytest
 import torch
-from transformers import AutoTokenizer
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import coati
 from coati.batch import Row
@@ -20,7 +21,7 @@ from coati.distributed.workers import Subprocess, attempt
 from coati.models import ActorNetwork, Tuning
 from coati.models.lora import merged_weights
 from coati.recipes import policy
-from coati.rollout import placement, remote
+from coati.rollout import placement, remote, vllm
 from coati.strategies.spec import OptimizerConfig
 from tests.support.forks import on_ranks
 from tests.support.models import plain_lm, plain_log_probs, weight_gap
@@ -33,6 +34,9 @@ class Thread:
     def __init__(self, name, variables):
         self.name, self.held, self.queue = name, {}, ThreadPoolExecutor(1)
         self.close = self.queue.shutdown
+
+    def share(self, bucket):
+        return bucket
 
     def submit(self, work, *arguments):
         def answer(request):
@@ -86,7 +90,15 @@ def test_weights_stream_from_sharding_strategies(cases):
     on_ranks(1, run_with_threads, alone)
     for (case, label), command in zip(cells, alone, strict=True):
         runs = cases.path(case, f"{label} on 2"), cases.path(case, "naive --overlap on 1")
-        assert weight_gap(*map(plain_lm, (*runs, command[command.index("--pretrain") + 1]))) < 1e-3
+        assert weight_gap(*map(plain_lm, (*runs, command[command.index("--pretrain") + 1]))) < 1e-4
+
+
+def test_under_lora_only_the_adapter_travels(config, monkeypatch):
+    use_threads(monkeypatch.setattr)
+    names = set()
+    monkeypatch.setattr(remote.NativeGenerator, "receive", lambda self, weights: names.update(dict(weights)))
+    coati.train_ppo(replace(config, lora_rank=2, num_episodes=1))
+    assert names and all("lora_" in name for name in names)
 
 
 def test_a_failed_weight_update_stops_the_run(config, monkeypatch):
@@ -130,6 +142,15 @@ def test_merged_weights_are_what_peft_merges(tiny, family):
         torch.nn.init.normal_(weight)
     got = merged_weights(actor.module.transformer)
     torch.testing.assert_close(got, dict(actor.module.model.merge_and_unload().state_dict()))
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_vllm_is_given_what_the_models_files_would_hold(family, tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = AutoConfig.for_model(family, vocab_size=20, num_hidden_layers=1, **sizes)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    got = vllm.as_in_files(AutoModelForCausalLM.from_pretrained(tmp_path))
+    torch.testing.assert_close(got, load_file(tmp_path / "model.safetensors"), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(
