@@ -2,26 +2,37 @@
 
 import json
 import logging
+import os
 import re
 import shutil
+import uuid
 import zlib
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
-from coati.errors import UserError, brief
+from coati.distributed.world import World
+from coati.errors import TrainingError, UserError, brief
 from coati.runs.disk import flush
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-FILE_BYTES = 2**31  # so much is held in host memory at a time
+FILE_BYTES = 2**30  # a rank holds so much in host memory, and again as the bytes of a file
+READERS = 8  # threads that check the files before a resume
 WRITE_ERRORS = (OSError, SafetensorError)
+
+
+class NotWritten(TrainingError):
+    """A checkpoint could not be written. The earlier ones are as they were."""
 
 
 class Checkpoint:
@@ -35,8 +46,10 @@ class Checkpoint:
                 self.files = sorted(checksums)
             case _:
                 raise ValueError("manifest.json is incomplete")
-        for name in self.files:
-            if _crc32(path / Path(name).name) != checksums[name]:
+        with ThreadPoolExecutor(READERS) as pool:
+            found = list(pool.map(_crc32, [path / Path(name).name for name in self.files]))
+        for name, checksum in zip(self.files, found, strict=True):
+            if checksum != checksums[name]:
                 raise ValueError(f"{name} has changed")
         self.state: dict[str, Any] = json.loads((path / "state.json").read_bytes())
 
@@ -75,22 +88,21 @@ class Checkpoints:
                 shutil.rmtree(damaged := path.with_suffix(".damaged"), ignore_errors=True)
                 path.rename(damaged)
 
-    def write(self, step: int, state: Mapping[str, Any], tensors: Iterable[tuple[str, Tensor]], keep: int) -> Path:
-        """Raises one of `WRITE_ERRORS`, and then leaves the earlier checkpoints as they were."""
-        path = self.folder / f"step-{step:06d}"
-        partial = path.with_suffix(".partial")
+    def begin(self, step: int) -> Path:
+        """A new folder for `write_tensors`. Its name is unique, so a host that has it shares this very folder."""
         for leftover in self.folder.glob("step-*.partial"):
             shutil.rmtree(leftover, ignore_errors=True)
-        try:
-            partial.mkdir(parents=True)
-            (partial / "state.json").write_text(json.dumps(state, indent=2) + "\n", "utf-8")
-            _write_tensors(tensors, partial)
-            manifest = {"format_version": FORMAT_VERSION, "crc32": {f.name: _crc32(f) for f in partial.iterdir()}}
-            (partial / "manifest.json").write_text(json.dumps(manifest, indent=2, sort_keys=True) + "\n", "utf-8")
-            flush(*partial.iterdir(), partial)
-            partial.rename(path)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
+        partial = self.folder / f"step-{step:06d}.{uuid.uuid4().hex[:12]}.partial"
+        partial.mkdir(parents=True)
+        return partial.absolute()
+
+    def finish(self, partial: Path, state: Mapping[str, Any], checksums: Mapping[str, int], keep: int) -> Path:
+        """Make a checkpoint of `partial`, whose files have these `checksums`. Then keep the newest `keep`."""
+        checksums = {**checksums, "state.json": _write(partial / "state.json", _as_json(state))}
+        manifest = {"crc32": dict(sorted(checksums.items())), "format_version": FORMAT_VERSION}
+        _write(partial / "manifest.json", _as_json(manifest))
+        flush(partial)
+        path = partial.rename(self.folder / partial.name.partition(".")[0])
         flush(self.folder)
         for old in self._paths()[:-keep]:
             shutil.rmtree(old.rename(old.with_suffix(".partial")))  # so that no half of one keeps its name
@@ -102,16 +114,64 @@ class Checkpoints:
         )
 
 
-def _write_tensors(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
-    waiting: dict[str, Tensor] = {}
-    size = files = 0
+def write_tensors(tensors: Iterator[tuple[str, Tensor]], world: World, partial: Path, first: int) -> dict[str, int]:
+    """Collective: all ranks bring the same `tensors`, and each that sees the folder writes a share of them.
+
+    Files are numbered from `first`. Every rank returns the CRC-32 of every file, or raises `NotWritten`.
+    """
+    writers = [rank for rank, sees in enumerate(world.gather(os.access(partial, os.W_OK))) if sees]
+    checksums: dict[str, int] = {}
+    with world.sync_errors():
+        if not writers:
+            raise NotWritten(f"the workers of a model cannot reach {partial.parent}")
+    for busy, own in _rounds(tensors, writers, world.rank):
+        written = {}
+        with world.sync_errors(), as_not_written():
+            if own:
+                name = f"tensors-{first + len(checksums) + busy.index(world.rank):03d}.safetensors"
+                written[name] = _write(partial / name, save(own))
+        for part in world.gather(written):
+            checksums |= part
+    return checksums
+
+
+@contextmanager
+def as_not_written() -> Iterator[None]:
+    try:
+        yield
+    except WRITE_ERRORS as error:
+        raise NotWritten(brief(error)) from error
+
+
+def _rounds(
+    tensors: Iterator[tuple[str, Tensor]], writers: list[int], rank: int
+) -> Iterator[tuple[list[int], dict[str, Tensor]]]:
+    """Deal each tensor to the writer that holds least. Yields the ranks that hold any, and this rank's tensors.
+
+    All write at the same moment, because a rank that wrote by itself would hold up the others' next gather.
+    """
+    sizes, own = Counter[int](), dict[str, Tensor]()
     for name, tensor in tensors:
-        if size + tensor.nbytes > FILE_BYTES and waiting:
-            save_file(waiting, folder / f"tensors-{files:03d}.safetensors")
-            waiting, size, files = {}, 0, files + 1
-        waiting[name] = tensor.detach().to("cpu", copy=True).contiguous()
-        size += tensor.nbytes
-    save_file(waiting, folder / f"tensors-{files:03d}.safetensors")
+        writer = min(writers, key=sizes.__getitem__)
+        if sizes[writer] and sizes[writer] + tensor.nbytes > FILE_BYTES:
+            yield sorted(sizes), own
+            sizes.clear()
+            own.clear()
+        sizes[writer] += tensor.nbytes
+        if writer == rank:
+            own[name] = tensor.detach().to("cpu", copy=True).contiguous()
+    yield sorted(sizes), own
+
+
+def _write(path: Path, data: bytes) -> int:
+    """Returns its CRC-32, when the file would survive a power cut."""
+    path.write_bytes(data)
+    flush(path)
+    return zlib.crc32(data)
+
+
+def _as_json(value: Mapping[str, Any]) -> bytes:
+    return (json.dumps(value, indent=2) + "\n").encode()
 
 
 def _step_of(path: Path) -> int:

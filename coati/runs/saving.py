@@ -1,8 +1,7 @@
-"""Engines <-> files. The first rank reads and writes, and tensors travel one at a time."""
+"""Engines <-> files. Tensors are gathered, or handed out, one at a time."""
 
 import logging
 import shutil
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from coati.errors import TrainingError, UserError, brief
 from coati.models import Network, export
-from coati.runs.checkpoints import WRITE_ERRORS, Checkpoint, Checkpoints
+from coati.runs.checkpoints import WRITE_ERRORS, Checkpoint, Checkpoints, NotWritten, as_not_written, write_tensors
 from coati.strategies import Handle, TrainingEngine
 from coati.strategies.spec import ModelSpec
 from coati.strategies.state import load_state, named_state
@@ -30,16 +29,30 @@ def save_checkpoint(
     flush_logs: Callable[[], None] = lambda: None,
 ) -> Path | None:
     """Collective. If it cannot be written, the run goes on, because room may be made before the next."""
-    world, path = next(iter(engines.values())).world, None
-    tensors = ((f"{role}/{name}", tensor) for role in engines for name, tensor in engines[role].stream(named_state))
-    if world.is_main:
-        try:
-            flush_logs()
-            path = checkpoints.write(step, state, tensors, keep)
-        except WRITE_ERRORS as error:
-            log.warning("Step %d has NO checkpoint (%s). Earlier ones are whole. Free some disk.", step, brief(error))
-    deque(tensors, maxlen=0)  # every rank takes part in every gather
+    world, partial, path = next(iter(engines.values())).world, None, None
+    try:
+        with world.sync_errors(), as_not_written():
+            if world.is_main:
+                flush_logs()
+                partial = checkpoints.begin(step)
+        folder, checksums = world.from_main(partial), dict[str, int]()
+        for role, engine in engines.items():
+            checksums |= engine.submit(_save, role, folder, len(checksums))()
+        with world.sync_errors(), as_not_written():
+            if partial:
+                path = checkpoints.finish(partial, state, checksums, keep)
+    except NotWritten as error:
+        if world.is_main:
+            log.warning("Step %d has NO checkpoint (%s). Earlier ones are whole. Free some disk.", step, error)
+    finally:
+        if partial:
+            shutil.rmtree(partial, ignore_errors=True)
     return world.from_main(path)
+
+
+def _save(engine: TrainingEngine, role: str, folder: Path, first: int) -> dict[str, int]:
+    tensors = ((f"{role}/{name}", tensor) for name, tensor in named_state(engine))
+    return write_tensors(tensors, engine.world, folder, first)
 
 
 def load_checkpoint(engines: Mapping[str, Handle], state: Mapping[str, Any], checkpoint: Checkpoint | None) -> None:

@@ -1,6 +1,6 @@
 """Engines that live on another group of workers, under a strategy of their own there."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -27,10 +27,6 @@ class RemoteEngine:
 
     def submit(self, work: Callable[..., T], *arguments: Any) -> Pending[T]:
         return _on_all(self.world, self.workers, _with_engine, self.key, work, *arguments)
-
-    def stream(self, work: Callable[[Any], Iterator[T]]) -> Iterator[T]:
-        _on_all(self.world, self.workers, _open_stream, self.key, work)()
-        return iter(lambda: _on_all(self.world, self.workers, _next_item)(), None)
 
     def start_infer(self, rows: Sequence[Row], temperature: float = 1.0) -> Pending[list[Tensor]]:
         all_rows, mine = self.world.pooled(rows)
@@ -87,11 +83,3 @@ def _compile(state: WorkerState, key: str) -> bool:
 
 def _with_engine(state: WorkerState, key: str, work: Callable[..., T], *arguments: Any) -> T:
     return work(state[key], *arguments)
-
-
-def _open_stream(state: WorkerState, key: str, work: Callable[[Any], Iterator[tuple[str, Tensor]]]) -> None:
-    state["stream"] = ((name, tensor.detach().to("cpu", copy=True)) for name, tensor in work(state[key]))
-
-
-def _next_item(state: WorkerState) -> Any:
-    return next(state["stream"], None)
