@@ -1,7 +1,8 @@
 """Compile a model's blocks, once for all batch sizes and lengths."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,24 +14,40 @@ from coati.strategies.loading import blocks
 log = logging.getLogger(__name__)
 
 BACKEND = "inductor"
+GRADIENT_TOLERANCE = 0.1  # of its norm: fused kernels round half precision at other places
 
 
 def compile_blocks(module: nn.Module) -> None:
     from torch._dynamo import config
+    from torch._functorch import config as autograd_config
 
     # All models of a family share the code of a block, and each needs it for training, scoring and decoding.
     config.recompile_limit = max(config.recompile_limit, 64)
     config.optimize_ddp = False  # a block is small enough for DDP to reduce beside it
+    # A graph that is first needed later, and fails to compile, runs uncompiled with torch's warning.
+    config.suppress_errors = True
+    autograd_config.force_non_lazy_backward_lowering = True  # in the backward pass it would be too late for that
     for block in blocks(module):
         block.forward = torch.compile(block.forward, dynamic=True, backend=BACKEND)  # an engine's hooks stay outside
 
 
-def compile_checked(module: nn.Module, trial: Callable[[], Tensor], world: World) -> bool:
-    """Keep the compiled blocks only if, on every rank, `trial()` gives what it gave without them."""
-    plain, failure = trial(), None
+def compile_checked(
+    module: nn.Module, trial: Callable[[], Tensor], world: World, forward: Callable[[], Tensor] | None = None
+) -> bool:
+    """Keep the compiled blocks only if, on every rank, they give what the plain ones gave.
+
+    `trial()` scores a batch, and `forward()` does so with gradients.
+    """
+    from torch._dynamo import config
+
+    outputs, gradient, failure = trial(), _first_gradient(module, forward), None
     compile_blocks(module)
     try:
-        torch.testing.assert_close(trial(), plain, rtol=0.05, atol=0.1)
+        with config.patch(suppress_errors=False):
+            new_outputs, new_gradient = trial(), _first_gradient(module, forward)
+        torch.testing.assert_close(new_outputs, outputs, rtol=0.05, atol=0.1)
+        if not (new_gradient - gradient).norm() <= GRADIENT_TOLERANCE * gradient.norm():
+            failure = "they gave other gradients"
     except Exception as error:
         failure = brief(error)
     if failure := next(filter(None, world.gather(failure)), None):
@@ -38,3 +55,23 @@ def compile_checked(module: nn.Module, trial: Callable[[], Tensor], world: World
         for block in blocks(module):
             del block.forward
     return not failure
+
+
+def _first_gradient(module: nn.Module, forward: Callable[[], Tensor] | None) -> Tensor:
+    """[n]: that of the first trained block, which has come through all later ones. It leaves no gradient behind."""
+    trained = ([weight for weight in block.parameters() if weight.requires_grad] for block in blocks(module))
+    weights = next(filter(None, trained), None)
+    if forward is None or weights is None:
+        return torch.zeros(0)
+    gradients: Sequence[Any]
+    with torch.enable_grad():
+        loss = forward().mean()
+        if hasattr(weights[0], "to_local"):  # FSDP's shards are not in the graph, and get theirs from its hooks
+            try:
+                loss.backward()
+                gradients = [weight.grad.to_local() for weight in weights if weight.grad is not None]  # type: ignore[attr-defined]
+            finally:
+                module.zero_grad()
+        else:  # which passes the engines' hooks by
+            gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
+    return torch.cat([gradient.flatten().float() for gradient in gradients])
