@@ -51,7 +51,7 @@ def test_gemini_follows_plain_bf16(cases, on_two, case, label):
             keys.append("value_loss")
         gaps += [abs(ours[key] / theirs[key] - 1) for key in keys]
     print(f"\nparity | {label} on 2 | {case} | losses {max(gaps):.1e}")
-    assert max(gaps) < 0.02
+    assert max(gaps) < 0.01  # as the README states
 
 
 @pytest.mark.parametrize("ranks", [3, pytest.param(4, marks=pytest.mark.extra)])

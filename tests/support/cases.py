@@ -78,7 +78,7 @@ class Cases:
             error, moved = ((_weights(other / part) - _weights(wanted / part)).norm() for other in (got, start))
             gaps.append((error / moved).item())
         print(f"\nparity | {label} on {ranks} | {case} | weights {max(gaps):.1e} | gradient norms {max(norms):.1e}")
-        assert max(gaps) < 1e-3
+        assert max(gaps) < 1e-4  # as the README states
         if case.startswith(RL):
             texts = [
                 [(s["prompt"], s["completion"]) for s in read_rows(run / "samples.jsonl")] for run in (got, wanted)
