@@ -41,8 +41,9 @@ class Compute:
             import psutil
 
             return psutil.virtual_memory().available // self.world.local_size
-        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + idle
+        (free, total), allocated = torch.cuda.mem_get_info(device), torch.cuda.memory_allocated(device)
+        cap = int(total * torch.cuda.get_per_process_memory_fraction(device))
+        return min(free + torch.cuda.memory_reserved(device), cap) - allocated
 
 
 def token_budget(asked: int | None, device: torch.device) -> int:

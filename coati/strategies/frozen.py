@@ -20,10 +20,10 @@ class OffloadedEngine(Engine):
 
     def __init__(self, module: torch.nn.Module, compute: Compute) -> None:
         super().__init__(module, compute)
-        on_gpu = self.world.device.type == "cuda"
-        self.host = {tensor: tensor.data for tensor in (*module.parameters(), *module.buffers())}
-        self.host = {tensor: data.pin_memory() if on_gpu else data for tensor, data in self.host.items()}
-        self._return_to_host()
+        self.host = {}
+        for tensor in (*module.parameters(), *module.buffers()):
+            data = tensor.data.cpu()
+            tensor.data = self.host[tensor] = data.pin_memory() if self.world.device.type == "cuda" else data
 
     def outputs(self, batches: Sequence[TokenBatch[Row]]) -> list[Tensor]:
         try:
@@ -44,12 +44,16 @@ def frozen_engine(model: ModelSpec, compute: Compute, placement: str, loads_once
         engine = ShardedEngine(stream.module, compute)
         engine.root = fully_sharded(stream, compute, offload=False)
         return engine
-    if placement == "replicate" and loads_once:
-        *_, module = WeightStream(model, compute, frozen=True).parts(compute.dtype)
-        return Engine(module, compute)
-    with compute.world.sync_errors():
-        module = model.build().requires_grad_(False).eval()
-    cast(module.parameters(), compute.dtype)
-    return (
-        OffloadedEngine(module, compute) if placement == "offload" else Engine(module.to(compute.world.device), compute)
-    )
+    offloads = placement == "offload"
+    if loads_once:
+        stream = WeightStream(model, compute, frozen=True)
+        for part in stream.parts(compute.dtype):
+            if offloads:  # the device holds a block at a time
+                for weight in part.parameters():
+                    weight.data = weight.data.cpu()
+        module = stream.module
+    else:
+        with compute.world.sync_errors():
+            module = model.build().requires_grad_(False).eval()
+        cast(module.parameters(), compute.dtype)
+    return OffloadedEngine(module, compute) if offloads else Engine(module.to(compute.world.device), compute)

@@ -26,7 +26,12 @@ def has_instructions(precision: str, device: torch.device) -> bool:
 
 def choose_precision(asked: str, device: torch.device) -> str:
     if asked == "auto":
-        return "bf16" if has_instructions("bf16", device) else "fp32"
+        if has_instructions("bf16", device):
+            return "bf16"
+        if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0):  # a T4 or a V100
+            log.info("This GPU has no bf16, so it computes in fp16. If losses are not finite, set --precision fp32.")
+            return "fp16"
+        return "fp32"
     if not has_instructions(asked, device):
         log.warning("This processor has no fast %s instructions; --precision fp32 may be far faster.", asked)
     return asked

@@ -94,9 +94,9 @@ class QuantizedLinear(nn.Module):
 
     def unpacked(self, dtype: torch.dtype) -> Tensor:
         """[out, in]"""
+        if self.width == "8bit":  # on a GPU one kernel, which rounds as it writes and makes no fp32 copy
+            return torch.mul(self.codes, self.scales[:, None] / 127, out=torch.empty_like(self.codes, dtype=dtype))
         bnb = _bitsandbytes()
-        if self.width == "8bit":
-            return bnb.int8_vectorwise_dequant(self.codes, self.scales).to(dtype)
         state = bnb.QuantState(self.scales, (len(self.scales), BLOCK), blocksize=BLOCK, quant_type="nf4", dtype=dtype)
         return bnb.dequantize_4bit(self.codes, state).flatten()[: self.shape.numel()].view(self.shape)
 
