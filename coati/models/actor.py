@@ -3,6 +3,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 import torch
+from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -23,7 +24,8 @@ class ActorNetwork(Network):
     role = "Actor"
 
     def __init__(self, source: Source, tuning: Tuning | None = None) -> None:
-        super().__init__(source.load(), source)
+        tuning = tuning or Tuning()
+        super().__init__(tuning.load(source), source)
         self.vocabulary = self.model.config.get_text_config().vocab_size
         self.logit_transform = LogitTransform.of(self.model.config.get_text_config())
         is_known = self.family.packs is not None and self.logit_transform == LogitTransform()
@@ -35,16 +37,20 @@ class ActorNetwork(Network):
             self.model.get_output_embeddings().__class__ = VocabularyHead
         self._add_balancing_loss()
         self.choose_route(obstacle)
-        self.tune(tuning or Tuning(), "CAUSAL_LM", heads=[])
+        self.tune(tuning, "CAUSAL_LM", heads=[])
 
     def forward(self, batch: TokenBatch[Row]) -> Tensor:
         """The log-probability of each trained token at the batch's temperature: [N], fp32."""
         targets, before = batch.tokens[batch.trained], batch.trained - 1
+        head = self.transformer.get_output_embeddings()
         if not self.head_is_separate:
-            logits = self._all_logits(batch)[before].float() / batch.temperature
-            return -nn.functional.cross_entropy(logits, targets, reduction="none")
-        hidden = self.family.before_head(self.transformer, self.hidden_states(batch, before))
-        return self.transformer.get_output_embeddings()(hidden, targets, self.logit_transform.at(batch.temperature))
+            logits = self._all_logits(batch)[before]
+        elif isinstance(head, VocabularyHead | ModulesToSaveWrapper):
+            hidden = self.family.before_head(self.transformer, self.hidden_states(batch, before))
+            return head(hidden, targets, self.logit_transform.at(batch.temperature))
+        else:  # an adapter adds to the head's logits, so they must be whole
+            logits = self.logits(self.hidden_states(batch, before))
+        return -nn.functional.cross_entropy(logits.float() / batch.temperature, targets, reduction="none")
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[N, H] -> [N, V]"""
@@ -53,8 +59,9 @@ class ActorNetwork(Network):
 
     def fuse_head(self, backend: str) -> None:
         """Compile the head's passes over each tile of logits."""
-        if self.head_is_separate:
-            self.transformer.get_output_embeddings().fusing_backend = backend
+        for module in self.modules():
+            if isinstance(module, VocabularyHead):
+                module.fusing_backend = backend
 
     def as_reference(self) -> AbstractContextManager[None]:
         """Under LoRA, be the policy that the run started from."""

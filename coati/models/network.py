@@ -34,7 +34,7 @@ class Network(nn.Module):
         self.family = source.family
         self.causal = not source.is_encoder
         self.first_position = self.family.first_position(model.config)
-        self.dropout_rates = turn_dropout_off(model)
+        turn_dropout_off(model)
         fuse_activations(model)
         autocast_experts(model)
         self.pads = True
@@ -143,7 +143,17 @@ class Network(nn.Module):
             raise NotImplementedError("the cache lacks windows, caps and sinks")
 
     def tune(self, tuning: Tuning, task: str | None, heads: list[str]) -> None:
+        _remove_recording_hooks(self.model)
         self.model = tuning.apply(self.model, self.source, self.role, task, heads)
+
+
+def _remove_recording_hooks(model: nn.Module) -> None:
+    """A trial that records router logits leaves hooks that cannot be pickled. transformers puts them back on need."""
+    for module in model.modules():
+        vars(module).pop("_output_capturing_hooks_installed", None)
+        for key, hook in list(module._forward_hooks.items()):
+            if hook.__module__ == "transformers.utils.output_capturing":
+                del module._forward_hooks[key]
 
 
 def disagreement(both_routes: Callable[[], tuple[Tensor, Tensor]]) -> str | None:

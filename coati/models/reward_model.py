@@ -5,9 +5,10 @@ from torch import Tensor, nn
 
 from coati.batch import Row, TokenBatch
 from coati.errors import UserError
+from coati.models.architectures import head_names
 from coati.models.heads import ScalarHead
 from coati.models.network import Network, announce_plain_route
-from coati.models.source import Source, head_names
+from coati.models.source import Source
 from coati.models.tuning import Tuning
 
 log = logging.getLogger(__name__)
@@ -19,7 +20,8 @@ class RewardNetwork(Network):
     role = "RewardModel"
 
     def __init__(self, source: Source, tuning: Tuning | None = None, label: str | None = None) -> None:
-        super().__init__(source.load(), source)
+        tuning = tuning or Tuning()
+        super().__init__(tuning.load(source), source)
         self.label = _rewarded_label(source, label)
         self.pad_id = self.model.config.get_text_config().pad_token_id
         self.reads_last = self.causal and isinstance(getattr(self.model, "score", None), nn.Linear)
@@ -29,7 +31,7 @@ class RewardNetwork(Network):
             self.choose_route()
         else:
             announce_plain_route(self.model.config.model_type, "padded batches", "its own forward pools the tokens")
-        self.tune(tuning or Tuning(), "SEQ_CLS", head_names(self.model))
+        self.tune(tuning, "SEQ_CLS", head_names(self.model))
 
     def forward(self, batch: TokenBatch[Row]) -> Tensor:
         """One score for each row: [B], fp32. With several labels, it is the log-odds of the rewarded one."""
