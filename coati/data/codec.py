@@ -1,9 +1,9 @@
-"""Conversations <-> tokens, in one way for every stage."""
+"""Conversations <-> tokens, in one way for every stage. What is trained is what generation would see."""
 
 import logging
-from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import islice
 from typing import Any, Literal
 
@@ -15,19 +15,24 @@ from transformers import PreTrainedTokenizerBase
 from coati.batch import Row
 from coati.config.data import DataOptions
 from coati.config.options import Options
-from coati.data.conversation import Conversation, Turn, common_start
+from coati.config.templates import template_kwargs
+from coati.data.conversation import Conversation, common_start
+from coati.data.fitting import excess, fit
+from coati.data.legacy import LegacyEncoding
+from coati.data.plain_text import plain_text
+from coati.data.responses import parsed_response
+from coati.data.targets import Target, plain_target, templated_target
+from coati.data.template import ChatTemplate, built_in_template
+from coati.data.tokenizing import LONG_TEXT, Tokenizing
+from coati.data.tool_format import parse_calls
+from coati.data.turn_ends import TurnEnds
+from coati.errors import UserError
+
+__all__ = ["Codec", "Use", "common_start", "excess", "fit"]
 
 log = logging.getLogger(__name__)
 
-# The newline after "Assistant:" keeps a reply's first token from merging with the prompt's last.
-_TEMPLATE = (
-    "{%% for message in messages %%}"
-    "{{ %(opening)s if loop.first else '\\n' }}{{ message['role'] | capitalize + ':\\n' + message['content'] }}"
-    "{%% if message['role'] == 'assistant' %%}{{ %(closing)s }}{%% endif %%}"
-    "{%% endfor %%}"
-    "{%% if add_generation_prompt %%}{{ '\\nAssistant:\\n' }}{%% endif %%}"
-)
-_MARK = "\ue000coati\ue000"
+_SAVED_KWARGS = "chat_template_kwargs"  # the key in tokenizer_config.json
 _TURNS_AHEAD = 4
 
 Use = Literal["prompt", "whole", "answers"]  # the method of `Codec` that will be called
@@ -44,11 +49,13 @@ class Codec:
         options: Options | None = None,
     ) -> None:
         """`options` is the command's config."""
+        self.tokenizer, self._stop_tokens, self._tokens = tokenizer, stop_tokens, Tokenizing(tokenizer)
         self.version: int = getattr(options, "data_version", DataOptions.data_version)
-        self.tokenizer = tokenizer
-        self.stop_tokens = stop_tokens
-        self._rendered: dict[tuple[Conversation, bool], str] | None = None
-        self._tokenized: dict[str, list[int]] = {}
+        self.keep_special_tokens: bool = getattr(options, "keep_special_tokens", False)
+        self._given_kwargs = template_kwargs(getattr(options, "chat_template_kwargs", None) or {})
+        self.kwargs = {**_saved_kwargs(tokenizer), **self._given_kwargs}
+        self.notes: set[str] = set()  # what `answers` has done beyond the template, for its caller to log
+
         bare, wrapped = self._tokens("a"), tokenizer("a")["input_ids"]
         start = next(i for i in range(len(wrapped)) if wrapped[i : i + len(bare)] == bare)
         self.opening: list[int] = wrapped[:start]  # BOS or CLS, if the tokenizer adds one
@@ -56,156 +63,216 @@ class Codec:
         if (causal or not self.closing) and tokenizer.eos_token_id is not None:
             self.closing = [tokenizer.eos_token_id]
 
+        self._legacy = LegacyEncoding(tokenizer, stop_tokens, self.closing) if self.version == 1 else None
+        if self._legacy and self._given_kwargs:
+            raise UserError("--chat_template_kwargs cannot change a run with --data_version 1. Leave it out.")
+        self._template: ChatTemplate | None = None
+        self._ends: TurnEnds | None = None
+        self._rendered: dict[tuple[int, int | str], Any] = {}
+
+    @property
+    def template(self) -> ChatTemplate | None:
+        """It follows the tokenizer, which may get another template at any time."""
+        if not self.tokenizer.chat_template:
+            return None
+        if self._template is None or self._template.source != self.tokenizer.chat_template:
+            self._template, self._ends = ChatTemplate(self.tokenizer, self.kwargs), None
+        return self._template
+
+    @property
+    def stop_tokens(self) -> frozenset[int]:
+        """The model's own, and those with which the template ends a turn."""
+        template = self.template
+        return self._turn_ends(template).tokens if template and not self._legacy else self._stop_tokens
+
     def choose_template(self, mode: str, conversations: Iterable[Conversation]) -> None:
-        """Set the tokenizer's template, which is saved with it and so reaches the later stages."""
+        """Set the tokenizer's template and its variables, which are saved with it and so reach the later stages."""
+        remaining, needs_tools = iter(conversations), False
         if mode == "none":
             self.tokenizer.chat_template = None
-        elif not self.tokenizer.chat_template and any(item.style != "plain" for item in conversations):
-            ends = {"opening": self.opening, "closing": self.closing}
-            literals = {name: repr("".join(self.tokenizer.convert_ids_to_tokens(ids))) for name, ids in ends.items()}
-            self.tokenizer.chat_template = _TEMPLATE % literals
+        elif not self.template and (first := next((item for item in remaining if item.style != "plain"), None)):
+            ends = ("".join(self.tokenizer.convert_ids_to_tokens(ids)) for ids in (self.opening, self.closing))
+            self.tokenizer.chat_template, needs_tools = built_in_template(*ends), first.uses_tools
             log.info("The tokenizer has no chat template, so it gets the built-in one.")
+        if self._legacy:
+            return
+        template = self.template
+        if template and template.tool_form.preamble and (needs_tools or any(item.uses_tools for item in remaining)):
+            self.enable_tools()
+        for name in self._given_kwargs:
+            if not (template and template.reads(name)):
+                log.warning("--chat_template_kwargs sets %r, which no chat template here reads.", name)
+        if self.kwargs:
+            self.tokenizer.init_kwargs[_SAVED_KWARGS] = self.kwargs
+
+    def enable_tools(self) -> None:
+        """Give a template that lacks tools the common form. Rows without tools keep their tokens."""
+        if (template := self.template) and (preamble := template.tool_form.preamble):
+            if isinstance(template.source, str):
+                self.tokenizer.chat_template = preamble + template.source
+            else:
+                self.tokenizer.chat_template = {name: preamble + text for name, text in template.source.items()}
+            log.info("The chat template has no form for tools, or only part of one, so it gets the common form.")
 
     def identity(self) -> str | None:
         """All that decides the tokens. A tokenizer that is written in Python cannot say that."""
         tokenizer = self.tokenizer
         if not isinstance(backend := getattr(tokenizer, "backend_tokenizer", None), tokenizers.Tokenizer):
             return None
-        versions = transformers.__version__, tokenizers.__version__
-        settings = tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.split_special_tokens
+        versions = self.version, transformers.__version__, tokenizers.__version__
+        settings = tokenizer.chat_template, self.kwargs, tokenizer.special_tokens_map, tokenizer.split_special_tokens
         ends = self.opening, self.closing, sorted(self.stop_tokens)
         return repr((type(tokenizer), versions, settings, ends)) + backend.to_str()
 
     @contextmanager
-    def read_ahead(self, conversations: Iterable[Conversation], use: Use) -> Iterator[None]:
-        """Tokenize what the block will ask for in one call, which is faster and uses all cores. No result changes."""
-        self._rendered, texts = {}, set()
+    def read_ahead(self, conversations: Sequence[Conversation], use: Use) -> Iterator[None]:
+        """Tokenize what the block will ask for in one call. No result changes."""
+        texts: list[str] = []
         try:
-            for conversation in conversations:
+            for item in conversations:
+                if self._legacy or item.characters > LONG_TEXT:
+                    continue
                 with suppress(TemplateError):  # the block meets it again, at its own row
-                    texts.add(text := self._render(conversation, open_reply=use == "prompt"))
-                    spans = islice(self._spans(conversation, text), _TURNS_AHEAD * (use == "answers"))
-                    texts.update(text[:cut] for _, *cuts in spans for cut in cuts)
-            self._tokenized = dict(zip(texts, self._tokenize(list(texts)) if texts else (), strict=True))
+                    if use != "answers":
+                        texts.append(text := self._text_of(item, use))
+                        self._rendered[id(item), use] = text
+                    for index in islice(_trained(item), _TURNS_AHEAD * (use == "answers")):
+                        target, _ = self._rendered[id(item), index] = self._target(item, index)
+                        texts += [target.context, target.context + target.text]
+            self._tokens.read_ahead(texts)
             yield
         finally:
-            self._rendered, self._tokenized = None, {}
+            self._rendered = {}
+            self._tokens.read_ahead(())
 
     def prompt(self, conversation: Conversation) -> list[int]:
-        return self._opened(conversation, self._render(conversation, open_reply=True))
+        """What generation is given. A last assistant turn is a prefill, and is left open."""
+        return self._opened(conversation, self._text_of(conversation, "prompt"))
+
+    def seen(self, conversation: Conversation) -> Conversation:
+        """A prompt without the space that the template trims off its prefill, and that the reply will write."""
+        if not conversation.is_prefilled or self._text_of(conversation, "prompt")[-1:].isspace():
+            return conversation
+        *earlier, last = conversation.turns
+        return conversation.with_turns(*earlier, last._replace(content=last.content.rstrip()))
 
     def whole(self, conversation: Conversation) -> list[int]:
         """What a reward model reads."""
-        tokens = self._opened(conversation, self._render(conversation))
-        if self._is_templated(conversation) or tokens[len(self.opening) :][-len(self.closing) :] == self.closing:
+        tokens = self._opened(conversation, self._text_of(conversation, "whole"))
+        if self._template_for(conversation) or tokens[len(self.opening) :][-len(self.closing) :] == self.closing:
             return tokens
         return tokens + self.closing
 
-    def answers(self, conversation: Conversation, since: int = 0, limit: int | None = None) -> Row:
-        """The whole conversation. Each assistant turn from turn `since` on is trained, with the token that ends it.
+    def answers(self, conversation: Conversation, since: int = 0, limit: int | None = None) -> tuple[Row, ...]:
+        """Rows that train each assistant turn from turn `since` on, with its end token, after its own prompt.
 
-        Marking stops after the first turn that passes `limit` tokens, because each turn costs a pass over the text.
+        Turns share a row as long as each prompt starts with the row so far. Where the template rewrites history, it
+        does not. Tokens past `limit` only show that there are more: they may be wrong, and later turns are left out.
         """
-        text = self._render(conversation)
-        tokens = self._opened(conversation, text)
-        trained: set[int] = set()
-        for index, start, end in self._spans(conversation, text, since):
-            first = common_start(self._opened(conversation, text[:start]), tokens)
-            last = len(self._opened(conversation, text[:end]))
-            stop = self._stop_near(tokens, last)
-            if stop is None and index == len(conversation.turns) - 1:
-                stop, tokens = len(tokens), tokens + self.closing  # or the model would never learn to stop
-            trained.update(range(max(1, first), min(len(tokens), last if stop is None else stop + 1)))
-            if limit is not None and last > limit:
+        if self._legacy:
+            return (self._legacy.answers(conversation, partial(self._opened, conversation), since, limit),)
+        rows: list[Row] = []
+        for index in _trained(conversation, since):
+            try:
+                context, reply = self._turn_tokens(conversation, index, limit)
+            except TemplateError:
+                roles = [turn.role for turn in conversation.turns]
+                if "user" in roles[:index] or "user" not in roles:
+                    raise
+                self.notes.add("start with an answer for which the template has no prompt, so it is only read")
+                continue
+            tokens = context + reply
+            earlier = rows.pop().trained if rows and context[: len(rows[-1].tokens)] == rows[-1].tokens else ()
+            rows.append(Row(tokens, [*earlier, *range(max(1, len(context)), len(tokens))]))
+            if limit is not None and len(context) >= limit:
                 break
-        return Row(tokens, sorted(trained))
+        return tuple(rows)
 
     def reply_text(self, prompt: list[int], reply: list[int]) -> str:
-        reply = reply[:-1] if reply and reply[-1] in self.stop_tokens else reply
-        if self.tokenizer.chat_template:
+        """The reply without its end token."""
+        reply, template = self._without_end(reply), self.template
+        if template and self._legacy:
             return self._text(reply)
+        if template and self._ends_with(prompt, template.header):
+            return self._text(reply).removeprefix(template.lead)
         # Some tokenizers drop a text's first space, which a continuation needs.
         before, both = self._text(prompt[-4:]), self._text(prompt[-4:] + reply)
         return both[len(before) :] if both.startswith(before) else self._text(reply)
 
-    def reply_message(self, prompt: list[int], reply: list[int]) -> dict[str, Any]:
-        return {"role": "assistant", "content": self.reply_text(prompt, reply)}
+    def reply_message(
+        self, prompt: list[int], reply: list[int], tools: Sequence[Mapping[str, Any]] = ()
+    ) -> dict[str, Any]:
+        """The reply as an assistant message. Where the tokenizer cannot parse it, `tools` have the common form."""
+        if message := parsed_response(self.tokenizer, prompt, self._without_end(reply), tools):
+            return message
+        text = self.reply_text(prompt, reply)
+        return parse_calls(text) if tools else {"role": "assistant", "content": text}
 
-    def _is_templated(self, conversation: Conversation) -> bool:
-        return bool(self.tokenizer.chat_template) and not conversation.is_bare_text
+    def _template_for(self, conversation: Conversation) -> ChatTemplate | None:
+        return None if conversation.is_bare_text else self.template
 
-    def _render(self, conversation: Conversation, open_reply: bool = False) -> str:
-        if self._rendered is None or len(conversation.turns) > 2 * _TURNS_AHEAD + 1:
-            return self._render_afresh(conversation, open_reply)
-        if (text := self._rendered.get((conversation, open_reply))) is None:
-            text = self._rendered[conversation, open_reply] = self._render_afresh(conversation, open_reply)
-        return text
+    def _turn_ends(self, template: ChatTemplate) -> TurnEnds:
+        self._ends = self._ends or TurnEnds(template, self._stop_tokens)
+        return self._ends
 
-    def _render_afresh(self, conversation: Conversation, open_reply: bool) -> str:
-        if self._is_templated(conversation):
-            messages = conversation.messages
-            return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=open_reply)
-        if conversation.style == "transcript":
-            turns = (f"\n\n{'Human' if who == 'user' else 'Assistant'}: {said}" for who, said, _ in conversation.turns)
-            return "".join(turns) + "\n\nAssistant:" * open_reply
-        separator = "\n" if conversation.style == "dialogue" else ""
-        return separator.join(turn.content for turn in conversation.turns) + separator * open_reply
+    def _text_of(self, conversation: Conversation, use: Use) -> str:
+        if known := self._rendered.get((id(conversation), use)):
+            return known
+        if self._legacy:
+            return self._legacy.render(conversation, open_reply=use == "prompt")
+        if template := self._template_for(conversation):
+            return template.prompt(conversation) if use == "prompt" else template.whole(conversation)
+        return plain_text(conversation, open_reply=use == "prompt" and not conversation.is_prefilled)
 
-    def _spans(self, conversation: Conversation, text: str, since: int = 0) -> Iterator[tuple[int, int, int]]:
-        for index, turn in enumerate(conversation.turns):
-            if index >= since and turn.is_trained:
-                yield index, *self._span(conversation, index, text)
+    def _target(self, conversation: Conversation, index: int) -> tuple[Target, list[int]]:
+        """Also the end token, if the text lacks one. Without it the model would never learn to stop."""
+        if known := self._rendered.get((id(conversation), index)):
+            return known
+        before, turn = conversation.with_turns(*conversation.turns[:index]), conversation.turns[index]
+        if template := self._template_for(conversation):
+            target = templated_target(template, before, turn)
+            text, end = self._turn_ends(template).closed(target.text, bool(turn.tool_calls), self.closing)
+            return target._replace(text=text), end
+        return plain_target(before, turn), self.closing if index == len(conversation.turns) - 1 else []
 
-    def _span(self, conversation: Conversation, index: int, text: str) -> tuple[int, int]:
-        """Where a turn stands in `text`. A marker finds it even if the template trims or rewrites turns."""
-        earlier, later = conversation.turns[:index], conversation.turns[index + 1 :]
-        marked = self._render(conversation.with_turns(*earlier, Turn("assistant", _MARK), *later))
-        before, _, after = marked.partition(_MARK)
-        start = len(before)
-        if earlier and text.startswith(prompt := self._render(conversation.with_turns(*earlier), open_reply=True)):
-            start = len(prompt)  # generation starts here, so all that follows is the model's to write
-        return start, len(text) - len(after)
+    def _turn_tokens(self, conversation: Conversation, index: int, limit: int | None) -> tuple[list[int], list[int]]:
+        target, end = self._target(conversation, index)
+        if target.note:
+            self.notes.add(target.note)
+        context = self._opened(conversation, target.context, limit)
+        if limit is not None and len(context) >= limit:
+            return context, context[-1:]
+        both = self._opened(conversation, target.context + target.text, limit)
+        # A token may span the two, but generation has the prompt's tokens already.
+        is_apart = both[: len(context)] == context
+        reply = both[len(context) :] if is_apart else self._tokens.continuation(target.text, limit)
+        return context, reply if reply and reply[-1] in self.stop_tokens else reply + end
 
-    def _stop_near(self, tokens: list[int], end: int) -> int | None:
-        """The index of the stop token that closes a turn whose text ends before `end`."""
-        for index in range(max(end - 1, 1), len(tokens)):
-            if tokens[index] in self.stop_tokens:
-                return index
-            if index >= end and self.tokenizer.decode(tokens[index : index + 1]).strip():
-                break
-        return None
-
-    def _opened(self, conversation: Conversation, text: str) -> list[int]:
-        tokens = self._tokens(text)
-        if self._is_templated(conversation) or tokens[: len(self.opening)] == self.opening:
+    def _opened(self, conversation: Conversation, text: str, limit: int | None = None) -> list[int]:
+        tokens = self._tokens(text, limit)
+        if self._template_for(conversation) or tokens[: len(self.opening)] == self.opening:
             return tokens
         return self.opening + tokens
 
-    def _tokens(self, text: str) -> list[int]:
-        return self._tokenized.get(text) or self._tokenize([text])[0]
+    def _ends_with(self, prompt: list[int], text: str) -> bool:
+        """Spaces aside, which decoding may add around special tokens."""
+        tail = self.tokenizer.decode(prompt[-len(text.encode()) :], clean_up_tokenization_spaces=False)
+        return "".join(tail.split()).endswith("".join(text.split()))
 
-    def _tokenize(self, texts: list[str]) -> list[list[int]]:
-        return self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+    def _without_end(self, reply: list[int]) -> list[int]:
+        return reply[:-1] if reply and reply[-1] in self.stop_tokens else reply
 
     def _text(self, tokens: list[int]) -> str:
-        return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        skip = not self.keep_special_tokens
+        return self.tokenizer.decode(tokens, skip_special_tokens=skip, clean_up_tokenization_spaces=False)
 
 
-def fit(
-    conversation: Conversation, encode: Callable[[Conversation], list[int]], limit: int | None
-) -> tuple[Conversation, list[int]]:
-    """Shorten the text, never the template, until it fits. Only a template that is too long stays over `limit`."""
-    cut, tokens = excess(conversation, encode, limit)
-    return conversation.shortened(cut), tokens
+def _trained(conversation: Conversation, since: int = 0) -> Iterator[int]:
+    return (index for index, turn in enumerate(conversation.turns) if index >= since and turn.is_trained)
 
 
-def excess(
-    conversation: Conversation, encode: Callable[[Conversation], list[int]], limit: int | None
-) -> tuple[int, list[int]]:
-    """How many characters `fit` takes away, and the tokens that are left."""
-    tokens = encode(conversation)
-    if limit is None or len(tokens) <= limit:
-        return 0, tokens
-    characters = range(conversation.characters)
-    cut = bisect_left(characters, True, key=lambda n: len(encode(conversation.shortened(n))) <= limit)
-    return cut, encode(conversation.shortened(cut))
+def _saved_kwargs(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
+    try:
+        return template_kwargs(tokenizer.init_kwargs.get(_SAVED_KWARGS) or {})
+    except ValueError as error:
+        raise UserError(f"{_SAVED_KWARGS} in the model's tokenizer_config.json {error}. Fix or remove it.") from None

@@ -1,18 +1,63 @@
 """What every row shape becomes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
+
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 class Turn(NamedTuple):
     role: str
     content: str
     is_context: bool = False  # an answer that is read but not trained, as OpenAI's `weight: 0` asks
+    reasoning: str = ""
+    extra: Mapping[str, Any] = {}  # the message's other keys, such as `tool_calls` and `name`
+    prefill: int = 0  # how many characters of an answer's content the prompt gave
+
+    @staticmethod
+    def of(message: Mapping[str, Any]) -> "Turn":
+        """From a message in the form of `transformers`."""
+        reasoning = next((message[key] for key in REASONING_KEYS if message.get(key)), "")
+        extra = {key: value for key, value in message.items() if key not in ("role", "content", *REASONING_KEYS)}
+        return Turn(message["role"], message.get("content") or "", reasoning=reasoning, extra=extra)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        reasoning = {"reasoning_content": self.reasoning} if self.reasoning else {}
+        return {"role": self.role, "content": self.content, **reasoning, **self.extra}
+
+    @property
+    def tool_calls(self) -> Sequence[Mapping[str, Any]]:
+        return self.extra.get("tool_calls") or ()
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.content.strip() or self.reasoning.strip() or self.tool_calls)
 
     @property
     def is_trained(self) -> bool:
-        return self.role == "assistant" and not self.is_context and bool(self.content.strip())
+        return self.role == "assistant" and not self.is_context and not self.is_empty
+
+    @property
+    def characters(self) -> int:
+        return len(self.reasoning) + len(self.content)
+
+    def continued(self, rest: "Turn") -> "Turn":
+        """This start of an answer and the rest of it, as one turn."""
+        return rest._replace(
+            content=self.content + rest.content,
+            reasoning=self.reasoning + rest.reasoning,
+            extra={**self.extra, **rest.extra},
+            prefill=len(self.content),
+        )
+
+    def part(self, start: int, end: int) -> "Turn":
+        """These characters of the reasoning and the content, counted as one text."""
+        before = len(self.reasoning)
+        first, last = max(start - before, 0), max(end - before, 0)
+        prefill = max(min(self.prefill, last) - first, 0)
+        return self._replace(reasoning=self.reasoning[start:end], content=self.content[first:last], prefill=prefill)
 
 
 @dataclass(frozen=True)
@@ -21,24 +66,39 @@ class Conversation:
 
     turns: tuple[Turn, ...]
     style: Literal["plain", "dialogue", "transcript"]
+    tools: Sequence[Mapping[str, Any]] = ()  # JSON schemas
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def is_bare_text(self) -> bool:
         return self.style == "plain" and [turn.role for turn in self.turns] == ["assistant"]
 
     @property
-    def characters(self) -> int:
-        return sum(len(turn.content) for turn in self.turns)
+    def is_prefilled(self) -> bool:
+        """As a prompt, it ends with the start of the answer."""
+        return bool(self.turns) and self.turns[-1].role == "assistant" and not self.turns[-1].tool_calls
 
     @property
-    def messages(self) -> list[dict[str, str]]:
-        return [{"role": turn.role, "content": turn.content} for turn in self.turns]
+    def uses_tools(self) -> bool:
+        return bool(self.tools) or any(turn.tool_calls or turn.role == "tool" for turn in self.turns)
+
+    @property
+    def characters(self) -> int:
+        return sum(turn.characters for turn in self.turns)
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        return [turn.message for turn in self.turns]
 
     def with_turns(self, *turns: Turn) -> "Conversation":
         return replace(self, turns=turns)
 
-    def answered(self, reply: str) -> "Conversation":
-        return self.with_turns(*self.turns, Turn("assistant", reply))
+    def answered(self, reply: str | Mapping[str, Any]) -> "Conversation":
+        """With a reply's text or message. After a prefill, the reply is the rest of that turn."""
+        turn = Turn("assistant", reply) if isinstance(reply, str) else Turn.of(reply)
+        if self.is_prefilled:
+            return self.with_turns(*self.turns[:-1], self.turns[-1].continued(turn))
+        return self.with_turns(*self.turns, turn)
 
     def shortened(self, characters: int) -> "Conversation":
         """Without this many characters, taken from earlier exchanges, then the system prompt, then the last question.
@@ -51,16 +111,16 @@ class Conversation:
         roles = [turn.role for turn in self.turns]
         question = max((i for i, role in enumerate(roles) if role == "user"), default=0)
         for index in sorted(range(len(roles)), key=lambda i: (i >= question, roles[i] == "system", i)):
-            role, content, is_context = self.turns[index]
+            turn, role = self.turns[index], roles[index]
             orphaned = index < question and role not in ("system", "user") and index > 0 and turns[index - 1] is None
-            cut = min(characters, len(content))
+            cut = min(characters, turn.characters)
             characters -= cut
-            if orphaned or (index < question and 0 < cut == len(content)):
+            if orphaned or (index < question and 0 < cut == turn.characters):
                 turns[index] = None
             elif role == "assistant" and index == len(roles) - 1:
-                turns[index] = Turn(role, content[: len(content) - cut], is_context)
-            else:
-                turns[index] = Turn(role, content[cut:], is_context)
+                turns[index] = turn.part(0, turn.characters - cut)
+            elif cut:
+                turns[index] = turn.part(cut, turn.characters)
         return self.with_turns(*(turn for turn in turns if turn is not None))
 
 
@@ -72,7 +132,7 @@ class Pair(NamedTuple):
 @dataclass(frozen=True)
 class Prompt:
     conversation: Conversation
-    original: str | list[dict[str, str]]  # what a reward function is given
+    original: str | list[dict[str, Any]]  # what a reward function is given
     columns: Mapping[str, Any]  # the row's other columns
 
 

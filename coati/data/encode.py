@@ -13,11 +13,13 @@ from jinja2 import TemplateError
 
 from coati.batch import Row
 from coati.data.cache import built_once
-from coati.data.codec import Codec, Use, excess, fit
+from coati.data.codec import Codec, Use
 from coati.data.conversation import Conversation, Pair, Prompt, Texts, Turn, common_start
 from coati.data.filters import IDENTICAL, drop_notes, drop_reason
+from coati.data.fitting import excess, fit
 from coati.data.packing import pack_integers, unpack_integers
 from coati.data.store import Mapped, Store, Writer
+from coati.data.tokenizing import LONG_TEXT
 from coati.errors import UserError, brief
 
 log = logging.getLogger(__name__)
@@ -46,12 +48,13 @@ def encode_answers(
     """The rows of each conversation, which are trained together."""
 
     def encode(conversation: Conversation) -> tuple[Numbers, bool]:
-        row = codec.answers(conversation, limit=max_len)
-        kept = _cut(row, max_len, limit_flag)
-        return [kept.tokens, kept.trained], len(kept.trained) < len(row.trained)
+        rows = codec.answers(conversation, limit=max_len)
+        kept = _cut(rows, max_len, limit_flag)
+        if len(kept) > 1:
+            codec.notes.add("become several sequences, because a later prompt does not start with the earlier turns")
+        return _numbers(kept), sum(len(row.trained) for row in kept) < sum(len(row.trained) for row in rows)
 
-    stored = _encode_all(items, encode, codec, "answers", flag, f"cut at {limit_flag} {max_len}")
-    return stored.map(lambda numbers: (Row(*numbers),))
+    return _encode_all(items, encode, codec, "answers", flag, f"cut at {limit_flag} {max_len}").map(_rows)
 
 
 def encode_pairs(items: Sequence[Pair], codec: Codec, max_len: int, flag: str) -> Mapped[tuple[Row, ...]]:
@@ -69,20 +72,29 @@ def encode_pairs(items: Sequence[Pair], codec: Codec, max_len: int, flag: str) -
 def encode_preferences(items: Sequence[Pair], codec: Codec, max_len: int, flag: str) -> Mapped[tuple[Row, ...]]:
     """Chosen and rejected rows for a language model. The answers after the turns that both share are trained."""
 
+    def first_row(side: Conversation, since: int, limit: int | None) -> Row:
+        rows = codec.answers(side, since, limit)
+        if len(rows) > 1:
+            codec.notes.add("are trained only up to where the template rewrites earlier turns")
+        return rows[0] if rows else Row([], [])
+
     def encode(pair: Pair) -> tuple[Numbers, bool]:
-        shared = common_start(pair.chosen.turns, pair.rejected.turns)
-        rows = [codec.answers(side, shared) for side in pair]
+        shared, limit, was_huge = common_start(pair.chosen.turns, pair.rejected.turns), None, False
+        if codec.version > 1 and max(side.characters for side in pair) > LONG_TEXT:  # never tokenize all of it
+            limit, whole = 2 * max_len, pair
+            pair, shared = _with_shorter_prompt(pair, shared, codec, None, max_len)
+            was_huge = pair != whole
+        rows = [first_row(side, shared, limit) for side in pair]
         over = max(row.trained[-1] + 1 if row.trained else 0 for row in rows) - max_len
         if over > 0 and shared:
-            prompt = _shorter_prompt(pair.chosen.with_turns(*pair.chosen.turns[:shared]), codec, over, max_len // 2)
-            rows = [codec.answers(side.with_turns(*prompt, *side.turns[shared:]), len(prompt)) for side in pair]
-        chosen, rejected = (_cut(row, max_len, "--max_len") for row in rows)
+            pair, shared = _with_shorter_prompt(pair, shared, codec, over, max_len // 2)
+            rows = [first_row(side, shared, limit) for side in pair]
+        [chosen], [rejected] = (_cut([row], max_len, "--max_len") for row in rows)
         if chosen.tokens == rejected.tokens:
             raise _Dropped(f"{IDENTICAL} within --max_len")
-        return [chosen.tokens, chosen.trained, rejected.tokens, rejected.trained], over > 0
+        return _numbers([chosen, rejected]), over > 0 or was_huge
 
-    stored = _encode_all(items, encode, codec, "answers", flag, f"shortened to --max_len {max_len}")
-    return stored.map(lambda numbers: (Row(*numbers[:2]), Row(*numbers[2:])))
+    return _encode_all(items, encode, codec, "answers", flag, f"shortened to --max_len {max_len}").map(_rows)
 
 
 def encode_prompts(
@@ -96,7 +108,7 @@ def encode_prompts(
 
     def decode(index: int) -> EncodedPrompt:
         prompt, (tokens, [cut]) = items[int(stored.origins[index])], stored[index]
-        return EncodedPrompt(prompt, prompt.conversation.shortened(cut), tokens)
+        return EncodedPrompt(prompt, codec.seen(prompt.conversation.shortened(cut)), tokens)
 
     stored = _encode_all(items, encode, codec, "prompt", flag, f"truncated to {limit_flag} {max_len}")
     return Mapped(stored.origins, decode, stored.fingerprint, stored.offered)
@@ -135,23 +147,38 @@ def _scored(texts: list[list[int]]) -> tuple[Row, ...]:
     return tuple(map(Row.scored, texts))
 
 
-def _cut(row: Row, max_len: int, limit_flag: str) -> Row:
-    """Up to the last trained token that fits."""
-    trained = [index for index in row.trained if index < max_len]
-    if not trained:
-        raise _Dropped(f"the prompt leaves no room for the answer in {limit_flag}" if row.trained else "no answer")
-    return Row(row.tokens[: trained[-1] + 1], trained)
+def _numbers(rows: Sequence[Row]) -> Numbers:
+    return [numbers for row in rows for numbers in (row.tokens, row.trained)]
 
 
-def _shorter_prompt(prompt: Conversation, codec: Codec, over: int, least: int) -> tuple[Turn, ...]:
-    """Without `over` tokens of its oldest text, as long as `least` tokens stay."""
-    if prompt.turns[-1].role == "assistant":  # the sides part at a question, so all of this is earlier exchanges
-        asked = prompt.with_turns(*prompt.turns, Turn("user", ""))
-        return fit(asked, codec.prompt, max(len(codec.prompt(asked)) - over, least))[0].turns[:-1]
-    seen, _ = fit(prompt, codec.prompt, max(len(codec.prompt(prompt)) - over, least))
-    if seen != prompt and not seen.characters:
+def _rows(numbers: list[list[int]]) -> tuple[Row, ...]:
+    return tuple(map(Row, numbers[::2], numbers[1::2]))
+
+
+def _cut(rows: Sequence[Row], max_len: int, limit_flag: str) -> list[Row]:
+    """Each row that has a trained token within `max_len`, up to the last of those."""
+    kept = []
+    for row in rows:
+        if trained := [index for index in row.trained if index < max_len]:
+            kept.append(Row(row.tokens[: trained[-1] + 1], trained))
+    if not kept:
+        has_answer = any(row.trained for row in rows)
+        raise _Dropped(f"the prompt leaves no room for the answer in {limit_flag}" if has_answer else "no answer")
+    return kept
+
+
+def _with_shorter_prompt(pair: Pair, shared: int, codec: Codec, over: int | None, least: int) -> tuple[Pair, int]:
+    """The `shared` turns lose `over` tokens of their oldest text (None: all), as long as `least` tokens stay."""
+    if not shared:
+        return pair, 0
+    prompt = pair.chosen.with_turns(*pair.chosen.turns[:shared])
+    is_history = prompt.turns[-1].role == "assistant"  # the sides part at a question
+    asked = prompt.with_turns(*prompt.turns, Turn("user", "")) if is_history else prompt
+    seen, _ = fit(asked, codec.prompt, least if over is None else max(len(codec.prompt(asked)) - over, least))
+    if not is_history and seen != prompt and not seen.characters:
         raise _Dropped("the template leaves no room for the prompt in --max_len")
-    return seen.turns
+    turns = seen.turns[:-1] if is_history else seen.turns
+    return Pair(*(side.with_turns(*turns, *side.turns[shared:]) for side in pair)), len(turns)
 
 
 def _encode_all(
@@ -166,10 +193,11 @@ def _encode_all(
     """`cut` says what happens to a long row. With `settings`, it must name every setting that `encode` depends on."""
 
     def build(writer: Writer) -> None:
-        dropped, shortened = Counter[str](), 0
+        dropped, remarks = Counter[str](), Counter[str]()
         for chunk in _chunks(items):
-            with codec.read_ahead((text for _, item in chunk for text in _conversations(item)), use):
+            with codec.read_ahead([text for _, item in chunk for text in _conversations(item)], use):
                 for index, item in chunk:
+                    codec.notes.clear()
                     try:
                         if reason := drop_reason(item):
                             raise _Dropped(reason)
@@ -180,8 +208,8 @@ def _encode_all(
                         dropped[f"the chat template refuses it: {brief(error)}"] += 1
                     else:
                         writer.add(pack_integers(numbers), index)
-                        shortened += was_shortened
-        writer.finish(drop_notes(dropped) + [f"{shortened} {cut}"] * bool(shortened))
+                        remarks.update(sorted(codec.notes) + [cut] * was_shortened)
+        writer.finish(drop_notes(dropped) + [f"{count} {remark}" for remark, count in remarks.items()])
 
     if len(items) >= _WORTH_ANNOUNCING:
         log.info("%s: encoding %d rows, unless the cache has them.", flag, len(items))

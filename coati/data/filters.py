@@ -15,7 +15,7 @@ def drop_reason(item: object) -> str | None:
             return "no messages"
         case Pair(chosen, rejected) if chosen.turns == rejected.turns:
             return IDENTICAL
-        case Prompt(conversation) if not any(turn.content.strip() for turn in conversation.turns):
+        case Prompt(conversation) if all(turn.is_empty for turn in conversation.turns):
             return "the prompt is empty"
     return None
 

@@ -2,13 +2,15 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
 from coati.data import limits
-from coati.data.columns import DIALOGUE, RANKED
-from coati.data.conversation import Conversation, Turn
-from coati.data.record import Doubtful, Record
+from coati.data.columns import DIALOGUE, RANKED, is_missing
+from coati.data.conversation import REASONING_KEYS, Conversation, Turn
+from coati.data.packing import is_json
+from coati.data.record import BadRow, Doubtful, Record
+from coati.data.tool_rows import calls_of, checked_json
 
 _ROLES = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -16,9 +18,13 @@ _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     "tool": "tool",
 }
+_TOOL_ROLES = {"function_call": "assistant", **dict.fromkeys(("observation", "function", "ipython"), "tool")}
 _SPEAKER = re.compile(r"(?:^\s*|\r?\n\r?\n)(Human|Assistant): ?")
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*(["'])(role|content|from|value)\1""")
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_CALL_KEYS = ("tool_calls", "function_call")
+_OWN_KEYS = {"role", "from", "content", "value", "weight", *_CALL_KEYS, *REASONING_KEYS}
+MEDIA_KEYS = ("image", "images", "image_url", "video", "videos", "audio", "audios")
 
 
 def conversation_of(record: Record, name: str, role: str, value: Any = None) -> Conversation:
@@ -82,30 +88,71 @@ def keys_of(item: Any) -> dict[str, Any]:
     return {str(key).strip().lower(): value for key, value in pairs if value is not None}
 
 
+def refuse_media(record: Record, where: str, fields: Mapping[str, Any]) -> None:
+    for key in MEDIA_KEYS:
+        value = fields.get(key)
+        if not is_missing(value) and not (isinstance(value, Sized) and not len(value)):
+            raise _not_text(record, f"{where} has {key!r}")
+
+
 def _turn(record: Record, name: str, message: Any) -> Turn:
-    fields = keys_of(message)
-    if any(
-        isinstance(calls := fields.get(key), str | list | dict) and calls for key in ("tool_calls", "function_call")
-    ):
-        raise record.error(f"a message in {name!r} has tool calls, which coati does not read. Write them as content.")
+    fields, is_whole = keys_of(message), record.version > 1
+    calls = next((found for key in _CALL_KEYS if isinstance(found := fields.get(key), Sized) and len(found)), None)
+    if calls is not None and not is_whole:
+        raise record.error(f"a message in {name!r} has tool calls, which --data_version 1 does not read.")
     speaker, content = fields.get("role") or fields.get("from"), fields.get("content", fields.get("value"))
+    reasoning = next((fields[key] for key in REASONING_KEYS if isinstance(fields.get(key), str) and fields[key]), "")
+    if content is None and is_whole and (calls is not None or reasoning):
+        content = ""
     if speaker is None or content is None:
         problem = f"each message in {name!r} needs role and content (or from and value)."
         is_column = all(map(str.isdigit, fields))
         raise record.error(problem + ' If this is a whole column, save it by rows (orient="records").' * is_column)
     speaker = text_of(record, "role", speaker)
-    role = _ROLES.get(speaker.strip().lower())
+    role = (_ROLES | _TOOL_ROLES if is_whole else _ROLES).get(speaker.strip().lower())
     if role is None:
         raise record.error(f"the role {speaker[:40]!r} in {name!r} is unknown. Use system, user, assistant or tool.")
-    parts = content if isinstance(content, list) else [content]
     is_context = role == "assistant" and fields.get("weight") in (0, "0")
-    return Turn(role, "".join(_part(record, name, part) for part in parts), is_context)
+    if not is_whole:
+        return Turn(role, _text_parts(record, name, content), is_context)
+
+    refuse_media(record, f"a message in {name!r}", fields)
+    if speaker.strip().lower() == "function_call":  # ShareGPT writes the call as the text
+        calls, content = content, ""
+    elif role == "tool" and not _is_text(content):
+        content = json.dumps(checked_json(record, f"a tool's result in {name!r}", content), ensure_ascii=False)
+    elif isinstance(content, list):
+        thoughts = [keys_of(part).get("thinking", "") for part in content if keys_of(part).get("type") == "thinking"]
+        reasoning += "".join(_text_parts(record, name, thought) for thought in thoughts)
+        content = [part for part in content if keys_of(part).get("type") != "thinking"]
+    extra = {key: value for key, value in fields.items() if key not in _OWN_KEYS and is_json(value)}
+    extra = extra and checked_json(record, f"a message in {name!r}", extra)
+    if calls is not None and (calls := calls_of(record, name, calls)):
+        extra["tool_calls"] = calls
+    return Turn(role, _text_parts(record, name, content), is_context, text_of(record, name, reasoning), extra)
+
+
+def _is_text(result: Any) -> bool:
+    """A tool's result is text or a list of parts, or else data."""
+    if isinstance(result, list):
+        kinds = [keys_of(part).get("type", "text" * (keys_of(part).keys() == {"text"})) for part in result]
+        return bool(kinds) and all(kind in (*_TEXT_PARTS, *MEDIA_KEYS) for kind in kinds)
+    return not isinstance(result, Mapping | bool)
+
+
+def _text_parts(record: Record, name: str, content: Any) -> str:
+    return "".join(_part(record, name, part) for part in (content if isinstance(content, list) else [content]))
 
 
 def _part(record: Record, name: str, part: Any) -> str:
     if isinstance(part, Mapping):
         fields = keys_of(part)
         if fields.get("type", "text") not in _TEXT_PARTS or "text" not in fields:
-            raise record.error(f"a message in {name!r} has a part that is not text. Remove that part or row.")
+            kind = str(fields.get("type", ", ".join(fields)))
+            raise _not_text(record, f"a message in {name!r} has a part that is not text ({kind[:40]!r})")
         part = fields["text"]
     return text_of(record, name, part)
+
+
+def _not_text(record: Record, problem: str) -> BadRow:
+    return record.error(f"{problem}, but coati trains on text, and reads no images, video or audio. Remove it.")

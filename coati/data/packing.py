@@ -43,7 +43,7 @@ class RowPacker:
 
     def _value(self, value: Any) -> list[Any]:
         """[the value], or [None, its place aside]."""
-        if _is_json(value):
+        if is_json(value):
             return [value]
         self.aside.append(value)
         return [None, len(self.aside) - 1]
@@ -62,14 +62,16 @@ def unpack_integers(blob: bytes) -> list[list[int]]:
 
 
 def _plain(conversation: Conversation) -> Iterable[Any]:
-    return conversation.style, conversation.turns
+    turns = [turn[:2] if turn == Turn(*turn[:2]) else turn for turn in conversation.turns]
+    return turns, conversation.style, conversation.tools, conversation.template_kwargs
 
 
 def _conversation(plain: list[Any]) -> Conversation:
-    return Conversation(tuple(map(Turn._make, plain[1])), plain[0])
+    turns, style, tools, template_kwargs = plain
+    return Conversation(tuple(Turn(*turn) for turn in turns), style, tuple(tools), template_kwargs)
 
 
-def _is_json(value: Any) -> bool:
+def is_json(value: Any) -> bool:
     if type(value) is dict:
-        return all(type(key) is str and _is_json(item) for key, item in value.items())
-    return all(map(_is_json, value)) if type(value) is list else type(value) in (str, int, float, bool, type(None))
+        return all(type(key) is str and is_json(item) for key, item in value.items())
+    return all(map(is_json, value)) if type(value) is list else type(value) in (str, int, float, bool, type(None))

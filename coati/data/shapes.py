@@ -1,28 +1,44 @@
 """Recognise a record's columns as an answer to learn, preference pairs, a prompt, or texts to score."""
 
 import re
+from dataclasses import replace
 from itertools import combinations
+from typing import Any
 
+from coati.config.templates import template_kwargs
 from coati.data import limits
-from coati.data.columns import ANSWER, CONTEXT, DIALOGUE, QUESTION, RANKED, is_missing
+from coati.data.columns import ANSWER, CONTEXT, DIALOGUE, QUESTION, RANKED, folded, is_missing
 from coati.data.conversation import Conversation, Pair, Prompt, Texts, Turn, common_start
-from coati.data.messages import conversation_of, text_of, value_of
+from coati.data.messages import conversation_of, refuse_media, text_of, value_of
 from coati.data.ranked import ranked_answers
 from coati.data.record import BadRow, Record
+from coati.data.tool_rows import checked_json, tools_of
 
 
 def as_answer(record: Record) -> Conversation:
+    """An answer that is labelled false is unwanted, so it has nothing to train."""
+    [conversation] = _with_options(record, _answer(record))
+    label = "" if conversation.is_bare_text else str(record.fields.get("label")).strip().lower()
+    if label in ("0", "0.0"):
+        record.notes["'label' is 0, and the answer is trained all the same; only false leaves it out"] += 1
+    if label != "false":
+        return conversation
+    record.notes["'label' is false, so the answer is not trained"] += 1
+    return conversation.with_turns(*(turn._replace(is_context=turn.role == "assistant") for turn in conversation.turns))
+
+
+def _answer(record: Record) -> Conversation:
     if _is_ranked(record) and not record.first(*ANSWER, *DIALOGUE, "text"):
         return max(_ranked(record), key=lambda answer: answer[1])[0]
     if (name := record.first(*DIALOGUE)) and not _is_only_asked(record, name):
         return _with_system(record, conversation_of(record, name, "assistant"))
     question = _question(record) or _history(record)
     if question and (name := record.first(*ANSWER)):
-        return _joined(question, conversation_of(record, name, "assistant"))
+        return _joined(record, question, conversation_of(record, name, "assistant"))
     if question and record.first("chosen") and record.first("rejected"):
-        return as_pair(record).chosen
+        return _pair(record).chosen
     if question and record.first("chosen"):
-        return _joined(question, conversation_of(record, "chosen", "assistant"))
+        return _joined(record, question, conversation_of(record, "chosen", "assistant"))
     if name := record.first("text", "chosen"):
         return conversation_of(record, name, "assistant")
     raise _missing(record, "prompt and completion, instruction and output, question and answer, messages, or text")
@@ -33,6 +49,10 @@ def is_pair(record: Record) -> bool:
 
 
 def as_pair(record: Record) -> Pair:
+    return Pair(*_with_options(record, *_pair(record)))
+
+
+def _pair(record: Record) -> Pair:
     if not (record.first("chosen") and record.first("rejected")):
         raise _missing(record, "chosen and rejected or a ranked list, with or without prompt")
     return Pair(*_answered(record, [conversation_of(record, name, "assistant") for name in ("chosen", "rejected")]))
@@ -42,7 +62,8 @@ def as_pairs(record: Record) -> list[Pair]:
     """A ranked list gives every two answers that are not tied."""
     if not _is_ranked(record):
         return [as_pair(record)]
-    best_first = sorted(_ranked(record), key=lambda answer: -answer[1])
+    answers, merits = zip(*_ranked(record), strict=True)
+    best_first = sorted(zip(_with_options(record, *answers), merits, strict=True), key=lambda answer: -answer[1])
     pairs = [Pair(good, bad) for (good, high), (bad, low) in combinations(best_first, 2) if high > low]
     if not pairs:
         record.notes["no answer is ranked above another, so they are dropped"] += 1
@@ -53,16 +74,17 @@ def as_prompt(record: Record) -> Prompt:
     name = record.first(*QUESTION, *DIALOGUE, "text", "chosen")
     if name is None:
         raise _missing(record, "prompt, instruction, question, messages or text")
-    conversation = _question(record) or _with_system(record, conversation_of(record, name, "user"))
+    conversation = _question(record, is_prompt=True) or _with_system(record, conversation_of(record, name, "user"))
     if name == "chosen" and conversation.style == "plain" and record.first("rejected"):
         good, bad = (text_of(record, side, record.fields[side]) for side in ("chosen", "rejected"))
         shared = good[: common_start(good, bad)]
         conversation = conversation.with_turns(Turn("user", re.sub(r"^\S*\s*", "", shared[::-1])[::-1]))  # whole words
-    conversation = _unanswered(conversation)
-    original: str | list[dict[str, str]] = conversation.messages
+    is_prefilled = name in QUESTION and _has_prefill(record, conversation)
+    [conversation] = _with_options(record, conversation if is_prefilled else _unanswered(conversation))
+    original: str | list[dict[str, Any]] = conversation.messages
     if isinstance(value := value_of(record, name), str) and conversation.turns:
         whole_transcript = conversation.style == "transcript" and name in QUESTION
-        original = value if whole_transcript else conversation.turns[-1].content
+        original = value if whole_transcript or is_prefilled else conversation.turns[-1].content
     columns = {**record.columns, **{ours: record.fields[ours] for ours in record.mapping if ours in record.fields}}
     return Prompt(conversation, original, {key: value for key, value in columns.items() if key != "prompt"})
 
@@ -71,8 +93,28 @@ def as_texts(record: Record) -> Texts:
     if is_pair(record):
         return Texts(record.where, dict(zip(("chosen_score", "rejected_score"), as_pair(record), strict=True)))
     if _is_ranked(record) and not record.first(*ANSWER, "text"):
-        return Texts(record.where, {f"score_{i}": text for i, (text, _) in enumerate(_ranked(record), 1)})
-    return Texts(record.where, {"score": as_answer(record)})
+        texts = _with_options(record, *(text for text, _ in _ranked(record)))
+        return Texts(record.where, {f"score_{i}": text for i, text in enumerate(texts, 1)})
+    return Texts(record.where, {"score": _with_options(record, _answer(record))[0]})
+
+
+def _with_options(record: Record, *conversations: Conversation) -> list[Conversation]:
+    """With what the row has for the template besides messages."""
+    if record.version == 1:
+        return list(conversations)
+    refuse_media(record, "the row", {folded(name): value for name, value in record.columns.items()})
+    tools, given = tools_of(record), record.fields.get("chat_template_kwargs")
+    try:
+        kwargs = checked_json(record, "'chat_template_kwargs'", template_kwargs(given)) if given else {}
+    except ValueError as error:
+        raise record.error(f"'chat_template_kwargs' {error}. Fix or remove that row.") from None
+    kwargs = {name: value for name, value in kwargs.items() if value is not None}  # tables fill gaps with null
+
+    def with_options(item: Conversation) -> Conversation:
+        style = "dialogue" if tools and item.style == "plain" else item.style
+        return item if item.is_bare_text else replace(item, style=style, tools=tools, template_kwargs=kwargs)
+
+    return list(map(with_options, conversations) if tools or kwargs else conversations)
 
 
 def _is_ranked(record: Record) -> bool:
@@ -97,13 +139,21 @@ def _answered(record: Record, answers: list[Conversation]) -> list[Conversation]
     if question is None:
         return [answer if answer.is_bare_text else _with_system(record, answer) for answer in answers]
     asked = question.turns[-1].content if question.turns and len(answers) > 1 else ""
-    if asked.strip() and all(answer.is_bare_text and answer.turns[0].content.startswith(asked) for answer in answers):
+    if asked.strip() and all(_repeats(record, asked, answer) for answer in answers):
         record.notes["all answers begin with the prompt, which is therefore taken off them"] += 1
         answers = [answer.with_turns(Turn("assistant", answer.turns[0].content[len(asked) :])) for answer in answers]
-    return [_joined(question, answer) for answer in answers]
+    return [_joined(record, question, answer) for answer in answers]
 
 
-def _question(record: Record) -> Conversation | None:
+def _repeats(record: Record, asked: str, answer: Conversation) -> bool:
+    """The answer begins with the prompt, in whole words: `Nothing` does not repeat `No`."""
+    if not answer.is_bare_text or not answer.turns[0].content.startswith(asked):
+        return False
+    seam = answer.turns[0].content[len(asked) - 1 : len(asked) + 1]
+    return record.version == 1 or not re.fullmatch(r"\w\w", seam)
+
+
+def _question(record: Record, is_prompt: bool = False) -> Conversation | None:
     name = record.first(*QUESTION)
     if name is None:
         return None
@@ -114,9 +164,28 @@ def _question(record: Record) -> Conversation | None:
             parts.append(text_of(record, context, record.fields[context]))
         asked = Turn("user", "\n\n".join(part for part in parts if part.strip()))
         question = Conversation((*_earlier_exchanges(record), asked), "dialogue")
-    if not any(turn.content.strip() for turn in question.turns):
+    elif name != "input" and record.version > 1 and record.first("input"):
+        question = _with_input(record, question, is_prompt)
+    if all(turn.is_empty for turn in question.turns):
         record.notes[f"{name!r} is empty"] += 1
     return _with_system(record, question)
+
+
+def _with_input(record: Record, question: Conversation, is_prompt: bool) -> Conversation:
+    """`input` beside `prompt`. In RL it is a column for reward functions, which the policy must not be shown."""
+    given = record.fields["input"]
+    if not isinstance(given, str | int | float) or any(str(given).strip() in turn.content for turn in question.turns):
+        return question
+    if is_prompt or not question.turns or question.turns[-1].role != "user":
+        record.notes["the model does not see 'input'; to show it, write it into the prompt"] += 1
+        return question
+    *earlier, last = question.turns
+    content = "\n\n".join(filter(None, (last.content, text_of(record, "input", given))))
+    return question.with_turns(*earlier, last._replace(content=content))
+
+
+def _has_prefill(record: Record, question: Conversation) -> bool:
+    return record.version > 1 and question.is_prefilled and not question.turns[-1].is_empty and len(question.turns) > 1
 
 
 def _earlier_exchanges(record: Record) -> list[Turn]:
@@ -143,9 +212,12 @@ def _with_system(record: Record, conversation: Conversation) -> Conversation:
     return Conversation((Turn("system", text_of(record, "system", system)), *conversation.turns), "dialogue")
 
 
-def _joined(question: Conversation, answer: Conversation) -> Conversation:
+def _joined(record: Record, question: Conversation, answer: Conversation) -> Conversation:
     if any(turn.role == "user" for turn in answer.turns[:2]):
         return _overlapped(question, answer)
+    if _has_prefill(record, question) and [turn.role for turn in answer.turns[:1]] == ["assistant"]:
+        *earlier, prefill = question.turns
+        return question.with_turns(*earlier, prefill.continued(answer.turns[0]), *answer.turns[1:])
     if question.style == "transcript":
         question = _unanswered(question)
         answer = answer.with_turns(*(turn._replace(content=turn.content.removeprefix(" ")) for turn in answer.turns))

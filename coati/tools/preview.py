@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 MARKS = "\u27e6\u27e7"  # double square brackets, which real text rarely has
+NEXT_SEQUENCE = "\n\u2042\n"  # an asterism, between the sequences that one dialogue becomes
 _TASKS: dict[str, Callable[..., Any]] = {"sft": as_answer, "reward": as_pairs, "prompts": as_prompt}
 
 
@@ -51,13 +52,16 @@ def _with_tokens(rows: Mapped[Any], config: PreviewConfig, label: str) -> Iterat
     lengths = []
     for index, sides in zip(encoded.origins, encoded, strict=True):
         line = _content(rows[index])
-        for prefix, row in zip(("chosen_", "rejected_") if config.task == "reward" else ("",), sides, strict=True):
-            lengths.append(len(row.tokens))
-            line[f"{prefix}tokens"] = len(row.tokens)
+        named = {"chosen_": sides[:1], "rejected_": sides[1:]} if config.task == "reward" else {"": sides}
+        for prefix, parts in named.items():
+            lengths += [len(row.tokens) for row in parts]
+            line[f"{prefix}tokens"] = sum(len(row.tokens) for row in parts)
             if config.task == "sft":
-                line["trained_tokens"] = len(row.trained)
+                line["trained_tokens"] = sum(len(row.trained) for row in parts)
+            if len(parts) > 1:
+                line["sequences"] = len(parts)
             if config.render:
-                line[f"{prefix}rendered"] = _marked(row, codec)
+                line[f"{prefix}rendered"] = NEXT_SEQUENCE.join(_marked(row, codec) for row in parts)
         yield line
     figures = sum(lengths), min(lengths), median_low(lengths), max(lengths)
     log.info("%d tokens in all; in one text at least %d, median %d, at most %d.", *figures)
@@ -97,19 +101,39 @@ def _conversation(item: Conversation | Pair | Prompt) -> Conversation:
 
 
 def _content(item: Conversation | Pair | Prompt) -> dict[str, Any]:
-    """In a shape that coati reads: strings where the row is continued as it is, else messages."""
+    """In a shape that coati reads."""
+    first = _conversation(item)
+    options = {"tools": list(first.tools), "chat_template_kwargs": first.template_kwargs}
+    return _turns(item) | {name: value for name, value in options.items() if value}
+
+
+def _turns(item: Conversation | Pair | Prompt) -> dict[str, Any]:
+    """Strings where the row is continued as it is, else messages."""
     first = _conversation(item)
     said = [turn.content for turn in first.turns]
     if isinstance(item, Prompt):
         return {"prompt": said[0] if first.style == "plain" else first.messages}
     if isinstance(item, Pair):
         if {side.style for side in item} != {"plain"}:
-            return {"chosen": _messages(item.chosen), "rejected": _messages(item.rejected)}
+            (prompt, chosen), (_, rejected) = map(_split_at_prefill, item)
+            return prompt | {"chosen": chosen, "rejected": rejected}
         prompt = {} if first.is_bare_text else {"prompt": said[0]}
         return prompt | {"chosen": said[-1], "rejected": item.rejected.turns[-1].content}
     if first.style != "plain":
-        return {"messages": _messages(first)}
+        prompt, messages = _split_at_prefill(first)
+        return prompt | {"completion" if prompt else "messages": messages}
     return {"text": said[0]} if first.is_bare_text else {"prompt": said[0], "completion": said[1]}
+
+
+def _split_at_prefill(conversation: Conversation) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """A `prompt` column if an answer has a prefill, and the other messages."""
+    messages = _messages(conversation)
+    for index, turn in enumerate(conversation.turns):
+        if turn.prefill:
+            prefill = {"role": turn.role, "content": turn.content[: turn.prefill]}
+            rest = messages[index] | {"content": turn.content[turn.prefill :]}
+            return {"prompt": [*messages[:index], prefill]}, [rest, *messages[index + 1 :]]
+    return {}, messages
 
 
 def _messages(conversation: Conversation) -> list[dict[str, Any]]:

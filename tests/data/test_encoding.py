@@ -43,17 +43,17 @@ def codec_with(template=None, tokenizer=None):
     return codec
 
 
-def trained_text(codec, row):
-    return codec.tokenizer.decode([row.tokens[index] for index in row.trained])
+def trained_text(codec, *rows):
+    return codec.tokenizer.decode([row.tokens[index] for row in rows for index in row.trained])
 
 
 @pytest.mark.parametrize(
     ("template", "wanted"),
-    [("built-in", "yes</s>no</s>"), (LLAMA_2_LIKE, " yes </s> no </s>"), (WITHOUT_EOS, "yesno\n</s>")],
+    [("built-in", "yes</s>no</s>"), (LLAMA_2_LIKE, " yes </s> no </s>"), (WITHOUT_EOS, "yes\n</s>no\n</s>")],
 )
 def test_only_assistant_turns_and_their_ends_are_trained(template, wanted):
     codec = codec_with(template)
-    assert trained_text(codec, codec.answers(dialogue("say yes or no", "yes", "yes?", "no"))) == wanted
+    assert trained_text(codec, *codec.answers(dialogue("say yes or no", "yes", "yes?", "no"))) == wanted
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_an_answer_of_weight_0_is_read_but_not_trained(weights, wanted, messages
     def weighted(first, second):
         return {"messages": [m | {"weight": w} for m, w in zip(chat.messages, (0, first, 0, second), strict=True)]}
 
-    [row] = encode_answers(read([weighted(*weights), weighted(0, 0)]), codec, 100, "--dataset")
+    [[row]] = encode_answers(read([weighted(*weights), weighted(0, 0)]), codec, 100, "--dataset")
     assert trained_text(codec, row) == wanted and "1 dropped (no answer)" in messages.text
     assert row.tokens == codec.tokenizer.apply_chat_template(chat.messages)["input_ids"][: len(row.tokens)]
 
@@ -75,8 +75,9 @@ def test_an_answer_of_weight_0_is_read_but_not_trained(weights, wanted, messages
 )
 def test_real_tokenizers_whose_pad_is_eos_or_missing_still_train_eos(name, end):
     codec, chat = codec_with("built-in", AutoTokenizer.from_pretrained(name)), dialogue("Hi", "Hello.", "And?", "Bye.")
-    row = codec.answers(chat)
-    assert row.tokens == codec.whole(chat) == codec.tokenizer.apply_chat_template(chat.messages)["input_ids"]
+    [row] = codec.answers(chat)
+    assert codec.whole(chat) == codec.tokenizer.apply_chat_template(chat.messages)["input_ids"]
+    assert row.tokens == codec.whole(chat)[: len(row.tokens)]
     assert row.tokens[: row.trained[0]] == codec.prompt(dialogue("Hi"))
     assert trained_text(codec, row) == f"Hello.{end}Bye.{end}"
 
@@ -90,7 +91,8 @@ def test_there_is_exactly_one_bos(template):
         Conversation((Turn("assistant", "<s>a"),), "plain"),
     ]
     for chat in chats:
-        for tokens in (codec.answers(chat).tokens, codec.whole(chat), codec.prompt(chat.with_turns(chat.turns[0]))):
+        [row] = codec.answers(chat)
+        for tokens in (row.tokens, codec.whole(chat), codec.prompt(chat.with_turns(chat.turns[0]))):
             assert tokens[0] == 0 and tokens.count(0) == 1
 
 
@@ -98,7 +100,7 @@ def test_plain_rows_give_no_template_and_none_takes_one_away():
     codec, plain = codec_with(), dialogue("My phone", " keeps freezing", style="plain")
     codec.choose_template("auto", [plain])
     assert codec.tokenizer.decode(codec.whole(plain)) == "<s>My phone keeps freezing</s>"
-    assert trained_text(codec, codec.answers(plain)) == " keeps freezing</s>"
+    assert trained_text(codec, *codec.answers(plain)) == " keeps freezing</s>"
     codec = codec_with(LLAMA_2_LIKE)
     codec.choose_template("none", [dialogue("a")])
     assert codec.tokenizer.decode(codec.prompt(dialogue("a", style="plain"))) == "<s>a"
@@ -110,7 +112,7 @@ texts = st.text(st.characters(codec="utf-8", exclude_characters="<"), min_size=1
 @given(st.lists(st.tuples(texts, texts), min_size=1, max_size=3))
 def test_the_trained_tokens_spell_the_answers(exchanges):
     codec = codec_with("built-in")
-    row = codec.answers(dialogue(*(text for exchange in exchanges for text in exchange)))
+    [row] = codec.answers(dialogue(*(text for exchange in exchanges for text in exchange)))
     assert trained_text(codec, row) == "".join(f"{answer}</s>" for _, answer in exchanges)
 
 
@@ -127,7 +129,7 @@ def test_a_long_prompt_loses_its_oldest_text_and_keeps_its_template(turns, limit
 def test_truncation_never_silently_removes_an_answer(messages):
     chats = [dialogue("a", "b"), dialogue("a" * 30, "b"), dialogue("a", "b" * 30), dialogue("a", " "), dialogue()]
     rows = encode_answers(chats, codec_with("built-in"), 20, "--dataset")
-    assert [len(row.trained) for row in rows] == [2, 11]
+    assert [len(row.trained) for [row] in rows] == [2, 11]
     assert "2 rows kept; 1 dropped (the prompt leaves no room for the answer in --max_len); 2 dropped" in messages.text
     assert "1 cut at --max_len 20" in messages.text
     with pytest.raises(UserError, match=r"no usable rows.*no room for the answer in max_len"):

@@ -38,7 +38,6 @@ def test_answers_and_their_prompts(row, style):
         {"prompt": "Q", "chosen": [ASK, GOOD], "rejected": [ASK, BAD]},
         {"chosen": [ASK, GOOD], "rejected": [ASK, BAD]},
         {"prompt": [ASK], "chosen": [ASK, GOOD], "rejected": [ASK, BAD]},
-        {"prompt": "Q", "chosen": "QA", "rejected": "QB"},
         {"prompt": "Q", "chosen": [ASK, GOOD], "rejected": [ASK, BAD], "messages": [ASK, GOOD]},
         {
             "conversations": [{"from": "human", "value": "Q"}],
@@ -97,7 +96,7 @@ def test_a_ranked_list_gives_each_two_answers_that_are_not_tied(columns, wanted)
         ({"messages": "Hello"}, "must be a list of messages"),
         ({"messages": str([ASK])}, "as Python prints them"),
         ({"messages": json.dumps([ASK])[:-1]}, "invalid JSON"),
-        ({"messages": [ASK, GOOD | {"tool_calls": [{"name": "f"}]}]}, "tool calls"),
+        ({"messages": [ASK, GOOD | {"tool_calls": [{"arguments": {}}]}]}, "has no name"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "not text"),
         ({"question": "Q", "answer": True}, "must hold text, not bool"),
         ({"prompt": "Q", "responses": ["a", "b"], "scores": [1]}, "a number for each answer"),

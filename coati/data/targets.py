@@ -1,0 +1,124 @@
+"""For one assistant turn: the text that generation is given, and the text that the model should then write."""
+
+import re
+from dataclasses import replace
+from typing import NamedTuple
+
+from jinja2 import TemplateError
+
+from coati.data.conversation import Conversation, Turn, common_start
+from coati.data.plain_text import plain_text
+from coati.data.template import MARK, ChatTemplate
+
+_SWITCHES = ("enable_thinking", "thinking")
+
+
+class Target(NamedTuple):
+    context: str
+    text: str
+    note: str = ""  # for the log, where this is not simply what the template gives
+
+
+def plain_target(before: Conversation, turn: Turn) -> Target:
+    whole = plain_text(before.with_turns(*before.turns, turn))
+    if turn.prefill:
+        start = len(whole) - len(turn.content) + turn.prefill
+    else:
+        start = len(plain_text(before, open_reply=bool(before.turns) or before.style == "transcript"))
+    return Target(whole[:start], whole[start:])
+
+
+def templated_target(template: ChatTemplate, before: Conversation, turn: Turn) -> Target:
+    """The text may go on past the turn's end token."""
+    answered = before.with_turns(*before.turns, turn)
+    if len(turn.tool_calls) > 1:
+        fewer = turn._replace(extra={**turn.extra, "tool_calls": turn.tool_calls[:-1]})
+        if template.whole(answered) == template.whole(before.with_turns(*before.turns, fewer)):
+            raise TemplateError("it writes only one of a turn's tool calls")
+    if turn.prefill:
+        return _after_prefill(template, before, turn)
+    if template.is_applied(answered):
+        prompt = template.prompt(before)
+        return Target(prompt, template.whole(answered)[len(prompt) :])
+    if not before.turns:  # a greeting, for which there is no generation prompt
+        prompt = template.render(before.with_turns(Turn("assistant", MARK))).partition(MARK)[0]
+        return _from_parting(prompt, template.render(answered))
+    target = _with_reasoning(template, before, turn)
+    if turn.tool_calls and template.marks.thought_of(turn).answer.strip() not in target.text:
+        return target._replace(note="have text beside a tool call, which the template leaves out")
+    return target
+
+
+def _after_prefill(template: ChatTemplate, before: Conversation, turn: Turn) -> Target:
+    prefill = Turn("assistant", turn.content[: turn.prefill], reasoning=turn.reasoning)
+    prompt = template.prompt(before.with_turns(*before.turns, prefill))
+    whole = template.whole(before.with_turns(*before.turns, turn))
+    if whole.startswith(prompt):
+        return Target(prompt, whole[len(prompt) :])
+    marked = template.whole(before.with_turns(*before.turns, turn._replace(content=MARK)))
+    return Target(prompt, turn.content[turn.prefill :] + marked.partition(MARK)[2])
+
+
+def _with_reasoning(template: ChatTemplate, before: Conversation, turn: Turn) -> Target:
+    marks, note = template.marks, ""
+    reasoning, written, answer = marks.thought_of(turn)
+    prompt = template.render(before, add_generation_prompt=True)
+    if reasoning and marks.is_closed(prompt):
+        before, prompt, note = _switched_on(template, before, prompt)
+    is_open, is_closed = marks.is_open(prompt), marks.is_closed(prompt)
+    if not (reasoning or is_open or is_closed):
+        return Target(prompt, _turn_text(template, before, turn, prompt)[1])
+
+    start, bare = _turn_text(template, before, turn._replace(content=answer, reasoning=""), prompt)
+    if not reasoning and start == len(prompt):
+        return Target(prompt, bare)
+    if reasoning:
+        in_field = turn if turn.reasoning else turn._replace(content=answer, reasoning=reasoning)
+        for attempt in [in_field] if is_open or is_closed or in_field is turn else [turn, in_field]:
+            start, text = _turn_text(template, before, attempt, prompt)
+            if text.count(reasoning) > bare.count(reasoning):
+                return Target(prompt[:start] if is_closed else prompt, marks.after_opening(prompt, text), note)
+
+    # The template leaves the thought out, so it is put back in.
+    empty_end, bare = marks.split_empty(bare)
+    if is_closed and not reasoning:
+        return Target(prompt, bare)
+    if turn.reasoning or not written:
+        written = marks.opening + reasoning + empty_end if empty_end else marks.around(reasoning)
+    if turn.reasoning and marks.closing not in template.text:
+        note = f"have reasoning for which the template has no place, so it is trained in {marks.opening} tags"
+    if is_closed:
+        return _from_parting(prompt, marks.without_last(prompt) + written + bare)
+    lead = template.lead if bare.startswith(template.lead) else ""
+    return Target(prompt, lead + marks.after_opening(prompt, written) + bare[len(lead) :], note)
+
+
+def _switched_on(template: ChatTemplate, before: Conversation, prompt: str) -> tuple[Conversation, str, str]:
+    """With the template's switch for thinking turned on, unless it has none or the user has set it."""
+    if {*template.kwargs, *before.template_kwargs}.isdisjoint(_SWITCHES):
+        for switch in filter(template.reads, _SWITCHES):
+            switched = replace(before, template_kwargs={**before.template_kwargs, switch: True})
+            if not template.marks.is_closed(opened := template.render(switched, add_generation_prompt=True)):
+                return switched, opened, f"have reasoning, so they are trained with the template's {switch} turned on"
+    return before, prompt, ""
+
+
+def _turn_text(template: ChatTemplate, before: Conversation, turn: Turn, prompt: str) -> tuple[int, str]:
+    """Where in `prompt` the template's text for `turn` parts from it, and that text from there on."""
+    whole = template.render(before.with_turns(*before.turns, turn))
+    if whole.startswith(prompt):
+        return len(prompt), whole[len(prompt) :]
+    # The answer may change how earlier turns are written, so only what follows the last of them is compared.
+    *earlier, last = before.turns
+    marked = before.with_turns(*earlier, last._replace(content=last.content + MARK))
+    header = template.render(marked, add_generation_prompt=True).split(MARK, 1)[-1]
+    shared, text, _ = _from_parting(header, template.render(marked.with_turns(*marked.turns, turn)).split(MARK, 1)[-1])
+    return len(prompt) - len(header) + len(shared), text
+
+
+def _from_parting(prompt: str, whole: str) -> Target:
+    """They never part inside a tag, which may be one token."""
+    start = common_start(prompt, whole)
+    if start < len(prompt) and (tag := re.search(r"[<\[][^<>\[\]\s]*\Z", prompt[:start])):
+        start = tag.start()
+    return Target(whole[:start], whole[start:])
