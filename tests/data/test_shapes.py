@@ -100,7 +100,7 @@ def test_a_ranked_list_gives_each_two_answers_that_are_not_tied(columns, wanted)
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "not text"),
         ({"question": "Q", "answer": True}, "must hold text, not bool"),
         ({"prompt": "Q", "responses": ["a", "b"], "scores": [1]}, "a number for each answer"),
-        ({"prompt": "Q", "responses": ["a", "b"], "ranking": [1, 0]}, "--columns ranks=ranking"),
+        ({"prompt": "Q", "responses": ["a", "b"], "ranking": [1, 0]}, "columns.ranks=ranking"),
     ],
 )
 def test_what_could_be_misread_is_refused(row, message):
