@@ -4,12 +4,14 @@ import io
 import json
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from coati.cli.command import Command
 from coati.config.data import PreviewConfig
+from coati.errors import UserError, written
 
 
 def _data(config: PreviewConfig) -> None:
@@ -22,17 +24,30 @@ def _data(config: PreviewConfig) -> None:
         with _counts_on_stderr(is_main):
             for row in preview(config):
                 if is_main:
-                    print(json.dumps(row, ensure_ascii=False))
+                    print(_escaped(json.dumps(row, ensure_ascii=False)))
             sys.stdout.flush()
+    except UserError as error:
+        error.args = (_escaped(written(error)),)
+        raise
     except BrokenPipeError:  # as with `| head`; Python would fail again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _escaped(text: str) -> str:
+    """Control characters as JSON writes them, so that a terminal does not obey them."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return _escaped(super().format(record))
 
 
 @contextmanager
 def _counts_on_stderr(is_main: bool) -> Iterator[None]:
     """The recipes' console would import torch."""
     logger, handler = logging.getLogger("coati"), logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("coati: %(message)s"))
+    handler.setFormatter(_Formatter("coati: %(message)s"))
     level = logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO if is_main else logging.ERROR)

@@ -7,21 +7,32 @@ from typing import Any
 
 from coati.config.options import Options, option, positional
 from coati.config.templates import TemplateOptions
+from coati.errors import UserError
 
 Dataset = str | Path | Iterable[Mapping[str, Any]]
 
-DATA = "a JSON, JSON Lines, CSV, xlsx, Parquet or text file, a folder or glob of these, or a hub name"
+DATA = "a JSON, JSON Lines, CSV, xlsx, Parquet or text file, a folder or glob of these, or a hub NAME[@REVISION]"
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataOptions(Options):
     subset: str | None = option(None, "the configuration or sub-folder of a data set, or the sheet of a workbook")
     split: str | None = option(None, "the split of a data set or folder (default: train; for score, test)")
-    columns: str | None = option(None, "coati's column names and yours, as in prompt=title,completion=body")
+    columns: str | None = option(None, "coati's column names and yours, as in prompt=title,answer=meta.gold")
+    encoding: str | None = option(None, "of text files, such as cp1251 (default: UTF-8, UTF-16 or Windows-1252)")
+    min_score: float | None = option(None, "for SFT, drop a ranked row whose best answer scores below this")
     skip_bad_rows: bool = option(False, "go on without rows that cannot be read, and count them")
     data_version: int = option(
         2, "the rules by which rows are read and encoded; a resumed run keeps its own", least=1, most=2
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        try:
+            "a".encode(self.encoding or "utf-8")
+        except (LookupError, TypeError, ValueError):
+            cure = "Give a name that Python knows, such as utf-8, utf-16-le, cp1251 or gbk"
+            raise UserError(f"--encoding is {self.encoding!r}, which is no text encoding. {cure}.") from None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,7 @@
 """The column names that coati knows. In each group, the first that a row has wins."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -26,6 +26,7 @@ _RIVALS = {
     **{name: group for group in (CONTEXT, MERIT) for name in group},
     **dict.fromkeys(RANKED, (*RANKED, *ANSWER, "chosen", "rejected")),
 }
+_ABSENT = object()
 
 
 @lru_cache(maxsize=1024)
@@ -72,11 +73,43 @@ def known_fields(columns: Mapping[str, Any], mapping: Mapping[str, str], version
     """The columns that coati reads, by its own names, without the null or NaN that tables fill a gap with."""
     known = CONTENT if version == 1 else KNOWN
     fields = {folded(name): value for name, value in columns.items()}
-    if mapped := {ours: fields[theirs] for ours, theirs in mapping.items() if theirs in fields}:
-        hidden = {*mapping.values(), *(rival for name in mapped for rival in _RIVALS.get(name, ()))}
+    if mapped := mapped_values(columns, mapping):
+        hidden = {column_at(theirs, fields) for theirs in mapping.values()}
+        hidden.update(rival for name in mapped for rival in _RIVALS.get(name, ()))
         fields = {name: value for name, value in fields.items() if name not in hidden} | mapped
     return Fields({name: value for name, value in fields.items() if name in known and not is_missing(value)})
 
 
+def mapped_values(columns: Mapping[str, Any], mapping: Mapping[str, str]) -> dict[str, Any]:
+    """What --columns finds in a row, by coati's names."""
+    found = {ours: _reach(columns, theirs) for ours, theirs in mapping.items()}
+    return {ours: value for ours, value in found.items() if value is not _ABSENT}
+
+
+def mapped_columns(mapping: Mapping[str, str]) -> set[str]:
+    """The names that the columns of --columns may have: `a.b` is a column, or lies in the column `a`."""
+    return {name for theirs in mapping.values() for name in (theirs, theirs.partition(".")[0])}
+
+
+def column_at(path: str, names: Container[str]) -> str:
+    """The one of a row's folded `names` in which `path` starts."""
+    return path if path in names else path.partition(".")[0]
+
+
+def _reach(value: Any, path: str) -> Any:
+    """`a.b` is the key `a.b`, or else `b` inside `a`. A list's keys are 0, 1 and so on."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    items = value.items() if isinstance(value, Mapping) else enumerate(value) if isinstance(value, list | tuple) else ()
+    inside = {folded(str(key)): item for key, item in items}
+    if path in inside:
+        return inside[path]
+    first, _, rest = path.partition(".")
+    return _reach(inside[first], rest) if first in inside else _ABSENT
+
+
 def is_missing(value: object) -> bool:
     return value is None or (isinstance(value, float) and value != value)
+
+
+def is_blank(value: object) -> bool:
+    return is_missing(value) or (isinstance(value, str) and not value.strip())

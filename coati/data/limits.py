@@ -9,7 +9,9 @@ ROW_CHARACTERS = 32_000_000
 NESTING = 32
 MESSAGES = 5_000
 RANKED_ANSWERS = 100  # they give up to 4,950 pairs
-XLSX_PACKING = 200  # how many times a workbook's large parts may grow when unpacked
+PACKING = 200  # how many times a large part of a workbook or Parquet file may grow when unpacked
+PARQUET_PACKING = 2_000  # and a whole Parquet file, which stores a repeated text, such as a system prompt, only once
+UNPACKED_BYTES = 2**28  # any Parquet file may unpack to this much, and no row to more
 
 TOO_DEEP = f"the row is nested more than {NESTING} levels deep. Fix or remove that row."
 

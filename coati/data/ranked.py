@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from coati.data import limits
-from coati.data.columns import ANSWER, MERIT
+from coati.data.columns import ANSWER, MERIT, RANKED
 from coati.data.conversation import Conversation
 from coati.data.messages import conversation_of, keys_of, parsed, value_of
 from coati.data.record import Record
@@ -22,6 +22,16 @@ def ranked_answers(record: Record, name: str) -> list[tuple[Conversation, float]
     return list(zip(answers, _merits(record, name, items), strict=True))
 
 
+def best_score(record: Record) -> float | None:
+    """Of a row that has been recognised. None unless its answer came from a list with scores: ranks are none."""
+    name = record.first(*RANKED)
+    if name is None or name not in record.fields.used:
+        return None
+    items = value_of(record, name)
+    key = _merit_key(record, items)
+    return None if key is None or key.startswith("rank") else max(_merits(record, name, items))
+
+
 def _answer(record: Record, name: str, item: Any) -> Any:
     fields = keys_of(item)
     if fields.keys() & {"role", "from"}:
@@ -32,19 +42,26 @@ def _answer(record: Record, name: str, item: Any) -> Any:
     return answer
 
 
+def _merit_key(record: Record, items: list[Any]) -> str | None:
+    """A column, or else a key in the answers."""
+    inside = (key for key in _MERIT_KEYS if any(key in keys_of(item) for item in items))
+    return record.first(*MERIT) or next(inside, None)
+
+
 def _merits(record: Record, name: str, items: list[Any]) -> list[float]:
-    if key := record.first(*MERIT):
-        if key == "ranking":
-            cure = "If it holds each answer's rank, pass --columns ranks=ranking; if not, sort the answers best first"
-            raise record.error(f"'ranking' may hold ranks, or the answers' indices in order. {cure}.")
-        values = value_of(record, key)
-        values = parsed(record, key, values) if isinstance(values, str) else values
-    elif key := next((key for key in _MERIT_KEYS if any(key in keys_of(item) for item in items)), None):
-        values = [keys_of(item).get(key) for item in items]
-    else:
+    key = _merit_key(record, items)
+    if key is None:
         if not name.startswith("ranked"):
             record.notes[f"{name!r} has no ranks or scores, so its first answer counts as the best"] += 1
         return [-place for place in range(len(items))]
+    if key == "ranking":
+        cure = "If it holds each answer's rank, pass --columns ranks=ranking; if not, sort the answers best first"
+        raise record.error(f"'ranking' may hold ranks, or the answers' indices in order. {cure}.")
+    if key in MERIT:
+        values = value_of(record, key)
+        values = parsed(record, key, values) if isinstance(values, str) else values
+    else:
+        values = [keys_of(item).get(key) for item in items]
     try:
         merits = [float(value) * (-1 if key.startswith("rank") else 1) for value in values]
     except (TypeError, ValueError, OverflowError):

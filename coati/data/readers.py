@@ -3,15 +3,17 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any, TypeVar
 
 from coati.config.data import DataOptions
-from coati.data import limits
-from coati.data.columns import CONTENT, canonical, folded, parse_mapping
+from coati.data import layouts, limits
+from coati.data.columns import canonical, mapped_columns, mapped_values, parse_mapping
 from coati.data.formats import file_rows
 from coati.data.packing import RowPacker
+from coati.data.ranked import best_score
 from coati.data.record import BadRow, Broken, RawRows, Record
+from coati.data.shapes import as_answer, as_pairs, as_prompt, as_texts
 from coati.data.sources import DataSource, Files
 from coati.data.store import Mapped, Store, Writer, private_file
 from coati.errors import UserError, written
@@ -20,6 +22,14 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 NAMED_BAD_ROWS = 10
+NAMED_COLUMNS = 30
+
+_TASKS: dict[Callable[..., Any], layouts.Task] = {
+    as_answer: "answers",
+    as_pairs: "pairs",
+    as_prompt: "prompts",
+    as_texts: "texts",
+}
 
 
 def read_rows(
@@ -31,10 +41,10 @@ def read_rows(
     is_main: bool = True,
 ) -> Mapped[T]:
     """The first `limit` good rows. All that --columns names must be in a run's main data, but not in its others."""
-    reading, packer = _Reading(source, options), RowPacker()
+    reading, packer = _Reading(source, recognise, options), RowPacker()
     with private_file() as file:
         writer = Writer(file)
-        for number, items in reading.recognised(split, recognise):
+        for number, items in reading.recognised(split):
             for item in items:
                 writer.add(packer.pack(item), number)
             if reading.good == limit:
@@ -50,34 +60,38 @@ def read_records(
 ) -> list[Record]:
     """All rows in memory, as they stand. `held_out` prefers a test split."""
     source = DataSource.open(dataset, flag, subset)
-    reading = _Reading(source, DataOptions())
-    rows = reading.recognised(source.split(held_out=held_out), lambda record: record)
-    records = [record for _, [record] in islice(rows, limit)]
+    reading = _Reading(source, lambda record: record, DataOptions())
+    records = [record for _, [record] in islice(reading.recognised(source.split(held_out=held_out)), limit)]
     reading.report(is_main=True)
     return records
 
 
 class _Reading:
-    def __init__(self, source: DataSource, options: DataOptions) -> None:
-        self.source, self.skip, self.version = source, options.skip_bad_rows, options.data_version
+    def __init__(self, source: DataSource, recognise: Callable[[Record], Any], options: DataOptions) -> None:
+        self.source, self.recognise, self.options = source, recognise, options
+        self.task = _TASKS.get(recognise)
+        self.layouts_for = self.task if options.data_version > 1 else None
         self.mapping = parse_mapping(options.columns)
         self.unmatched = set(self.mapping.values())
         self.notes: Counter[str] = Counter()
-        self.good = self.bad = 0
+        self.unused: Counter[str] = Counter()
+        self.good = self.bad = self.kept = 0
 
-    def recognised(self, split: str, recognise: Callable[[Record], Any]) -> Iterator[tuple[int, list[Any]]]:
-        for number, (where, row) in enumerate(self._raw_rows(split)):
+    def recognised(self, split: str) -> Iterator[tuple[int, list[Any]]]:
+        for number, group in enumerate(self._groups(split)):
             try:
-                items = recognise(self._record(where, row))
+                if isinstance(group, BadRow):
+                    raise group
+                items = [item for record in self._converted(group) for item in self._items(record)]
             except BadRow as error:
-                if not self.skip:
+                if not self.options.skip_bad_rows:
                     raise UserError(f"{written(error)} (--skip_bad_rows goes on without such rows.)") from None
                 self.bad += 1
                 if self.bad <= NAMED_BAD_ROWS:
                     log.warning("Skipping %s", error)
             else:
                 self.good += 1
-                yield number, items if isinstance(items, list) else [items]
+                yield number, items
 
     def report(self, is_main: bool) -> None:
         label = self.source.label
@@ -89,26 +103,72 @@ class _Reading:
             log.warning("%s: skipped %d bad rows of %d.", label, self.bad, self.good + self.bad)
         for note, count in self.notes.items():
             log.warning("%s: in %d rows %s.", label, count, note)
+        if is_main and self.options.min_score is not None and self.task != "answers":
+            log.warning("--min_score picks rows for SFT, so it does nothing to %s.", label)
+        if self.unused:
+            names = (f"{name!r:.60}" + f" (in {n} rows)" * (n < self.kept) for name, n in self.unused.items())
+            fate = "go only to reward functions" if self.task == "prompts" else "are not used"
+            log.info("%s: these columns %s: %s.", label, fate, ", ".join(names))
+
+    def _items(self, record: Record) -> list[Any]:
+        items = self.recognise(record)
+        items = items if isinstance(items, list) else [items]
+        if not items or self._scores_too_low(record):
+            return []
+        self.kept += 1
+        for name in record.unused_columns() if self.task else ():
+            if name in self.unused or len(self.unused) < NAMED_COLUMNS:
+                self.unused[name] += 1
+        return items
+
+    def _scores_too_low(self, record: Record) -> bool:
+        least = self.options.min_score
+        if least is None or self.task != "answers":
+            return False
+        score = best_score(record)
+        if score is None:
+            self.notes["there is no list of answers with scores, so --min_score keeps them"] += 1
+        elif score < least:
+            self.notes[f"the best answer scores below --min_score {least:g}, so they are dropped"] += 1
+        return score is not None and score < least
+
+    def _converted(self, group: list[Record]) -> list[Record]:
+        records = layouts.converted(group, self.layouts_for) if self.layouts_for else group
+        if self.task == "texts" and len(records) > 1:
+            raise group[0].error(f"the row holds {len(records)} prompts, but scores go by rows. Split that row.")
+        return records
+
+    def _groups(self, split: str) -> Iterator[list[Record] | BadRow]:
+        """Mostly one record each, but some layouts spread a row over several lines."""
+        records = (self._record(where, row) for where, row in self._raw_rows(split))
+        for key, neighbours in groupby(records, self._group_of):
+            if key is None:
+                yield from (record if isinstance(record, BadRow) else [record] for record in neighbours)
+            else:
+                yield [record for record in islice(neighbours, limits.MESSAGES + 1) if isinstance(record, Record)]
+
+    def _group_of(self, record: Record | BadRow) -> object:
+        return layouts.group_of(record, self.layouts_for) if self.layouts_for and isinstance(record, Record) else None
 
     def _raw_rows(self, split: str) -> RawRows:
         rows = self.source.splits[split]
         if isinstance(rows, Files):
             for label, path in rows.items():
-                yield from file_rows(path, label, CONTENT | {*self.mapping.values()}, self.source.subset)
+                yield from file_rows(path, label, mapped_columns(self.mapping), self.source.subset, self.options)
         else:
             yield from ((f"{self.source.label}, row {number}", row) for number, row in enumerate(rows, 1))
 
-    def _record(self, where: str, row: Any) -> Record:
+    def _record(self, where: str, row: Any) -> Record | BadRow:
         row = {"text": row} if isinstance(row, str) else row
         if isinstance(row, Broken):
-            raise BadRow(f"{where}: {row.problem}")
+            return BadRow(f"{where}: {row.problem}")
         if not isinstance(row, Mapping):
-            raise BadRow(f"{where}: a row must be an object with named columns, not {type(row).__name__}.")
+            return BadRow(f"{where}: a row must be an object with named columns, not {type(row).__name__}.")
         columns = {canonical(name): row[name] for name in row}
         if len(columns) < len(row):
-            raise BadRow(f"{where}: two columns differ only in case or spacing. Rename one of them.")
+            return BadRow(f"{where}: two columns differ only in case or spacing. Rename one of them.")
         if limits.is_too_deep(columns, where):
-            raise BadRow(f"{where}: {limits.TOO_DEEP}")
+            return BadRow(f"{where}: {limits.TOO_DEEP}")
         if self.unmatched:
-            self.unmatched -= set(map(folded, columns))
-        return Record(columns, where, self.mapping, self.notes, self.version)
+            self.unmatched -= {self.mapping[ours] for ours in mapped_values(columns, self.mapping)}
+        return Record(columns, where, self.mapping, self.notes, self.options.data_version)

@@ -1,11 +1,11 @@
 """A row as it was read, before its shape is known."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from coati.data.columns import known_fields
+from coati.data.columns import column_at, folded, is_blank, known_fields, mapped_columns, mapped_values
 from coati.errors import UserError
 
 
@@ -33,12 +33,31 @@ class Record:
     mapping: Mapping[str, str] = field(default_factory=dict)  # --columns
     notes: Counter[str] = field(default_factory=Counter)  # guesses to report, counted over all rows
     version: int = 2  # --data_version
+    replaced: frozenset[str] = frozenset()  # columns of another layout, whose content now stands in coati's own
 
     def __post_init__(self) -> None:
-        self.fields = known_fields(self.columns, self.mapping, self.version)
+        hidden = self.replaced and {name for name in self.replaced if folded(name) not in mapped_columns(self.mapping)}
+        columns = {name: value for name, value in self.columns.items() if name not in hidden}
+        self.fields = known_fields(columns, self.mapping, self.version)
 
     def first(self, *names: str) -> str | None:
         return next(filter(self.fields.__contains__, names), None)
+
+    def has(self, *columns: str) -> bool:
+        return all(map(self.columns.__contains__, columns))
+
+    def rewritten(self, sources: Iterable[str], **columns: Any) -> "Record":
+        """With `columns`, which were made from `sources`. Those still travel on to reward functions."""
+        replaced = self.replaced.union(sources).difference(columns)
+        return replace(self, columns={**self.columns, **columns}, replaced=replaced)
+
+    def unused_columns(self) -> list[str]:
+        """Those that hold something, and that nothing has looked at."""
+        names = {folded(name): name for name in self.columns}
+        mapped = mapped_values(self.columns, self.mapping)
+        used = {column_at(self.mapping[name], names) if name in mapped else name for name in self.fields.used}
+        others = (name for key, name in names.items() if key not in used and name not in self.replaced)
+        return [name for name in others if not is_blank(self.columns[name])]
 
     def error(self, problem: str) -> BadRow:
         return BadRow(f"{self.where}: {problem}")

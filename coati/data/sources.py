@@ -41,7 +41,7 @@ class DataSource:
 
     @staticmethod
     def open(dataset: Any, flag: str, subset: str | None = None) -> "DataSource":
-        """`dataset` is a file, a folder, a glob, a hub name, or rows from Python."""
+        """`dataset` is a file, a folder, a glob, a hub name with or without @REVISION, or rows from Python."""
         if not isinstance(dataset, str | Path):
             return DataSource(flag, flag, subset, _python_splits(dataset, flag))
         label = f"{flag} {dataset}".strip()
@@ -106,11 +106,14 @@ def _splits(name: str, flag: str, label: str, subset: str | None) -> Mapping[str
         return _folder_splits(folder, flag, label) or hub_splits(name, label, subset)
     if path.exists():
         return {"train": Files({label: path})}
+    repository, _, revision = name.partition("@")
     if glob.escape(name) != name:
         if files := _files(_matches(name), flag):
             return {"train": files}
-    elif could_be_hub_name(name) and suffix_of(path) not in SUFFIXES:
-        return hub_splits(name, label, subset)
+    elif could_be_hub_name(repository) and suffix_of(path) not in SUFFIXES:
+        if Path(repository).exists():
+            raise UserError(f"{label}: {repository} is on disk, and only a hub name has revisions. Leave the @ out.")
+        return hub_splits(repository, label, subset, revision or None)
     raise UserError(f"{label}: there is no such file or folder. Check the path.")
 
 

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from coati import UserError
 from coati.data import as_answer, as_pairs, as_prompt, as_texts
 from coati.data.columns import KNOWN
-from coati.data.formats import text
+from coati.data.formats import decoding
 from tests.support.files import columns, lines, parquet, read, saved, table, workbook
 
 LONGER = int(os.environ.get("COATI_FUZZ", 1))
@@ -37,7 +37,7 @@ def test_any_text_survives_however_it_is_saved_and_cut_into_blocks(tmp_path_fact
         "b.json": json.dumps({"data": rows}),
         "a.csv": table(rows, mark, lineterminator="\n"),
     }
-    with mock.patch.object(text, "BLOCK", block):
+    with mock.patch.object(decoding, "BLOCK", block):
         for name, content in files.items():
             path = saved(tmp_path_factory.getbasetemp() / name, content.replace("\n", end).encode(encoding))
             assert columns(path) == rows
@@ -48,7 +48,7 @@ def outcome(dataset, recognise, **flags):
     try:
         rows = list(read(dataset, recognise, **flags))
     except UserError as error:
-        assert str(error).startswith("--dataset") and "\n" not in str(error) and len(str(error)) < 1000
+        assert str(error).startswith("dataset") and "\n" not in str(error) and len(str(error)) < 1000
         return "refused"
     assert rows or recognise is as_pairs  # whose answers may all be tied
     return "read"

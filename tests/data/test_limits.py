@@ -3,13 +3,17 @@
 import gzip
 import io
 import json
+import subprocess
+import sys
 import zipfile
 
+import numpy
+import pyarrow.parquet
 import pytest
 
 from coati import UserError
 from coati.data import as_pairs, limits
-from tests.support.files import lines, parquet, read, saved, texts, workbook
+from tests.support.files import columns, lines, parquet, read, saved, texts, workbook
 
 TURN = {"role": "assistant", "content": "a"}
 
@@ -37,7 +41,7 @@ def test_a_gzip_file_of_one_endless_line_is_refused(tmp_path):
         ("jsonl", b"", b"a"),
         ("jsonl", b"", b"#"),
         ("jsonl", b"", b" "),
-        ("jsonl", b"", b"\0"),
+        ("jsonl", b"    ", b"\0"),
         ("json", b'[{"text": "', b"a"),
         ("json", b'{"data": [{"text": "', b"a"),
         ("csv", b"", b"a"),
@@ -64,6 +68,57 @@ def test_a_workbook_that_unpacks_to_far_more_is_not_opened(tmp_path, short_rows)
         archive.writestr("xl/moreStrings.xml", "a" * 1_000_000)
     with pytest.raises(UserError, match="unpacks to over 200 times its size"):
         read(saved(tmp_path / "a.xlsx", file.getvalue()))
+
+
+def packed(column, **options):
+    pyarrow.parquet.write_table(pyarrow.table({"text": column}), file := io.BytesIO(), compression="zstd", **options)
+    return file.getvalue()
+
+
+def repeated(text, times):
+    return pyarrow.DictionaryArray.from_arrays(numpy.zeros(times, numpy.int8), [text])
+
+
+def one_list(values):
+    return pyarrow.ListArray.from_arrays([0, len(values)], values)
+
+
+def test_parquet_that_unpacks_hugely_is_refused_within_2_gib(tmp_path):
+    long = "a" * 20_000_000
+    files = {
+        "one-text": packed(["a" * 140_000_000], use_dictionary=False, write_statistics=False),
+        "many-rows": packed(repeated("a", 20_000_000), store_schema=False),
+        "long-rows": packed(repeated(long, 1000), store_schema=False),
+        "long-list": packed(one_list(repeated("a", 20_000_000)), store_schema=False),
+        "list-of-long-texts": packed(one_list(repeated(long, 1000)), store_schema=False),
+    }
+    program = f"""
+import resource
+resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
+from pathlib import Path
+from coati.data.formats.parquet import parquet_rows
+from coati.errors import UserError
+for name in {list(files)}:
+    try:
+        for _ in parquet_rows(Path({str(tmp_path)!r}, name), name):
+            pass
+    except UserError as error:
+        print(error)
+"""
+    for name, content in files.items():
+        assert saved(tmp_path / name, content).stat().st_size < 200_000
+    said = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
+    assert [line.partition(" than its size")[0] for line in said.splitlines()] == [
+        f"{name} unpacks to far more" for name in files
+    ]
+
+
+def test_parquet_that_repeats_a_text_as_real_data_does_is_read(tmp_path):
+    system = {"role": "system", "content": "Be brief. " * 500}
+    rows = [{"messages": [system, {"role": "assistant", "content": str(n)}], "note": None} for n in range(600)]
+    rows[-1]["note"] = "late"
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet", row_group_size=400)
+    assert columns(tmp_path / "a.parquet") == rows
 
 
 def test_nesting(tmp_path):

@@ -28,7 +28,6 @@ FILES = {
     "windows.jsonl": (lines(ROWS).replace("}\n", "}\r\n\r\n") + "\r\n").encode("utf-8-sig"),
     "joined.jsonl": b"\n".join(lines([row]).encode("utf-8-sig") for row in ROWS),
     "powershell.jsonl": lines(ROWS).encode("utf-16"),
-    "no-mark.json": json.dumps(ROWS).encode("utf-16-be"),
     "western.jsonl": lines(ROWS).encode("cp1252"),
     "commented.jsonl": "# my rows\n" + lines(ROWS).replace("}\n", "},  // checked\n"),
     "fenced.json": f"```json\n{json.dumps(ROWS)}\n```\n",
@@ -86,6 +85,68 @@ def test_plain_text_is_a_row_on_each_line(tmp_path):
     assert texts(saved(tmp_path / "a.csv", "text\none, two\n")) == [["one, two"]]
 
 
+@pytest.mark.parametrize("first", ["Question, answer, repeat.", "Input; output; profit"])
+def test_prose_that_starts_with_column_names_is_no_table(tmp_path, messages, first):
+    assert texts(saved(tmp_path / "a.txt", f"{first}\nSlow, steady; wins.")) == [[first], ["Slow, steady; wins."]]
+    assert "If it is a table, name it .csv" in messages.text
+
+
+@pytest.mark.parametrize(
+    "content", ["question, answer\nQ, A", "question,answer,id\nQ,A,1", "id\tinput\toutput\n1\tQ\tA"]
+)
+def test_a_table_may_still_be_called_txt(tmp_path, messages, content):
+    assert texts(saved(tmp_path / "a.txt", content)) == [["Q", "A"]]
+    assert "it is read as a table" in messages.text
+
+
+@pytest.mark.parametrize("tags", [["x", "y"], [], [{"text": "x"}], [1]])
+def test_a_file_of_one_row_is_no_wrapper(tmp_path, tags):
+    path = saved(tmp_path / "a.jsonl", lines([{"title": "Q", "body": "A", "tags": tags}]))
+    assert texts(path, columns="prompt=title,completion=body") == [["Q", "A"]]
+
+
+def test_a_wrapper_is_told_from_a_row(tmp_path):
+    def file(value):
+        return saved(tmp_path / "a.json", json.dumps(value))
+
+    assert texts(file({"title": "Mine", "items": [{"title": "a"}]}), columns="text=title") == [["a"]]
+    assert texts(file({"name": "Mine", "data": ["a", "b"]})) == texts(file({"lines": ["a", "b"]})) == [["a"], ["b"]]
+    assert texts(file({"ranked": ["a", "b"]})) == [["a"]]
+    with pytest.raises(UserError, match="this one has: title, body, tags"):
+        read(file({"title": "Q", "body": "A", "tags": ["x", "y"]}))
+
+
+def test_version_1_keeps_its_guesses(tmp_path):
+    assert texts(saved(tmp_path / "a.txt", "Question, answer, repeat.\nQ, A, wins."), data_version=1) == [["Q", "A"]]
+    path = saved(tmp_path / "a.jsonl", lines([{"title": "Q", "body": "A", "tags": ["x", "y"]}]))
+    assert texts(path, data_version=1) == [["x"], ["y"]]
+
+
+def test_the_log_names_the_columns_that_were_not_used(messages):
+    rows = [
+        {"Title": "Q", "completion": "A", "answer": "B", "id": 1, "note": " ", "gap": None, "system": "S"},
+        {"Title": "Q", "answer": "B", "id": 2},
+    ]
+    read(rows, columns="prompt=title")
+    assert messages.messages[-1].endswith("these columns are not used: 'answer' (in 1 rows), 'id'.")
+    read([{"prompt": "Q", "answer": "B"}], as_prompt)
+    assert messages.messages[-1].endswith("these columns go only to reward functions: 'answer'.")
+    messages.clear()
+    read([{"prompt": "Q", "completion": "A"}])
+    assert not messages.text
+
+
+def test_columns_reaches_into_objects_and_lists(tmp_path):
+    row = {"Input": {"Task Text": "Q"}, "choices": [{"text": "A"}], "a.b": "flat", "a": {"b": "nested"}}
+    path = saved(tmp_path / "a.jsonl", lines([row]))
+    assert texts(path, columns="prompt=input.task_text,completion=choices.0.text") == [["Q", "A"]]
+    assert texts(path, columns="text=a.b") == [["flat"]]
+    [prompt] = read(path, as_prompt, columns="prompt=a.b,answer=choices.0.text")
+    assert (prompt.columns["answer"], prompt.columns["choices"]) == ("A", [{"text": "A"}])
+    with pytest.raises(UserError, match=r"no column 'choices\.1\.text'"):
+        read(path, as_prompt, columns="prompt=a.b,answer=choices.1.text")
+
+
 def test_a_workbook_gives_what_its_cells_show(tmp_path):
     shown = {7: "000", 1.5: "0.00", 0.12: "0%", 42: "General", 0.1 + 0.2: "General", True: "General"}
 
@@ -111,7 +172,6 @@ def test_subset_picks_a_sheet(tmp_path):
         read(path, subset="newer")
 
 
-CYRILLIC = b"\xef\xf0\xe8\xe2\xe5\xf2"
 BAD_FILES = [
     ("a.jsonl", '{"text": "a"}\n\n{"text": "b"\n{"text": "c"}', "a.jsonl, line 3: invalid JSON"),
     ("a.json", '[\n{"text": "a"},\n{"text" "b"}]', "line 3: invalid JSON"),
@@ -123,11 +183,10 @@ BAD_FILES = [
     ("a.jsonl", '{"text": "a", "text": "b"}', "the key 'text' stands twice"),
     ("a.jsonl", '{"text": "a", "Text": "b"}', "differ only in case"),
     ("a.jsonl", '{"text": "a"}\n[1]', "line 2: a row must be an object"),
-    ("a.jsonl", '{"text": "a"}\n{"txt": "b"}', "line 2: a column is missing.*this one has: txt. --columns"),
+    ("a.jsonl", '{"text": "a"}\n{"txt": "b"}', "line 2: a column is missing.*this one has: txt. columns maps"),
     ("a.jsonl", '{"prompt": "a", "completion": null}', "missing or null.*this one has: prompt"),
     ("a.jsonl", '{"text": "\\ud83d"}', "surrogate"),
     ("a.jsonl", '{"text": ' + "1" * 5000 + "}", "too many digits"),
-    ("a.jsonl", '{"text": "é"}\n'.encode() + '{"text": "é"}'.encode("cp1252"), "line 2: this is not UTF-8"),
     ("a.jsonl", "\n", "has no rows"),
     ("a.jsonl.gz", gzip.compress(b'{"text": "a"}')[:-6], "cannot be read"),
     ("a.csv", "", "has no rows"),
@@ -135,9 +194,6 @@ BAD_FILES = [
     ("a.csv", 'prompt,completion\n"a\nb",c\nd,e,f\n', "line 4: there are 3 cells under 2"),
     ("a.csv", 'prompt,completion\na,"b\nc,d\n', "line 2: invalid CSV"),
     ("a.csv", "text,Text\na,b\n", "two columns are called 'text'"),
-    ("a.csv", b"text\nok\n" + CYRILLIC, "line 3: this is not UTF-8"),
-    ("a.txt", "text".encode("utf-16")[:-1], "the text is damaged"),
-    ("a.txt", "é\n".encode("cp1252") + b"a" * 80_000 + "é".encode(), "changes its encoding"),
     ("a.csv", workbook(rows=[["text"], ["a"]]), "unknown kind of file"),
     ("a.pdf", "%PDF-1.7", "unknown kind of file"),
     ("a.parquet", parquet(ROWS)[:-9], "whole Parquet file"),

@@ -51,10 +51,10 @@ def columns(dataset, **options):
     return [record.columns for record in read_records(dataset, "--dataset", **options)]
 
 
-def read(dataset, recognise=as_answer, **flags):
+def read(dataset, recognise=as_answer, max_rows=None, **flags):
     options = DataOptions(**flags)
     source = DataSource.open(dataset, "--dataset", options.subset)
-    return read_rows(source, source.split(options.split), recognise, options)
+    return read_rows(source, source.split(options.split), recognise, options, max_rows)
 
 
 def texts(dataset, **flags):

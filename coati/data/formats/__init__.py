@@ -6,10 +6,13 @@ from collections.abc import Set
 from itertools import chain
 from pathlib import Path
 
+from coati.config.data import DataOptions
+from coati.data.columns import CONTENT
+from coati.data.formats import decoding
 from coati.data.formats.json_rows import json_rows
 from coati.data.formats.parquet import parquet_rows
-from coati.data.formats.tables import csv_rows, starts_with_header
-from coati.data.formats.text import blocks_of, text_rows, unfenced
+from coati.data.formats.tables import csv_rows, may_be_prose, starts_with_header
+from coati.data.formats.text import text_rows, unfenced
 from coati.data.formats.xlsx import xlsx_rows
 from coati.data.record import RawRows
 from coati.errors import UserError
@@ -24,22 +27,42 @@ def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def file_rows(path: Path, label: str, names: Set[str], sheet: str | None) -> RawRows:
-    """A table's header is the line that has one of `names`."""
-    suffix = suffix_of(path)
+def file_rows(path: Path, label: str, mapped: Set[str], sheet: str | None, options: DataOptions) -> RawRows:
+    """`mapped` has the columns that --columns names. Like coati's own, they mark a table's header."""
+    suffix, names = suffix_of(path), CONTENT | mapped
     if suffix == ".parquet":
         return parquet_rows(path, label)
     if suffix == ".xlsx":
         return xlsx_rows(path, label, names, sheet)
-    blocks = blocks_of(path, label)
+    raw = decoding.bytes_of(path, label)
+    start = next(raw, b"")
+    if start.startswith((b"PK\3\4", b"PAR1\x15")) or (suffix not in SUFFIXES and start.startswith(b"%PDF")):
+        raise _unknown_kind(label)
+    blocks = decoding.text_of(chain([start], raw), label, options.encoding)
     head = next(blocks, "")
     blocks = chain([head], blocks)
-    if head.startswith(("PK\3\4", "PAR1\x15")) or (suffix not in SUFFIXES and re.search("[\0-\6]|^%PDF", head)):
-        raise UserError(f"{label}: unknown kind of file. Save or name it as one of {', '.join(SUFFIXES)}.")
+    if options.encoding is None and re.search(r"\A.{0,3}\x00|\n\x00[^\x00]", head):
+        raise UserError(f"{label} has NUL characters, as UTF-16 without a mark does. {decoding.CURE} to utf-16-le.")
+    if suffix not in SUFFIXES and re.search("[\0-\6]", head):
+        raise _unknown_kind(label)
     if suffix in JSON or re.match(r'\s*(\[\s*)?\{\s*"', head):
-        return json_rows(unfenced(blocks), label)
-    if suffix in TABLES or starts_with_header(head, names):
+        return json_rows(unfenced(blocks), label, mapped, options.data_version)
+    if suffix in TABLES or _is_table(head, label, mapped, options.data_version):
         return csv_rows(unfenced(blocks), label, names)
     if suffix not in TEXT:
         log.warning("%s: its name does not tell its format, so it is read as a text on each line.", label)
     return text_rows(blocks, label)
+
+
+def _is_table(head: str, label: str, mapped: Set[str], version: int) -> bool:
+    if not starts_with_header(head, CONTENT | mapped):
+        return False
+    if version > 1 and not mapped and may_be_prose(head, CONTENT):
+        log.warning("%s is read as text, though line 1 has column names. If it is a table, name it .csv.", label)
+        return False
+    log.info("%s starts with column names, so it is read as a table.", label)
+    return True
+
+
+def _unknown_kind(label: str) -> UserError:
+    return UserError(f"{label}: unknown kind of file. Save or name it as one of {', '.join(SUFFIXES)}.")

@@ -4,7 +4,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from coati.errors import UserError, brief
+from coati.errors import CoatiError, UserError, brief
+
+_LOG_IN = "If it is gated or private, ask for access on its page, and log in with `hf auth login` or set HF_TOKEN"
 
 
 def is_datasets_folder(folder: Path) -> bool:
@@ -13,7 +15,7 @@ def is_datasets_folder(folder: Path) -> bool:
     return _is_saved(folder) or (card.is_file() and re.search(rb"(?m)^configs:", card.read_bytes()) is not None)
 
 
-def hub_splits(name: str, label: str, subset: str | None) -> dict[str, Any]:
+def hub_splits(name: str, label: str, subset: str | None, revision: str | None = None) -> dict[str, Any]:
     try:
         import datasets
     except ImportError:
@@ -23,14 +25,42 @@ def hub_splits(name: str, label: str, subset: str | None) -> dict[str, Any]:
     try:
         if _is_saved(folder):
             loaded = datasets.load_from_disk(str(folder))
-        elif subset and subset in datasets.get_dataset_config_names(name):
-            loaded = datasets.load_dataset(name, subset)
         else:
-            loaded = datasets.load_dataset(name, data_dir=subset)
+            options = {**_subset_option(name, subset, revision), "revision": revision}
+            if revision and _is_other_revision(datasets.load_dataset_builder(name, **options), name, revision):
+                raise UserError(f"{label} cannot be fetched, and the cache holds another revision. Go online once.")
+            loaded = datasets.load_dataset(name, **options)
+    except CoatiError:
+        raise
     except Exception as error:  # the hub, Arrow and datasets each have their own kinds
         problem = "cannot be loaded" if path.exists() else "is no file or folder, and cannot be loaded from the hub"
-        raise UserError(f"{label} {problem}: {brief(error)}. Check the name and --subset.") from error
+        advice = f" {_LOG_IN}." if re.search("gated|cannot be accessed|401 Client", str(error)) else ""
+        raise UserError(f"{label} {problem}: {brief(error)}. Check the name and --subset.{advice}") from error
     return loaded if isinstance(loaded, dict) else {"train": loaded}
+
+
+def _subset_option(name: str, subset: str | None, revision: str | None) -> dict[str, Any]:
+    """A configuration if there is one of that name, else a sub-folder. Offline, they cannot be listed, only tried."""
+    import datasets
+
+    if not subset:
+        return {}
+    try:
+        datasets.load_dataset_builder(name, subset, revision=revision)
+    except (ValueError, FileNotFoundError):
+        return {"data_dir": subset}
+    return {"name": subset}
+
+
+def _is_other_revision(builder: Any, name: str, revision: str) -> bool:
+    """Without the hub, `datasets` takes the newest copy in its cache, whichever revision was asked for."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if type(builder).__name__ != "Cache":
+        return False
+    card = try_to_load_from_cache(name, "README.md", revision=revision, repo_type="dataset")
+    commit = Path(card).parent.name if isinstance(card, str) else revision
+    return Path(builder.cache_dir).name != commit
 
 
 def _is_saved(folder: Path) -> bool:

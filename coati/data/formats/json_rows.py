@@ -1,17 +1,21 @@
 """JSON, whatever the file is called: a list of rows, an object around one list, or one row after another."""
 
 import json
+import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from itertools import pairwise
 from typing import Any
 
 from coati.data import limits
-from coati.data.columns import MAIN, folded
-from coati.data.formats.text import UNDECODED, is_undecoded
+from coati.data.columns import MAIN, RANKED, folded
+from coati.data.formats.decoding import UNDECODED, is_undecoded
 from coati.data.record import Broken, RawRows
 from coati.errors import UserError
 
+log = logging.getLogger(__name__)
+
+_ROW_LISTS = ("data", "rows", "texts", "prompts")
 _BLANK = re.compile(r"[\s\ufeff]*")
 _LONGEST_TOKEN = 16  # an error this near the end of what has been read may only mean that more must be read
 
@@ -118,12 +122,12 @@ def _cause(error: json.JSONDecodeError) -> str:
     return f"a comma stands just before {found}" if before == "," and found in ("}", "]") else error.msg
 
 
-def json_rows(blocks: Iterator[str], label: str) -> RawRows:
+def json_rows(blocks: Iterator[str], label: str, mapped: Set[str], version: int) -> RawRows:
     cursor = _Cursor(blocks, label)
     try:
         if cursor.next_character() == "[":
             yield from _list(cursor)
-        elif cursor.next_character() == "{" and _is_wrapper(cursor):
+        elif cursor.next_character() == "{" and _is_wrapper(cursor, mapped, version):
             yield from _wrapped_list(cursor)
         while cursor.next_character():
             yield cursor.where, _row_on_its_own(cursor)
@@ -156,15 +160,26 @@ def _list(cursor: _Cursor) -> RawRows:
             cursor.expect(",")
 
 
-def _is_wrapper(cursor: _Cursor) -> bool:
+def _is_wrapper(cursor: _Cursor, mapped: Set[str], version: int) -> bool:
     try:
         value, end = cursor.look()
     except limits.TooLarge:
         return True  # it is no row, at least
     except _Invalid:
         return False
-    lists = [item for item in value.values() if isinstance(item, list)]
-    return len(lists) == 1 and MAIN.isdisjoint(map(folded, value)) and not cursor.text[end:].strip()
+    lists = [key for key, item in value.items() if isinstance(item, list)]
+    if len(lists) != 1 or not MAIN.isdisjoint(map(folded, value)) or cursor.text[end:].strip():
+        return False
+    return version == 1 or not _is_one_row(value, lists[0], mapped)
+
+
+def _is_one_row(value: dict[str, Any], key: str, mapped: Set[str]) -> bool:
+    """Whether the list under `key` is a column, such as tags, and not the file's rows."""
+    first, is_named = next(iter(value[key]), None), not mapped.isdisjoint(map(folded, value))
+    if isinstance(first, dict):
+        return is_named and not mapped & set(map(folded, first))
+    has_text = any(isinstance(item, str) for item in value.values())
+    return is_named or folded(key) in RANKED or (has_text and folded(key) not in _ROW_LISTS)
 
 
 def _wrapped_list(cursor: _Cursor) -> RawRows:
@@ -178,6 +193,7 @@ def _wrapped_list(cursor: _Cursor) -> RawRows:
             raise not_a_wrapper
         if is_list:
             found = True
+            log.info("%s: the list %.60r is taken as the rows.", cursor.label, key)
             yield from _list(cursor)
         else:
             cursor.value()

@@ -8,7 +8,8 @@ from itertools import chain, islice
 
 from coati.data import limits
 from coati.data.columns import canonical, folded
-from coati.data.formats.text import UNDECODED, is_undecoded, lines_of
+from coati.data.formats.decoding import UNDECODED, is_undecoded
+from coati.data.formats.text import lines_of
 from coati.data.record import Broken, RawRows
 from coati.errors import UserError
 
@@ -55,6 +56,13 @@ def table_rows(rows: Iterable[tuple[str, Sequence[str] | Broken]], cure: str) ->
 
 def starts_with_header(text: str, names: Set[str]) -> bool:
     return _count(_split(text.lstrip().partition("\n")[0], names)[1], names) > 1
+
+
+def may_be_prose(text: str, names: Set[str]) -> bool:
+    """The first line has spaces after its commas, as a sentence does, and more than column names between them."""
+    line = text.lstrip().partition("\n")[0]
+    mark, cells = _split(line, names)
+    return mark in ",;" and f"{mark} " in line and _count(cells, names) < len(cells)
 
 
 def csv_rows(blocks: Iterable[str], label: str, names: Set[str]) -> RawRows:

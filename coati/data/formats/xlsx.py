@@ -45,8 +45,8 @@ def _refuse_inflated(path: Path, label: str) -> None:
     """openpyxl holds a workbook's strings in memory, before any row can be measured."""
     with zipfile.ZipFile(path) as archive:
         for part in archive.infolist():
-            if part.file_size > max(limits.ROW_CHARACTERS, limits.XLSX_PACKING * part.compress_size):
-                raise UserError(f"{label} unpacks to over {limits.XLSX_PACKING} times its size. Save it as CSV.")
+            if part.file_size > max(limits.ROW_CHARACTERS, limits.PACKING * part.compress_size):
+                raise UserError(f"{label} unpacks to over {limits.PACKING} times its size. Save it as CSV.")
 
 
 def _data_sheet(tops: dict[str, list[list[str]]], names: Set[str], label: str, wanted: str | None) -> str:
