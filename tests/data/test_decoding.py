@@ -15,7 +15,7 @@ def decoded(content):
     return "".join(decoding.text_of(blocks, "file", None))
 
 
-@given(st.text("a é€“½¿\x1b日пр😀→", min_size=1), st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]))
+@given(st.text("a é€“½¿\x1b日пж😀→", min_size=1), st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]))
 def test_unicode_is_never_taken_for_a_code_page_however_odd_it_looks(text, encoding):
     assert decoded(text.encode(encoding)) == text
 
