@@ -34,6 +34,7 @@ class Record:
     notes: Counter[str] = field(default_factory=Counter)  # guesses to report, counted over all rows
     version: int = 2  # --data_version
     replaced: frozenset[str] = frozenset()  # columns of another layout, whose content now stands in coati's own
+    added: frozenset[str] = frozenset()  # those of coati's own
 
     def __post_init__(self) -> None:
         hidden = self.replaced and {name for name in self.replaced if folded(name) not in mapped_columns(self.mapping)}
@@ -49,14 +50,15 @@ class Record:
     def rewritten(self, sources: Iterable[str], **columns: Any) -> "Record":
         """With `columns`, which were made from `sources`. Those still travel on to reward functions."""
         replaced = self.replaced.union(sources).difference(columns)
-        return replace(self, columns={**self.columns, **columns}, replaced=replaced)
+        added = self.added.union(columns.keys() - self.columns.keys())
+        return replace(self, columns={**self.columns, **columns}, replaced=replaced, added=added)
 
     def unused_columns(self) -> list[str]:
         """Those that hold something, and that nothing has looked at."""
         names = {folded(name): name for name in self.columns}
         mapped = mapped_values(self.columns, self.mapping)
         used = {column_at(self.mapping[name], names) if name in mapped else name for name in self.fields.used}
-        others = (name for key, name in names.items() if key not in used and name not in self.replaced)
+        others = (name for key, name in names.items() if key not in used and name not in self.replaced | self.added)
         return [name for name in others if not is_blank(self.columns[name])]
 
     def error(self, problem: str) -> BadRow:

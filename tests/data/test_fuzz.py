@@ -119,3 +119,32 @@ def test_any_columns_give_rows_or_a_clean_error(recognise):
         row = {name: any_value(rng, 3) for name in (*likely, *rng.sample(sorted(KNOWN), rng.randrange(4)))}
         outcomes[outcome([row], recognise)] += 1
     assert outcomes.keys() == {"read", "refused"}
+
+
+LAYOUTS = [
+    {"prompt": "q", "reward_model": {"ground_truth": "a"}},
+    {"input": {"messages": CHAT[:1], "tools": []}, "preferred_output": CHAT[1:], "non_preferred_output": "b"},
+    {"instruction": "q", "instances": [{"input": "", "output": "a"}]},
+    {"instruction": "q", "instances": {"input": [""], "output": ["a"]}},
+    {"message_tree_id": 1, "prompt": {"role": "prompter", "text": "q", "replies": [{"text": "a", "rank": 0}]}},
+    {"message_tree_id": 1, "message_id": 1, "parent_id": None, "role": "prompter", "text": "q"},
+    {"history": "q", "human_ref_A": "a", "human_ref_B": "b", "labels": 1},
+    {"prompt": "q", "response": "a", "helpfulness": 1},
+    {"context": CHAT[:1], "response1": "a", "response2": "b", "overall_preference": 1},
+    {"prompt": "q", "completions": ["a", "b"], "scores": [None, 1]},
+]
+
+
+def damaged(value, rng):
+    if isinstance(value, dict):
+        return {key: any_value(rng, 2) if rng.random() < 0.2 else damaged(item, rng) for key, item in value.items()}
+    return [damaged(item, rng) for item in value] if isinstance(value, list) else value
+
+
+@pytest.mark.parametrize("recognise", RECOGNISERS)
+def test_damaged_rows_of_other_layouts_give_rows_or_a_clean_error(recognise):
+    rng, outcomes = random.Random(0), Counter()
+    for row in LAYOUTS * 40 * LONGER:
+        rows = [{"chosen": "a", "rejected": "b"}, damaged(row, rng), damaged(row, rng)]
+        outcomes[outcome(rows, recognise, min_score=0)] += 1
+    assert outcomes.keys() == {"read", "refused"}

@@ -54,7 +54,7 @@ def test_openai_s_preferences(messages, columns):
     assert pairs(rows, columns=columns) == [["S", "Q", "A", "B"]]
     assert texts(rows, columns=columns)[0] == ["S", "Q", "A"]
     assert read(rows, as_prompt, columns=columns)[0].original == request["messages"]
-    assert "'input'" not in messages.text
+    assert "not used" not in messages.text
 
 
 @pytest.mark.parametrize(

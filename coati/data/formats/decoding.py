@@ -27,7 +27,7 @@ _SAMPLE = 1 << 16
 _WHOLE_CHARACTERS = re.compile(rb"(?s)(?:....)*(?=[^\x80-\xbf\xdc-\xdf][^\xdc-\xdf])|")
 
 _BAD_BYTE = "\udcff"  # no decoder gives a lone surrogate
-codecs.register_error("coati.mark", lambda error: (_BAD_BYTE, error.end))  # type: ignore[attr-defined]
+codecs.register_error("coati.mark", lambda error: (_BAD_BYTE, error.end))
 
 
 def bytes_of(path: Path, label: str) -> Iterator[bytes]:
