@@ -1,7 +1,6 @@
 """Generate in other processes, which are sent the actor's weights after every update."""
 
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
@@ -15,6 +14,7 @@ from coati.rollout.base import Reply, Rollout, Sampling
 from coati.rollout.native import NativeRollout
 from coati.strategies import StrategyOptions, TrainingEngine, create_strategy
 from coati.strategies.spec import ModelSpec
+from coati.strategies.state import gathered_weights
 
 BUCKET_BYTES = 2**28
 
@@ -76,13 +76,10 @@ class RemoteRollout(Rollout):
 
     def send_weights(self) -> None:
         """Only the trained ones: under LoRA, the adapter."""
-        weights = self.actor.named_weights()
         try:
-            with self.world.sync_errors():
-                try:
+            with gathered_weights(self.actor) as weights:
+                if self.workers:
                     self._send(weights)
-                finally:
-                    deque(weights, maxlen=0)  # every rank takes part in every gather
             self._on_each(_commit, self.actor.steps)
         except CoatiError as error:
             error.args = (f"The new weights did not reach the rollout engines, so the run stops. {error}",)
@@ -90,8 +87,6 @@ class RemoteRollout(Rollout):
         self.version = self.actor.steps
 
     def _send(self, weights: Iterator[tuple[str, Tensor]]) -> None:
-        if not self.workers:
-            return
         for bucket in self.memory.buckets(weights, BUCKET_BYTES, self.actor.compute.dtype):
             shared = self.workers[0].share(bucket)
             results(worker.submit(_receive, shared) for worker in self.workers)

@@ -16,6 +16,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from coati.distributed.shared_memory import SharedMemory
 from coati.models import ActorNetwork
 from coati.models.lora import merged_weights
+from coati.models.towers import restore_towers
 from coati.rollout.base import Reply, Sampling
 from coati.rollout.remote import Generator
 from coati.strategies.precision import cast
@@ -52,6 +53,7 @@ class VllmGenerator(Generator):
 
         twin = model.build()
         assert isinstance(twin, ActorNetwork)
+        restore_towers(twin.transformer)  # vLLM loads a multimodal model whole
         cast(twin.parameters(), options.dtype)
         self.vllm, self.twin, self.sleeps = vllm, twin.requires_grad_(False), options.sleeps
         self.folder = tempfile.TemporaryDirectory(prefix="coati-vllm-")

@@ -15,7 +15,7 @@ from coati.models import Network, export
 from coati.runs.checkpoints import WRITE_ERRORS, Checkpoint, Checkpoints, NotWritten, as_not_written, write_tensors
 from coati.strategies import Handle, TrainingEngine
 from coati.strategies.spec import ModelSpec
-from coati.strategies.state import load_state, named_state
+from coati.strategies.state import gathered_weights, load_state, named_state
 
 log = logging.getLogger(__name__)
 
@@ -83,20 +83,18 @@ def export_model(spec: ModelSpec, engine: Handle, folder: Path, dtype: torch.dty
 
 
 def _export(engine: TrainingEngine, spec: ModelSpec, folder: Path, dtype: torch.dtype) -> None:
-    world = engine.world
-    weights = {name: weight.cpu() for name, weight in engine.named_weights() if world.is_main}
-    with world.sync_errors():
-        if not world.is_main:
+    with gathered_weights(engine) as weights:
+        if not engine.world.is_main:
             return
         try:
             fresh = spec.build()
         except UserError as error:  # the starting model was moved or deleted during the run
             folder.mkdir(exist_ok=True)
-            torch.save(weights, rescue := folder / "trained_weights.pt")
+            torch.save({name: weight.cpu() for name, weight in weights}, rescue := folder / "trained_weights.pt")
             raise TrainingError(f"The export needs the starting model. {error} The weights are in {rescue}.") from None
         assert isinstance(fresh, Network)
         try:
-            export(fresh.to(dtype), weights, folder)
+            export(fresh, weights, folder, dtype)
         except WRITE_ERRORS as error:
             cure = "Free some disk, and run the command again with --resume"
             raise TrainingError(f"The model cannot be written to {folder}: {brief(error)}. {cure}.") from error

@@ -1,6 +1,8 @@
 """An engine's state as whole tensors, which any strategy on any number of ranks can take up again."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +13,17 @@ from coati.strategies.training import MOMENTS, TrainingEngine, fresh_moments
 
 def counters(engine: TrainingEngine) -> dict[str, Any]:
     return {"steps": engine.steps, "loss_scale": engine.loss_scale.value, "clean_steps": engine.loss_scale.clean_steps}
+
+
+@contextmanager
+def gathered_weights(engine: TrainingEngine) -> Iterator[Iterator[tuple[str, Tensor]]]:
+    """Collective. A rank may take as few of the trained weights as it likes, and its error is raised on all."""
+    weights = iter(engine.named_weights())
+    with engine.world.sync_errors():
+        try:
+            yield weights
+        finally:
+            deque(weights, maxlen=0)  # every rank takes part in every gather
 
 
 def named_state(engine: TrainingEngine) -> Iterator[tuple[str, Tensor]]:
