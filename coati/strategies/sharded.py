@@ -39,7 +39,8 @@ class ShardedEngine(Engine):
 
         def inside() -> Tensor:
             results.append(Engine.run(self, work))
-            return results[0] if isinstance(results[0], Tensor) else torch.empty(0)
+            # A copy, because FSDP warns of a view that its backward hook could be lost.
+            return results[0].clone() if isinstance(results[0], Tensor) else torch.empty(0)
 
         output: Any = self.root(inside)  # with the wrapper's backward hooks on it
         return output if isinstance(results[0], Tensor) else results[0]
