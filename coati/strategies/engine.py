@@ -1,7 +1,7 @@
 """An engine runs one model under one strategy."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -44,9 +44,6 @@ class Handle(Protocol):
 
     def submit(self, work: Callable[..., T], *arguments: Any) -> Pending[T]:
         """`work(engine, *arguments)` on each of the engine's ranks. The arguments must be the same on all."""
-
-    def stream(self, work: Callable[[Any], Iterator[T]]) -> Iterator[T]:
-        """`work(engine)`, for named tensors."""
 
     def start_infer(self, rows: Sequence[Row], temperature: float = 1.0) -> Pending[list[Tensor]]:
         """`infer` on this rank's own rows."""
@@ -110,9 +107,6 @@ class Engine:
         result = work(self, *arguments)
         return lambda: result
 
-    def stream(self, work: Callable[[Any], Iterator[T]]) -> Iterator[T]:
-        return work(self)
-
     def evaluate(self, micro_batches: Sequence[TokenBatch[Row]], loss_fn: LossFunction) -> dict[str, float]:
         """The metrics of a step, without the step."""
         return self.combine(list(map(loss_fn, self.outputs(micro_batches), micro_batches)))
@@ -133,8 +127,10 @@ class Engine:
             self.module.train(was_training)
 
     def compile(self) -> bool:
-        trial = [trial_batch(self.world.device)]
-        if not compiling.compile_checked(self.module, lambda: self.outputs(trial)[0], self.world):
+        batch = trial_batch(self.world.device)
+        if not compiling.compile_checked(
+            self.module, lambda: self.outputs([batch])[0], self.world, lambda: self(batch)
+        ):
             return False
         if fuse_head := getattr(self.module, "fuse_head", None):
             fuse_head(compiling.BACKEND)
