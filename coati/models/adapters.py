@@ -80,7 +80,12 @@ class Adapter:
         return next((len(tensor) for name, tensor in self.tensors.items() if _EMBEDDINGS.search(name)), None)
 
     def fingerprint(self) -> str:
-        return self.stored.fingerprint() if self.stored else fingerprints.of_tensors(self.tensors)
+        """Where its base is kept does not count."""
+        if self.stored and (file := self.stored.file("adapter_config.json")):
+            settings = json.loads(file.read_text("utf-8")) | {"base_model_name_or_path": None}
+            return fingerprints.digest(sorted(settings.items()), self.stored.fingerprint())
+        scale = [getattr(self.config, name) for name in ("r", "lora_alpha", "use_rslora", "alpha_pattern")]
+        return fingerprints.digest(scale, fingerprints.of_tensors(self.tensors))
 
     def base_config(self) -> dict[str, Any]:
         """What the base's own config.json does not know."""

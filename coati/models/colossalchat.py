@@ -1,5 +1,6 @@
 """Read the state-dict files that ColossalChat saves. Only tensors are unpickled, so a file can run no code."""
 
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,7 +22,7 @@ class StateDictFile:
 
     def __init__(self, path: str | Path, flag: str, lora_alpha: float) -> None:
         self.path, self.label, self.lora_alpha = Path(path), f"{flag} {path}", lora_alpha
-        if not self.path.is_file():
+        if not os.path.isfile(path):
             raise UserError(f"{self.label}: there is no such file. Check the path.")
 
     def value_head(self) -> tuple[Tensor, Tensor]:

@@ -47,6 +47,16 @@ def export(fresh: Network, trained: Weights, folder: Path, dtype: torch.dtype = 
         save_file(fresh.value_head.state_dict(), folder / "value_head.safetensors")
 
 
+def repoint_adapters(folder: Path) -> None:
+    """After `folder` has moved, make the adapters in it name their own `base` again, which is all that peft reads."""
+    for file in folder.glob("**/adapter/adapter_config.json"):
+        base, settings = file.parent.parent / "base", json.loads(file.read_text("utf-8"))
+        if (base / "config.json").exists() and Path(settings["base_model_name_or_path"]).name == "base":
+            settings["base_model_name_or_path"] = str(base.resolve())
+            (partial := file.with_suffix(".partial")).write_text(json.dumps(settings, indent=2), "utf-8")
+            partial.replace(file)
+
+
 def _name_base(model: PeftModel, source: Source, folder: Path) -> None:
     """An adapter must name a base that exists. One that exists nowhere else is written to `base`."""
     config, origin = model.active_peft_config, source.origin
@@ -84,9 +94,13 @@ def _cast(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
 def _save(model: PreTrainedModel, source: Source, folder: Path, state: dict[str, Tensor] | None = None) -> None:
     if model.can_generate():
         _make_saveable(model, sorted(source.stop_tokens))
+    is_multimodal = is_wrapper(model.config) and model.can_generate()
+    if is_multimodal and isinstance(source.origin, Stored):  # such as Qwen3.5's head for speculative decoding
+        unread = source.origin.tensors_named(model._keys_to_ignore_on_load_unexpected or ())
+        state = unread | (state or model.state_dict())
     model.save_pretrained(folder, state_dict=state)
     source.tokenizer.save_pretrained(folder)
-    if is_wrapper(model.config) and isinstance(source.origin, Stored):
+    if is_multimodal and source.origin:
         for file in filter(None, map(source.origin.file, PROCESSOR_FILES)):
             shutil.copyfile(file, folder / file.name)
 

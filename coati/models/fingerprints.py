@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 # A run's folder also holds logs and reports, which may change.
 _MODEL_FILES = (
-    *("config.json", "generation_config.json", "adapter_config.json", "base_config.json", "modeling_*.py"),
+    *("config.json", "generation_config.json", "base_config.json", "modeling_*.py"),
     *("*.safetensors", "pytorch_model*.bin", "adapter_model.bin"),
     *("tokenizer*", "vocab.*", "merges.txt", "*.model", "*_tokens*.json", "chat_template.*"),
 )

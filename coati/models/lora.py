@@ -4,16 +4,18 @@ import copy
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from coati.errors import UserError, brief
-from coati.models.towers import tower_names
+from coati.models.towers import ParkedTower, tower_names
 
 _KEEP_THE_BASE = (True, "gaussian", "orthogonal")  # values of init_lora_weights
 _SPLIT_THE_BASE = ("pissa", "olora")
@@ -110,9 +112,20 @@ def adapters_off(model: nn.Module) -> Iterator[None]:
 
 
 def merged_weights(model: nn.Module) -> dict[str, Tensor]:
-    """The state dict that `model` would have with its adapters merged. It stays as it is."""
-    state = {name.replace(".base_layer.", "."): own for name, own in model.state_dict().items() if "lora_" not in name}
-    for name, layer in model.named_modules():
-        if isinstance(layer, LoraLayer):
-            state[f"{name}.weight"] = state[f"{name}.weight"] + layer.get_delta_weight(layer.active_adapters[0])
+    """The state dict that `model` would have with its adapters merged and its towers back. It stays as it is."""
+    if isinstance(model, ParkedTower):
+        return merged_weights(model.parked[0])
+    if isinstance(model, BaseTunerLayer | AuxiliaryTrainingWrapper):
+        return _merged_copy(model).state_dict()
+    state = {name: tensor for name, tensor in model.state_dict().items() if "." not in name}
+    for prefix, child in model.named_children():
+        state |= {f"{prefix}.{name}": tensor for name, tensor in merged_weights(child).items()}
     return state
+
+
+def _merged_copy(layer: Any) -> nn.Module:
+    layer = copy.deepcopy(layer)
+    if hasattr(layer, "unload_and_optionally_merge_module"):
+        return layer.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
+    layer.merge()
+    return layer.get_base_layer()

@@ -1,6 +1,7 @@
 """From what the user gave to a config, a tokenizer, and the places of the weights and of an adapter."""
 
 import copy
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -43,6 +44,8 @@ def open_stored(
         if tokenizer is None:
             holder = named if adapter and named.file("tokenizer_config.json") else origin
             tokenizer = holder.read(AutoTokenizer, trust_remote_code=trust_remote_code)
+            if not tokenizer.chat_template and (file := origin.file("chat_template.json")):  # the processor's
+                tokenizer.chat_template = json.loads(file.read_text("utf-8"))["chat_template"]
         if adapter:
             changes = adapter.base_config()
             config.update(changes)

@@ -1,13 +1,17 @@
 """Where weights are kept: in a folder, on the hub, or in a model that the user has loaded."""
 
 import copy
+import json
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
@@ -32,19 +36,18 @@ class Stored:
     def find(location: str | Path, label: str) -> "Stored":
         """`location` is a folder, NAME or NAME@REVISION."""
         path = Path(location)
-        if path.is_file():
+        if os.path.isfile(path):
             raise UserError(f"{label} is a file. Give the folder that holds config.json and the weights.")
-        if path.exists():
+        if os.path.exists(path):
             return Stored(str(path.resolve()))
         name, _, revision = str(location).partition("@")
         if not could_be_hub_name(name) or path.suffix in (".pt", ".bin"):
             raise UserError(f"{label}: there is no such folder. Check the path.")
-        if Path(name).exists():
+        if os.path.exists(name):
             raise UserError(f"{label}: a folder has no revisions. Leave @{revision} out.")
         wanted = Stored(name, revision or "main")
         found = wanted.file("config.json") or wanted.file("adapter_config.json")
-        if found is None:
-            raise FileNotFoundError("it has no config.json")
+        found = found or cached_file(name, "config.json", revision=wanted.commit)  # for the hub's own reason
         return Stored(name, extract_commit_hash(str(found), None) or wanted.commit, pinned=bool(revision))
 
     @property
@@ -61,6 +64,17 @@ class Stored:
     def read(self, kind: Any, **options: Any) -> Any:
         """`kind` is a class of transformers' with `from_pretrained`."""
         return kind.from_pretrained(self.name, **({"revision": self.commit} if self.commit else {}), **options)
+
+    def tensors_named(self, patterns: Iterable[str]) -> dict[str, Tensor]:
+        """Those in its safetensors files whose names match one of the regular expressions."""
+        index = self.file("model.safetensors.index.json")
+        names = set(json.loads(index.read_text("utf-8"))["weight_map"].values()) if index else {"model.safetensors"}
+        tensors = {}
+        for file in filter(None, map(self.file, sorted(names))):
+            with safe_open(file, "pt") as stored:
+                wanted = [name for name in stored.keys() if any(re.search(each, name) for each in patterns)]  # noqa: SIM118
+                tensors |= {name: stored.get_tensor(name) for name in wanted}
+        return tensors
 
     def fingerprint(self) -> str:
         return fingerprints.of_folder(self.folder) if self.folder else str(self.commit)
@@ -98,6 +112,12 @@ class InMemory:
         config = copy.deepcopy(model.config)
         config._attn_implementation = None  # the user's may need a GPU or half precision
         return InMemory(type(model), config, tensors, copy.deepcopy(getattr(model, "generation_config", None)))
+
+    def file(self, name: str) -> Path | None:
+        """One of the files that it was loaded from, if they can still be found."""
+        with suppress(UserError, OSError, ValueError):
+            return Stored.find(self.config.name_or_path, "").file(name) if self.config.name_or_path else None
+        return None
 
     def fingerprint(self) -> str:
         return fingerprints.digest(fingerprints.of_config(self.config), fingerprints.of_tensors(self.tensors))

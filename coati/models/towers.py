@@ -7,6 +7,7 @@ PROCESSOR_FILES = (
     "processor_config.json",
     "preprocessor_config.json",
     "video_preprocessor_config.json",
+    "chat_template.json",
 )
 _READ_FOR_TEXT = {"gemma3n": ("embed_vision", "embed_audio")}
 

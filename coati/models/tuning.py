@@ -1,6 +1,6 @@
 """Which of a model's weights are trained, and how."""
 
-import logging
+from contextlib import suppress
 from dataclasses import dataclass
 
 from peft import LoraConfig, PeftModel
@@ -13,9 +13,8 @@ from coati.models.lora import adapt, check_new, check_trainable, leaves_base_alo
 from coati.models.opening import explained
 from coati.models.patches import checkpoint_blocks
 from coati.models.source import Source
+from coati.models.targets import checked_targets, without_routers
 from coati.seeding import seeded
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,7 @@ class Tuning:
     lora: LoraConfig | None = None  # the user's own, in place of the rank, alpha and targets
     lora_targets: tuple[str, ...] = ()
     continue_adapter: bool = False
+    adapts_routers: bool = False  # as in checkpoints of the first release
 
     def __post_init__(self) -> None:
         if self.lora is not None:
@@ -33,7 +33,15 @@ class Tuning:
 
     @staticmethod
     def of(config: TrainConfig, lora: LoraConfig | None = None) -> "Tuning":
-        return Tuning(config.lora_rank, config.lora_alpha, config.grad_checkpoint, lora)
+        return Tuning(
+            config.lora_rank,
+            config.lora_alpha,
+            config.grad_checkpoint,
+            lora,
+            config.lora_targets,
+            config.continue_adapter,
+            adapts_routers=config.data_version == 1,
+        )
 
     def continues(self, source: Source) -> bool:
         """Whether the adapter that `source` brings is trained further. That of a loaded model always is."""
@@ -68,7 +76,7 @@ class Tuning:
                 if self.continues(source) and task is not None:
                     tuned = self._continued(model, source, task, heads)
                 else:
-                    tuned = adapt(model, self.lora or self._new_config(model, source), task, heads)
+                    tuned = adapt(model, self.lora or self._new_config(model, source, task), task, heads)
             check_trainable(tuned)
             for dropout in (module for module in tuned.modules() if isinstance(module, nn.Dropout)):
                 dropout.p = 0.0
@@ -92,12 +100,20 @@ class Tuning:
         with explained(source.label):
             return source.adapter.attach(model, source.label, task, heads)
 
-    def _new_config(self, model: PreTrainedModel, source: Source) -> LoraConfig:
+    def _new_config(self, model: PreTrainedModel, source: Source, task: str | None) -> LoraConfig:
         rank = self.lora_rank or getattr(source.adapter and source.adapter.config, "r", 8)
-        targets = self.lora_targets or source.family.lora_targets
+        targets = source.family.lora_targets
+        if self.lora_targets and task is not None:
+            targets = checked_targets(model, self.lora_targets)
+        elif self.lora_targets:  # a critic has no head to adapt, and may be of another family
+            with suppress(UserError):
+                targets = checked_targets(model, self.lora_targets)
+        elif not self.adapts_routers:
+            targets = without_routers(model, targets)
         names = targets if isinstance(targets, str) else list(targets)
         config = LoraConfig(r=rank, lora_alpha=self.lora_alpha or 2 * rank, target_modules=names)
         if source.has_new_tokens:  # or the model could neither tell them apart nor write them
-            layers = (model.get_input_embeddings(), model.get_output_embeddings())
-            config.modules_to_save = [name for name, module in model.named_modules() if module in layers]
+            embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+            config.modules_to_save = [name for name, layer in model.named_modules() if layer in (embeddings, head)]
+            config.ensure_weight_tying = head is not None and head.weight is embeddings.weight
         return config
