@@ -22,7 +22,10 @@ from coati.models.towers import park_towers, restore_towers, tower_names
 
 _PREFIX = "base_model.model."  # peft's, before each name in the model
 _HEADS = ("lm_head", "embed_out", "score", "classifier")
-_EMBEDDINGS = re.compile(r"\.(embed_tokens|embed_in|embed_out|wte|word_embeddings|lm_head)\.(base_layer\.)?weight$")
+_EMBEDDINGS = re.compile(
+    r"\.(embed_tokens|embed_in|embed_out|wte|word_embeddings|lm_head)\.(\w+\.)*(?<!lora_[AB]\.)weight$"
+)
+_SECOND_COPY = re.compile(r"\.(modules_to_save\.|token_adapter\.trainable_tokens_)")  # saved along with embeddings
 
 
 @dataclass(frozen=True)
@@ -122,7 +125,8 @@ class Adapter:
         """Its config and tensors, for a model that may have another head, or a wrapper around the text model."""
         config: Any = copy.deepcopy(self.config)
         absent = tuple(f"{_PREFIX}{head}." for head in _HEADS if not hasattr(model, head))
-        tensors = {name: tensor for name, tensor in self.tensors.items() if not name.startswith(absent)}
+        names = [name for name in self.tensors if not name.startswith(absent) and not _SECOND_COPY.search(name)]
+        tensors = {name: self.tensors[name] for name in names}
         if getattr(config, "init_lora_weights", True) is False:
             config.init_lora_weights = True  # a layer that the file lacks must change nothing
         if not tower_names(model):

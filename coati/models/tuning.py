@@ -1,9 +1,11 @@
 """Which of a model's weights are trained, and how."""
 
+import logging
 from contextlib import suppress
 from dataclasses import dataclass
 
 from peft import LoraConfig, PeftModel
+from peft.utils import ModulesToSaveWrapper
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -15,6 +17,8 @@ from coati.models.patches import checkpoint_blocks
 from coati.models.source import Source
 from coati.models.targets import checked_targets, without_routers
 from coati.seeding import seeded
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -78,8 +82,12 @@ class Tuning:
                 else:
                     tuned = adapt(model, self.lora or self._new_config(model, source, task), task, heads)
             check_trainable(tuned)
-            for dropout in (module for module in tuned.modules() if isinstance(module, nn.Dropout)):
-                dropout.p = 0.0
+            _patch_new_modules(tuned)
+            if source.has_new_tokens and not any(w.requires_grad for w in model.get_input_embeddings().parameters()):
+                cure = "Name them in the modules_to_save of a new LoraConfig"
+                log.warning(
+                    "The embeddings of the tokens that were added to %s are not trained. %s.", source.label, cure
+                )
         if self.grad_checkpoint:
             if not model.supports_gradient_checkpointing:
                 raise UserError(f"{source.label} does not support --grad_checkpoint. Leave it out.")
@@ -117,3 +125,12 @@ class Tuning:
             config.modules_to_save = [name for name, layer in model.named_modules() if layer in (embeddings, head)]
             config.ensure_weight_tying = head is not None and head.weight is embeddings.weight
         return config
+
+
+def _patch_new_modules(tuned: PeftModel) -> None:
+    """Do to peft's modules what was done to the model's."""
+    for module in tuned.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+        if isinstance(module, ModulesToSaveWrapper):  # the copy of a tied head is a plain linear layer
+            module.modules_to_save[tuned.active_adapter].__class__ = type(module.original_module)

@@ -5,9 +5,13 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 
 def embeddings_needed(tokenizer: PreTrainedTokenizerBase) -> int:
-    """Placeholders for images do not count: Gemma 3's text models have the token, and no embedding for it."""
-    placeholders = {getattr(tokenizer, f"{kind}_token", None) for kind in ("image", "audio", "video")}
-    return 1 + max(index for token, index in tokenizer.get_vocab().items() if token not in placeholders)
+    """Some tokens do not count, because nobody has added them to train on.
+
+    Gemma 3's text models have one for images, and no embedding for it. transformers makes up others as it loads.
+    """
+    roles = ("image", "audio", "video", "unk", "mask", "sep", "cls")
+    unused = {tokenizer.special_tokens_map.get(f"{role}_token") for role in roles} - {tokenizer.eos_token}
+    return 1 + max(index for token, index in tokenizer.get_vocab().items() if token not in unused)
 
 
 @torch.no_grad()

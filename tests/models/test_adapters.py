@@ -60,7 +60,7 @@ def trained_adapter(base, config, folder):
 
 
 def log_probs(model):
-    return model(TokenBatch.of([ROW], CPU)) if isinstance(model, ActorNetwork) else plain_log_probs(model, ROW)
+    return model(TokenBatch([ROW], CPU)) if isinstance(model, ActorNetwork) else plain_log_probs(model, ROW)
 
 
 def assert_same(*models):
@@ -120,8 +120,7 @@ def test_the_users_config_is_trained_as_given_and_the_reference_stays_the_start(
     assert empty.get_nb_trainable_parameters() == live.model.get_nb_trainable_parameters()
 
 
-@pytest.mark.parametrize("size", [-3, 3])
-@pytest.mark.parametrize("kind", ["plain", "tied copies"])
+@pytest.mark.parametrize(("kind", "size"), [("plain", -3), ("tied copies", 3), ("head", 3)])
 def test_an_adapter_brings_another_vocabulary(tmp_path, size, kind):
     base = plain_lm(families.build("qwen2", tmp_path / "base", tie_word_embeddings=True)).float()
     base.resize_token_embeddings(base.config.vocab_size + size)
@@ -157,7 +156,9 @@ def test_an_adapter_fits_a_wrapper_whichever_class_it_was_trained_on(tmp_path, t
     live = assert_exports(lambda: ActorNetwork(source, tuning), tmp_path / "run", load)
     assert not any("visual" in name for name, _ in live.named_parameters())
     if trained_on == "wrapper":
-        assert_close(load(tmp_path / "run").model.visual.state_dict(), adapted.merge_and_unload().model.visual.state_dict())
+        assert_close(
+            load(tmp_path / "run").model.visual.state_dict(), adapted.merge_and_unload().model.visual.state_dict()
+        )
 
 
 @pytest.mark.parametrize("name", ["qwen3_next", "deepseek_v3", "gpt_oss", "gemma3_mm", "gemma4_mm"])
@@ -166,7 +167,9 @@ def test_lora_leaves_routers_and_towers_alone(tmp_path, name):
     assert_exports(lambda: ActorNetwork(source, Tuning(2)), tmp_path / "run", lambda path: families.plain(name, path))
     before, after = (families.plain(name, tmp_path / folder).state_dict() for folder in ("model", "run"))
     moved = [key for key in before if not before[key].equal(after[key])]
-    assert not [key for key in moved if "vision" in key or "router" in key or "gate.weight" in key.replace("input_gate", "")]
+    assert not [
+        key for key in moved if "vision" in key or "router" in key or "gate.weight" in key.replace("input_gate", "")
+    ]
     assert any(".experts." in key for key in moved) == (name in ("qwen3_next", "deepseek_v3"))
 
 
@@ -194,7 +197,10 @@ def test_what_cannot_be_done_is_refused_with_its_cause(tiny, tied, tmp_path):
     whole, narrow, shallow = Source.open(tied, "--pretrain"), {"hidden_size": 16}, {"num_hidden_layers": 1}
     for attempt, cause in [
         (lambda: opened(lora(), base_model_name_or_path=str(tiny.causal("qwen2", **narrow))).load(), "size mismatch"),
-        (lambda: opened(lora(), base_model_name_or_path=str(tiny.causal("qwen2", **shallow))).load(), r"lacks.*layers\.1"),
+        (
+            lambda: opened(lora(), base_model_name_or_path=str(tiny.causal("qwen2", **shallow))).load(),
+            r"lacks.*layers\.1",
+        ),
         (lambda: opened(lora(), base_model_name_or_path="/gone/model"), "its base, /gone/model.*no such folder"),
         (lambda: opened(lora(), base_model_name_or_path=None), "names no base"),
         (lambda: opened(lora(), alora_invocation_tokens=[5]), "aLoRA"),

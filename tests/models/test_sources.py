@@ -18,7 +18,7 @@ from coati.errors import UserError
 from coati.models import ActorNetwork, Source, Tuning, export, fingerprints
 from coati.models.colossalchat import StateDictFile
 from tests.support import families
-from tests.support.models import plain_lm, random_tokens
+from tests.support.models import CAUSAL, CLASSIFIERS, plain_lm, random_tokens
 
 TOKENS = torch.tensor([random_tokens(12)])
 
@@ -69,6 +69,13 @@ def test_what_is_no_model_or_lacks_a_tokenizer_is_refused(tiny):
             Source.of(model, tokenizer, "model")
     with pytest.raises(UserError, match="no such file"):
         StateDictFile("x" * 5000, "--model_path", 1)
+
+
+def test_tokens_that_transformers_makes_up_resize_nothing(tiny):
+    folders = [*map(tiny.causal, CAUSAL), *map(tiny.classifier, CLASSIFIERS)]
+    sources = [Source.open(folder, "--pretrain") for folder in folders]
+    assert any(len(source.tokenizer) > source.config.vocab_size for source in sources)
+    assert {source.config.vocab_size for source in sources} == {len(built_in_tokenizer())}
 
 
 def test_a_given_tokenizer_replaces_the_models_own(tiny):
@@ -158,11 +165,12 @@ def test_a_gated_model_is_refused_with_the_advice_to_log_in(tmp_path, monkeypatc
         threading.Thread(target=server.serve_forever, daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", address)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}")
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
+        )
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr("transformers.utils.hub.resolve_revision", lambda name, revision, **_: revision, raising=False)
         try:
             with pytest.raises(UserError, match=r"Ask for access.*hf auth login"):
                 Source.open("org/gated", "--pretrain")
