@@ -25,7 +25,7 @@ _HEADS = ("lm_head", "embed_out", "score", "classifier")
 _EMBEDDINGS = re.compile(
     r"\.(embed_tokens|embed_in|embed_out|wte|word_embeddings|lm_head)\.(\w+\.)*(?<!lora_[AB]\.)weight$"
 )
-_SECOND_COPY = re.compile(r"\.(modules_to_save\.|token_adapter\.trainable_tokens_)")  # saved along with embeddings
+_SECOND_COPY = ".modules_to_save."  # peft saves these twice along with embeddings
 
 
 @dataclass(frozen=True)
@@ -82,6 +82,13 @@ class Adapter:
         """The size of the vocabulary, if it brings embeddings."""
         return next((len(tensor) for name, tensor in self.tensors.items() if _EMBEDDINGS.search(name)), None)
 
+    @property
+    def replaces_embeddings(self) -> bool:
+        """Whether it brings embeddings that it does not train."""
+        trained = [*(self.config.modules_to_save or ()), *(getattr(self.config, "modules_to_tie", None) or ())]
+        brought = {found[1] for name in self.tensors if (found := _EMBEDDINGS.search(name))}
+        return bool(brought - {name.rpartition(".")[2] for name in trained})
+
     def fingerprint(self) -> str:
         """Where its base is kept does not count."""
         if self.stored and (file := self.stored.file("adapter_config.json")):
@@ -125,7 +132,7 @@ class Adapter:
         """Its config and tensors, for a model that may have another head, or a wrapper around the text model."""
         config: Any = copy.deepcopy(self.config)
         absent = tuple(f"{_PREFIX}{head}." for head in _HEADS if not hasattr(model, head))
-        names = [name for name in self.tensors if not name.startswith(absent) and not _SECOND_COPY.search(name)]
+        names = [name for name in self.tensors if not name.startswith(absent) and _SECOND_COPY not in name]
         tensors = {name: self.tensors[name] for name in names}
         if getattr(config, "init_lora_weights", True) is False:
             config.init_lora_weights = True  # a layer that the file lacks must change nothing

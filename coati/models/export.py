@@ -72,7 +72,7 @@ def _name_base(model: PeftModel, source: Source, folder: Path) -> None:
 
 
 def _save_adapter(model: PeftModel, source: Source, folder: Path) -> None:
-    brought = getattr(model, "continues_adapter", False) and source.adapter and source.adapter.embeddings
+    brought = getattr(model, "continues_adapter", False) and source.adapter and source.adapter.replaces_embeddings
     model.save_pretrained(folder, save_embedding_layers=bool(brought))
     source.tokenizer.save_pretrained(folder)
     if source.classifies:  # what the base's own config.json does not know
