@@ -4,20 +4,29 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from coati import UserError
+from coati.config.data import DataOptions
 from coati.data import (
     Codec,
     Conversation,
     Pair,
     Prompt,
     Turn,
+    as_answer,
+    as_pairs,
+    as_prompt,
+    encode,
     encode_answers,
     encode_pairs,
     encode_preferences,
     encode_prompts,
     fingerprint,
+    fitting,
+    tokenizing,
 )
+from coati.data import codec as codec_module
 from coati.embedded.tokenizer import built_in_tokenizer
 from tests.support.files import read
+from tests.support.templates import codec_for, trl_template
 
 LLAMA_2_LIKE = (
     "{{ bos_token }}{% for m in messages %}{% if m.role == 'assistant' %}{{ ' ' + m.content | trim + ' ' + eos_token }}"
@@ -199,3 +208,55 @@ def test_a_fingerprint_follows_content_and_order():
 
     assert fingerprints(chats) == fingerprints(chats)
     assert len({*fingerprints(chats), *fingerprints(chats[::-1]), fingerprint([])}) == 9
+
+
+@pytest.mark.parametrize("word", ["My phone keeps freezing, é. ", "a"])
+@pytest.mark.parametrize("place", [0, 1])
+def test_a_huge_text_is_cut_before_it_is_tokenized_and_gives_the_same_tokens(word, place, monkeypatch):
+    codec, sizes = codec_with("built-in"), []
+    tokenize = tokenizing.Tokenizing._all
+    monkeypatch.setattr(
+        tokenizing.Tokenizing, "_all", lambda _, texts: sizes.extend(map(len, texts)) or tokenize(_, texts)
+    )
+    huge = word * (20_000 // len(word))
+    chats = [dialogue(huge, end) if place == 0 else dialogue("q", end + huge) for end in "xy"]
+
+    def encoded(long_text):
+        for module in (tokenizing, fitting, encode, codec_module):
+            monkeypatch.setattr(module, "LONG_TEXT", long_text)
+        sizes.clear()
+        return [
+            fingerprint(encode_answers([*chats, bare(huge), dialogue(huge[:30], huge, style="plain")], codec, 40, "")),
+            fingerprint(encode_pairs([Pair(*chats)], codec, 40, "")),
+            fingerprint(encode_preferences([Pair(*chats)], codec, 40, "")),
+            fingerprint(encode_prompts([Prompt(dialogue(huge), "", {})], codec, 40, "")),
+        ], max(sizes)
+
+    (cut, most), (whole, all_of_it) = encoded(400), encoded(10**6)
+    assert cut == whole and most < 2_000 and all_of_it > 19_000
+
+
+OLD_ROWS = [
+    {"prompt": "My phone ", "input": "x", "completion": "keeps freezing", "label": False, "tools": [{"name": "f"}]},
+    {"prompt": dialogue("a", "b").messages, "completion": "c", "images": ["cat.png"]},
+    {"messages": [message | {"reasoning_content": "r"} for message in dialogue("a", "b", "c", "d").messages]},
+    {"prompt": "<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\n", "completion": "<think>b</think>c"},
+    {"prompt": "No", "chosen": "Nothing happened.", "rejected": "Nobody came."},
+    {"messages": [{"role": "assistant", "content": "a", "tool_calls": [{"name": "f"}]}]},
+]
+
+
+@pytest.mark.parametrize(
+    ("template", "wanted"),
+    [(None, "88f8362fcb92 a20a974966d9 b5c66bdb51d5"), ("qwen3_5_nothink", "4aec1e58b3c4 60610fa1f6b6 3cf96df7f34b")],
+)
+def test_version_1_gives_the_fingerprints_that_older_checkpoints_hold(template, wanted):
+    """The wanted values come from the last release without `--data_version`. Never compute them again."""
+    codec = codec_for(trl_template(template) if template else "", DataOptions(data_version=1))
+
+    def rows(recognise):
+        return read(OLD_ROWS, recognise, data_version=1, skip_bad_rows=True)
+
+    stages = [(encode_answers, as_answer), (encode_preferences, as_pairs), (encode_prompts, as_prompt)]
+    assert " ".join(fingerprint(stage(rows(recognise), codec, 200, ""))[:12] for stage, recognise in stages) == wanted
+    assert codec.stop_tokens == {codec.tokenizer.eos_token_id}

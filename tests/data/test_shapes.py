@@ -3,7 +3,8 @@ import json
 import pytest
 
 from coati import UserError
-from coati.data import Record, Turn, as_answer, as_pair, as_pairs, as_prompt
+from coati.data import Record, Turn, as_answer, as_pair, as_pairs, as_prompt, as_texts
+from tests.support.files import read
 
 ASK, GOOD, BAD = ({"role": r, "content": c} for r, c in [("user", "Q"), ("assistant", "A"), ("assistant", "B")])
 
@@ -106,3 +107,110 @@ def test_a_ranked_list_gives_each_two_answers_that_are_not_tied(columns, wanted)
 def test_what_could_be_misread_is_refused(row, message):
     with pytest.raises(UserError, match=f"^here: .*{message}"):
         as_answer(Record(row, "here"))
+
+
+CALL = {"type": "function", "function": {"name": "forecast", "arguments": {"city": "Oslo"}}}
+SCHEMA = {"name": "forecast", "parameters": {"type": "object"}}
+AS_TEXT = {"name": "forecast", "arguments": '{"city": "Oslo"}'}
+
+
+@pytest.mark.parametrize(
+    ("call", "result", "columns"),
+    [
+        (
+            {"role": "assistant", "content": None, "tool_calls": [{"type": "function", "function": AS_TEXT}]},
+            {"role": "tool", "content": '{"rain": true}'},
+            {"tools": [{"type": "function", "function": SCHEMA}]},
+        ),
+        (
+            {"role": "assistant", "function_call": AS_TEXT},
+            {"role": "function", "content": {"rain": True}},
+            {"functions": [SCHEMA]},
+        ),
+        (
+            {"from": "function_call", "value": json.dumps(CALL["function"])},
+            {"from": "observation", "value": '{"rain": true}'},
+            {"tools": json.dumps([SCHEMA])},
+        ),
+    ],
+)
+def test_tool_rows_of_openai_and_sharegpt_read_alike(call, result, columns):
+    [conversation] = read([{"messages": [ASK, call, result, GOOD], **columns}])
+    called, told = GOOD | {"content": "", "tool_calls": [CALL]}, {"role": "tool", "content": '{"rain": true}'}
+    assert conversation.messages == [ASK, called, told, GOOD]
+    assert list(conversation.tools) == [{"type": "function", "function": SCHEMA}]
+    assert [turn.is_trained for turn in conversation.turns] == [False, True, False, True]
+
+
+def test_a_tools_column_without_schemas_stays_a_column():
+    record = Record({"prompt": "Q", "tools": ["hammer"]}, "here")
+    prompt = as_prompt(record)
+    assert not prompt.conversation.tools and prompt.columns == {"tools": ["hammer"]} and "'tools'" in str(record.notes)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        *(GOOD | {key: "R"} for key in ("reasoning_content", "thinking", "reasoning")),
+        GOOD | {"content": [{"type": "thinking", "thinking": "R"}, {"type": "text", "text": "A"}]},
+    ],
+)
+def test_messages_keep_their_reasoning_and_other_keys(answer):
+    [conversation] = read([{"messages": [ASK | {"name": "Ada", "tool_calls": None}, answer]}])
+    assert conversation.messages == [ASK | {"name": "Ada"}, GOOD | {"reasoning_content": "R"}]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [ASK, GOOD], "images": ["cat.png"]},
+        {"prompt": "Q", "completion": "A", "Image": {"bytes": b"GIF"}},
+        {"messages": [ASK | {"images": ["cat.png"]}, GOOD]},
+        {"messages": [ASK | {"content": [{"type": "image"}, {"type": "text", "text": "Q"}]}, GOOD]},
+        {"messages": [ASK, {"role": "tool", "content": [{"type": "image"}]}, GOOD]},
+    ],
+)
+@pytest.mark.parametrize("recognise", [as_answer, as_prompt])
+def test_images_are_refused(row, recognise):
+    with pytest.raises(UserError, match="reads no images"):
+        recognise(Record(row, "here"))
+    assert recognise(Record({"messages": [ASK, GOOD], "images": []}, "here"))
+
+
+@pytest.mark.parametrize(
+    ("sides", "wanted"),
+    [
+        (("No", "Nothing happened.", "Nobody came."), ["Nothing happened.", "Nobody came."]),
+        (("The sky is", "The sky is blue.", "The sky is green."), [" blue.", " green."]),
+        (("Why?", "Why?Because.", "Why?So."), ["Because.", "So."]),
+    ],
+)
+def test_only_whole_words_count_as_a_repeated_prompt(sides, wanted):
+    pair = as_pair(Record(dict(zip(("prompt", "chosen", "rejected"), sides, strict=True)), "here"))
+    assert [[turn.content for turn in side.turns] for side in pair] == [[sides[0], answer] for answer in wanted]
+
+
+@pytest.mark.parametrize(("prompt", "wanted"), [("Q", "Q\n\nI"), ([ASK], "Q\n\nI"), ("Q: I", "Q: I")])
+def test_input_beside_prompt_reaches_the_model_once(prompt, wanted):
+    record = Record({"prompt": prompt, "input": "I", "completion": "A", "chosen": "A", "rejected": "B"}, "here")
+    assert {item.turns[0].content for item in (as_answer(record), *as_pair(record))} == {wanted}
+
+
+def test_in_rl_input_beside_prompt_is_for_the_reward():
+    record = Record({"prompt": "Q", "input": "I"}, "here")
+    prompt = as_prompt(record)
+    assert prompt.conversation.messages == [ASK] and prompt.columns == {"input": "I"} and "'input'" in str(record.notes)
+
+
+@pytest.mark.parametrize(("label", "is_trained"), [(False, False), ("FALSE", False), (True, True), ("spam", True)])
+def test_an_answer_labelled_false_is_not_trained_but_is_scored(label, is_trained):
+    record = Record({"prompt": "Q", "completion": "A", "label": label}, "here")
+    assert as_answer(record).turns[-1].is_trained == is_trained
+    assert as_texts(record).named["score"].messages == [ASK, GOOD]
+    assert as_answer(Record({"text": "A", "label": label}, "here")).turns[-1].is_trained
+
+
+def test_a_transcript_keeps_the_start_of_its_answer():
+    record = Record({"prompt": "\n\nHuman: Q\n\nAssistant: Well,", "completion": " A"}, "here")
+    assert as_prompt(record).conversation.messages == [ASK, GOOD | {"content": "Well,"}]
+    assert as_answer(record).turns[-1] == Turn("assistant", "Well, A", prefill=5)

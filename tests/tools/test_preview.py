@@ -11,6 +11,8 @@ from tests.support.files import lines, saved
 from tests.support.runs import ROOT, run
 
 ASK, GOOD, BAD = ({"role": r, "content": c} for r, c in [("user", "Où?"), ("assistant", "Here"), ("assistant", "No")])
+TOOL = {"type": "function", "function": {"name": "look", "arguments": {}}}
+CALL = {"role": "assistant", "content": "", "reasoning_content": "Hm", "tool_calls": [TOOL]}
 
 
 @pytest.fixture
@@ -34,6 +36,13 @@ def show(tmp_path, capsys):
         ("reward", {"chosen": "b", "rejected": "c"}, {"chosen": "b", "rejected": "c"}),
         ("prompts", {"messages": [ASK, GOOD]}, {"prompt": [ASK]}),
         ("prompts", {"text": "a"}, {"prompt": "a"}),
+        (
+            "prompts",
+            {"prompt": [ASK, GOOD], "chat_template_kwargs": '{"a": 1}'},
+            {"prompt": [ASK, GOOD], "chat_template_kwargs": {"a": 1}},
+        ),
+        ("sft", {"prompt": [ASK, GOOD], "completion": "No"}, {"prompt": [ASK, GOOD], "completion": [BAD]}),
+        ("sft", {"messages": [ASK, CALL], "tools": [TOOL["function"]]}, {"messages": [ASK, CALL], "tools": [TOOL]}),
     ],
 )
 def test_rows_are_shown_in_a_shape_that_reads_the_same(show, task, row, shown):
@@ -77,6 +86,9 @@ def test_a_model_adds_lengths_and_marks_the_trained_tokens(show, tiny):
     assert row["tokens"] == length(row["rendered"].replace("⟦", "").replace("⟧", ""))
     assert row["trained_tokens"] == length("Here</s>No</s>")
     assert "1 dropped (the prompt leaves no room" in counts and f"{row['tokens']} tokens in all" in counts
+    [row], _ = show([{"messages": [ASK, GOOD | {"thinking": "Hm"}, ASK, BAD]}], "--pretrain", model, "--render")
+    first, second = row["rendered"].split("\n\u2042\n")
+    assert row["sequences"] == 2 and "Hm" in first and second.endswith("\nHere</s>\nUser:\nOù?\nAssistant:\n⟦No</s>⟧")
     [pair], _ = show([{"chosen": "yes", "rejected": "no way"}], "--pretrain", model, "--task", "reward")
     assert (pair["chosen_tokens"], pair["rejected_tokens"]) == (length("<s>yes</s>"), length("<s>no way</s>"))
     [prompt], _ = show([{"prompt": "q" * 9}], "--pretrain", model, "--task", "prompts", "--max_len", 4, "--render")
