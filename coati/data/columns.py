@@ -73,7 +73,7 @@ def known_fields(columns: Mapping[str, Any], mapping: Mapping[str, str], version
     """The columns that coati reads, by its own names, without the null or NaN that tables fill a gap with."""
     known = CONTENT if version == 1 else KNOWN
     fields = {folded(name): value for name, value in columns.items()}
-    if mapped := mapped_values(columns, mapping):
+    if mapping and (mapped := mapped_values(columns, mapping)):
         hidden = {column_at(theirs, fields) for theirs in mapping.values()}
         hidden.update(rival for name in mapped for rival in _RIVALS.get(name, ()))
         fields = {name: value for name, value in fields.items() if name not in hidden} | mapped

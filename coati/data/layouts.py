@@ -20,6 +20,9 @@ _COMPARISONS = (
     ("prompt", "response_1", "response_2", "preference_strength"),
     ("context", "response1", "response2", "overall_preference"),
 )
+# A row without any of these columns is of no other layout, which saves time on most data.
+_MARKS = {"message_tree_id", "helpfulness", "instances", "human_ref_A", "preference_strength", "overall_preference"}
+_MARKS |= {"scores", "reward_model", "input", "preferred_output"}
 
 
 def group_of(record: Record, task: Task) -> Hashable | None:
@@ -35,6 +38,8 @@ def converted(group: Sequence[Record], task: Task) -> list[Record]:
     """Any number of rows. A row of no other layout stays as it is."""
     record = group[0]
     row = record.columns
+    if _MARKS.isdisjoint(row):
+        return [record]
     if _is_rated(record):
         return [_rated(group, task)]
     if group_of(record, task):

@@ -37,8 +37,10 @@ class Record:
     added: frozenset[str] = frozenset()  # those of coati's own
 
     def __post_init__(self) -> None:
-        hidden = self.replaced and {name for name in self.replaced if folded(name) not in mapped_columns(self.mapping)}
-        columns = {name: value for name, value in self.columns.items() if name not in hidden}
+        columns = self.columns
+        if self.replaced:
+            named = mapped_columns(self.mapping)
+            columns = {name: columns[name] for name in columns if name not in self.replaced or folded(name) in named}
         self.fields = known_fields(columns, self.mapping, self.version)
 
     def first(self, *names: str) -> str | None:
@@ -55,6 +57,8 @@ class Record:
 
     def unused_columns(self) -> list[str]:
         """Those that hold something, and that nothing has looked at."""
+        if not self.mapping and self.columns.keys() <= self.fields.used:
+            return []
         names = {folded(name): name for name in self.columns}
         mapped = mapped_values(self.columns, self.mapping)
         used = {column_at(self.mapping[name], names) if name in mapped else name for name in self.fields.used}

@@ -121,6 +121,22 @@ def test_parquet_that_repeats_a_text_as_real_data_does_is_read(tmp_path):
     assert columns(tmp_path / "a.parquet") == rows
 
 
+def test_measuring_parquet_copes_with_every_kind_of_text_column(tmp_path):
+    text, long = pyarrow.string(), "a" * 20_000
+    kinds = {
+        "large": (long, pyarrow.large_string()),
+        "bytes": (long.encode(), pyarrow.binary()),
+        "category": (long, pyarrow.dictionary(pyarrow.int32(), text)),
+        "map": ([(long, long)], pyarrow.map_(text, text)),
+        "fixed": ([long], pyarrow.list_(text, 1)),
+        "a.b": ({"n": 1, "c": [[long]]}, None),
+    }
+    arrays = {name: pyarrow.array([value] * 2, kind) for name, (value, kind) in kinds.items()}
+    arrays["late"] = pyarrow.array([None, long])
+    pyarrow.parquet.write_table(pyarrow.table(arrays), tmp_path / "a.parquet")
+    assert columns(tmp_path / "a.parquet") == pyarrow.parquet.read_table(tmp_path / "a.parquet").to_pylist()
+
+
 def test_nesting(tmp_path):
     def nested(levels):
         return saved(tmp_path / "a.jsonl", '{"text": "a", "more": ' + "[" * (levels - 1) + "]" * (levels - 1) + "}")

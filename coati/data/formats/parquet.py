@@ -11,6 +11,7 @@ from coati.data.record import RawRows
 from coati.errors import CoatiError, UserError, brief
 
 _BATCH_ROWS = 256
+_SMALL_ROW = 10_000
 _VALUE_BYTES = 64  # about what a value costs in Python, besides its text
 
 
@@ -78,6 +79,10 @@ def _longest_entry(file: IO[bytes], metadata: Any, index: int, column: int) -> i
     import pyarrow
     from pyarrow import compute, parquet
 
+    group = metadata.row_group(index)
+    chunk = group.column(column)
+    if chunk.total_uncompressed_size * chunk.num_values <= _SMALL_ROW * group.num_rows:
+        return chunk.total_uncompressed_size  # it cannot be longer, and this is not worth a look
     table = parquet.ParquetFile(file, metadata=metadata, read_dictionary=[column], buffer_size=1 << 20)
     for batch in table.iter_batches(1, [index], [metadata.schema.column(column).path], use_threads=False):
         values = batch.column(0)
