@@ -2,7 +2,12 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=8
 #SBATCH --gpus-per-node=8
+#SBATCH --requeue
+#SBATCH --open-mode=append
+#SBATCH --signal=TERM@300
 
 # sbatch examples/slurm.sbatch --pretrain MODEL --rm_path DIR --prompt_dataset FILE
 # One task for each GPU. coati reads its rank and the first host from Slurm's variables.
-srun --kill-on-bad-exit=1 coati ppo --strategy fsdp "$@"
+# Five minutes before the time limit, the ranks get SIGTERM and save. A requeued job keeps its id, and so goes on from
+# its checkpoint. To go on in a new job, give it the earlier one's --save_path.
+srun --kill-on-bad-exit=1 coati ppo --strategy fsdp --save_path "runs/ppo-$SLURM_JOB_ID" --resume --save_every 10 "$@"

@@ -1,8 +1,11 @@
 """The command line: flags -> a config -> a recipe. It imports torch only once there is work to do."""
 
+import errno
 import os
 import signal
 import sys
+import threading
+import traceback
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NoReturn
@@ -10,51 +13,84 @@ from typing import NoReturn
 from coati.cli.commands import COMMANDS
 from coati.cli.parser import parse
 from coati.distributed.slurm import is_one_of_several
-from coati.errors import CoatiError, naming_flags
+from coati.distributed.terminal import harmless, print_result, say
+from coati.errors import CoatiError, UserError, naming_flags
 
 __all__ = ["main"]
 
+_NO_SUCH_PATH = (errno.ENAMETOOLONG, errno.ELOOP, errno.ENOTDIR)
+EXIT_SECONDS = 10.0
 
-@naming_flags()
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run `coati ARGUMENTS`. A mistake in them ends the process with status 2."""
+    if arguments is not None:
+        return _main(arguments)
+    # The process is this command's own.
+    sys.excepthook = lambda *error: sys.stderr.write(harmless("".join(traceback.format_exception(*error))))
+    try:
+        return _main(sys.argv[1:])
+    except SystemExit as ending:
+        if isinstance(ending.code, int) and ending.code:
+            _exit_despite_threads(ending.code)
+        raise
+
+
+@naming_flags()
+def _main(arguments: Sequence[str]) -> None:
     try:
         try:
-            command, config = parse(sys.argv[1:] if arguments is None else arguments)
+            command, config = parse(arguments)
         except CoatiError as error:
             error.on_all_ranks = True
             raise
-        with _guard():
+        with _guard(getattr(config, "distributed_timeout", None)):
             output = COMMANDS[command].run(config)
     except CoatiError as error:
         _fail(error)
+    except OSError as error:
+        if error.errno not in _NO_SUCH_PATH:
+            raise
+        _fail(UserError(f"The path {error.filename!r:.200} cannot exist: {error.strerror}. Check it."))
     except KeyboardInterrupt:
-        print("coati: interrupted.", file=sys.stderr)
+        say("interrupted.")
         sys.exit(130)
     if output is not None and os.environ.get("RANK", "0") == "0":
-        print(output)
+        print_result(output)
 
 
-def _guard() -> AbstractContextManager[None]:
+def _guard(timeout: float | None) -> AbstractContextManager[None]:
     if not is_one_of_several():
         return nullcontext()
     from coati.distributed.watchdog import watched
     from coati.distributed.world import World
 
-    return watched(World.join())
+    return watched(World.join(timeout))
+
+
+def _exit_despite_threads(status: int) -> None:
+    """Python waits for all threads before it exits, and a reward function may have left one that hangs."""
+
+    def leave() -> None:
+        if any(not thread.daemon and thread is not threading.main_thread() for thread in threading.enumerate()):
+            os._exit(status)
+
+    timer = threading.Timer(EXIT_SECONDS, leave)
+    timer.daemon = True
+    timer.start()
 
 
 def _fail(error: CoatiError) -> NoReturn:
-    message = f"coati: error: {error}"
+    message = f"error: {error}"
     if error.on_all_ranks and is_one_of_several():
         from coati.distributed.world import World
 
         world = World.join()
         if world.is_main:
-            print(message, file=sys.stderr, flush=True)
+            say(message)
         # torchrun ends the other ranks as soon as one exits. Wait until it is said, and keep our exit status.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         world.gather(None)
     else:
-        print(message, file=sys.stderr)
+        say(message)
     sys.exit(error.exit_status)

@@ -11,8 +11,10 @@ import yaml
 
 import coati
 from coati.cli.commands import COMMANDS
-from coati.config.files import read_yaml
+from coati.cli.groups import MAIN, flag_groups
+from coati.config.files import flag_names, read_yaml
 from coati.config.options import Options, each, kind_of, name_of, takes_several
+from coati.config.paths import check_paths
 from coati.errors import UserError
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -26,7 +28,7 @@ class _Parser(argparse.ArgumentParser):
 def parse(arguments: Sequence[str]) -> tuple[str, Options]:
     if (two_words := " ".join(arguments[:2])) in COMMANDS:  # as in `coati plan sft`
         arguments = [two_words, *arguments[2:]]
-    parser = _parser()
+    parser = _parser(arguments[0] if arguments else None)
     namespace, unknown = parser.parse_known_args(arguments or ["--help"])
     given = vars(namespace)
     command = given.pop("command")
@@ -39,10 +41,13 @@ def parse(arguments: Sequence[str]) -> tuple[str, Options]:
     for name, setting in settings.items():
         if setting.default is MISSING and name not in given:
             raise UserError(f"`coati {command}` needs {name_of(setting)}: {setting.metadata['help']}.")
-    return command, COMMANDS[command].config(**{name: _convert(settings[name], text) for name, text in given.items()})
+    config = COMMANDS[command].config(**{name: _convert(settings[name], text) for name, text in given.items()})
+    check_paths(config)
+    return command, config
 
 
-def _parser() -> _Parser:
+def _parser(chosen: str | None) -> _Parser:
+    """With the flags of the chosen command alone: a sweep parses thousands of command lines."""
     parser = _Parser(prog="coati", description=(coati.__doc__ or "").partition("\n")[0])
     parser.add_argument("--version", action="version", version=f"coati {coati.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -52,21 +57,32 @@ def _parser() -> _Parser:
         usage = " ".join(
             ["%(prog)s", *(name_of(setting) + "..." * takes_several(setting) for setting in bare), "[flags]"]
         )
-        flags = commands.add_parser(name, help=about, description=about, allow_abbrev=False, usage=usage)
-        flags.add_argument("--config", metavar="FILE", help="a YAML file that sets any flags; the command line wins")
-        for setting in fields(config):
-            (_add_positional if setting in bare else _add_flag)(flags, setting)
+        flags = commands.add_parser(
+            name, help=about, description=about, allow_abbrev=False, usage=usage, add_help=False
+        )
+        if name == chosen:
+            _add_groups(flags, config)
     return parser
 
 
-def _add_positional(parser: argparse.ArgumentParser, setting: Field[Any]) -> None:
+def _add_groups(parser: argparse.ArgumentParser, config: type[Options]) -> None:
+    for title, settings in flag_groups(config).items():
+        group = parser.add_argument_group(title)
+        for setting in settings:
+            (_add_positional if "positional" in setting.metadata else _add_flag)(group, setting)
+        if title == MAIN:
+            group.add_argument("--config", metavar="FILE", help="a YAML file of any flags; the command line wins")
+            group.add_argument("-h", "--help", action="help", help="show this text")
+
+
+def _add_positional(parser: argparse._ArgumentGroup, setting: Field[Any]) -> None:
     options: dict[str, Any] = {"nargs": "+"} if takes_several(setting) else {}
     help, metavar = setting.metadata["help"], name_of(setting)
     argument = parser.add_argument(setting.name, help=help, metavar=metavar, default=argparse.SUPPRESS, **options)
     argument.required = False  # --config may give it
 
 
-def _add_flag(parser: argparse.ArgumentParser, setting: Field[Any]) -> None:
+def _add_flag(parser: argparse._ArgumentGroup, setting: Field[Any]) -> None:
     kind, choices, help = kind_of(setting), setting.metadata["choices"], setting.metadata["help"]
     if setting.default not in (None, MISSING, ()) and setting.default is not False:
         help += f" (default: {setting.default})"
@@ -76,7 +92,7 @@ def _add_flag(parser: argparse.ArgumentParser, setting: Field[Any]) -> None:
         options |= {"nargs": "?", "const": "true"}
     if takes_several(setting):
         options |= {"nargs": "+", "action": "extend"}
-    parser.add_argument(f"--{setting.name}", help=help, **options)
+    parser.add_argument(f"--{setting.name}", help=help.replace("%", "%%"), **options)
     if "_" in setting.name:
         parser.add_argument(f"--{setting.name.replace('_', '-')}", help=argparse.SUPPRESS, **options)
 
@@ -103,8 +119,8 @@ def _from_file(path: str, settings: Mapping[str, Field[Any]], command: str) -> d
     if not isinstance(loaded, dict):
         raise UserError(f"--config {path} must map flags to values, as in `lr: 1e-5`.")
     values = {}
-    for key, value in loaded.items():
-        name = key.lstrip("-").replace("-", "_")
+    for name, key in flag_names(loaded, f"--config {path}").items():
+        value = loaded[key]
         if name not in settings:
             raise UserError(f"--config {path}: `coati {command}` does not take {key}. {_hint(key, settings, command)}")
         if name == "log_with" and isinstance(value, list):

@@ -7,10 +7,12 @@ import traceback
 from pathlib import Path
 from types import ModuleType
 
+from coati.config.paths import check_path
 from coati.errors import UserError, brief
 
 
 def import_file(file: str | Path, label: str) -> ModuleType:
+    check_path(file, label)
     path = Path(file).resolve()
     # The name must be the same on every rank, because classes defined there are pickled by it.
     spec = importlib.util.spec_from_file_location(

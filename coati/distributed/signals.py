@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
+from coati.distributed.terminal import leave_closed_terminal
+
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 _listeners: list[list[int]] = []
@@ -21,7 +23,7 @@ def noted_signals(announce: bool = True) -> Iterator[list[int]]:
         if number == signal.SIGINT and number in arrived:
             raise KeyboardInterrupt
         if number == signal.SIGHUP:
-            _leave_closed_terminal()
+            leave_closed_terminal()
         if announce and not arrived and os.environ.get("RANK", "0") == "0":
             with suppress(OSError):
                 os.write(2, b"\ncoati: saving after this step. Ctrl-C again stops at once.\n")  # logging takes locks
@@ -48,13 +50,3 @@ def arrived_signal() -> int | None:
 
 def leave(number: int) -> NoReturn:
     raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
-
-
-def _leave_closed_terminal() -> None:
-    """Each write to a terminal that has hung up fails, which would end the run before it has saved."""
-    for descriptor in (1, 2):
-        try:
-            os.write(descriptor, b"")
-        except OSError:
-            with open(os.devnull, "wb") as nowhere:
-                os.dup2(nowhere.fileno(), descriptor)

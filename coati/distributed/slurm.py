@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 
 def is_one_of_several() -> bool:
@@ -15,16 +15,42 @@ def as_torchrun(slurm: Mapping[str, str]) -> dict[str, str]:
     """Nothing, unless this is one of several tasks of a job step, and no other launcher stands in between."""
     if "RANK" in slurm or int(slurm.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
         return {}
-    has_own_gpu = slurm.get("SLURM_GPUS_PER_TASK") == "1"  # then it sees no other
+    tasks = _tasks_per_node(slurm["SLURM_STEP_TASKS_PER_NODE"])
     step = int(slurm["SLURM_JOB_ID"]) * 16 + int(slurm.get("SLURM_STEP_ID", 0))
     return {
         "RANK": slurm["SLURM_PROCID"],
         "WORLD_SIZE": slurm["SLURM_STEP_NUM_TASKS"],
-        "LOCAL_RANK": "0" if has_own_gpu else slurm["SLURM_LOCALID"],
-        "LOCAL_WORLD_SIZE": "1" if has_own_gpu else re.split(r"[(,]", slurm["SLURM_STEP_TASKS_PER_NODE"])[0],
+        "LOCAL_RANK": slurm["SLURM_LOCALID"],
+        "LOCAL_WORLD_SIZE": tasks[int(slurm.get("SLURM_NODEID", 0))],
         "MASTER_ADDR": slurm.get("MASTER_ADDR") or _first_host(slurm["SLURM_STEP_NODELIST"]),
         "MASTER_PORT": slurm.get("MASTER_PORT") or str(20000 + step % 10000),
     }
+
+
+def is_slurm_task() -> bool:
+    """Whether `srun` itself started this rank, and so chose the GPUs that it sees."""
+    environment = os.environ
+    return "TORCHELASTIC_RUN_ID" not in environment and int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1
+
+
+def assign_gpus(seen: Sequence[Sequence[str]]) -> list[int] | None:
+    """From the UUIDs that each rank sees, the index of a GPU of its own among them. None if there are too few.
+
+    Slurm's variables do not tell: a rank that sees one GPU may be bound to it, or share it with the others.
+    """
+    indices, taken = [0] * len(seen), set[str]()
+    for rank in sorted(range(len(seen)), key=lambda rank: len(seen[rank])):
+        free = [index for index, gpu in enumerate(seen[rank]) if gpu not in taken]
+        if not free:
+            return None
+        indices[rank] = free[0]
+        taken.add(seen[rank][free[0]])
+    return indices
+
+
+def _tasks_per_node(counts: str) -> list[str]:
+    """4(x2),3 -> 4, 4, 3"""
+    return [count for count, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", counts) for _ in range(int(nodes or 1))]
 
 
 def _first_host(hosts: str) -> str:

@@ -13,6 +13,7 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
+from coati.distributed.terminal import harmless, say
 from coati.distributed.world import World
 from coati.errors import CoatiError, brief
 
@@ -78,7 +79,7 @@ class Watchdog(threading.Thread):
 
     def _exit(self, cause: str, status: int) -> NoReturn:
         with _LAST_WORDS:
-            print(f"coati: error: {cause}.", file=sys.stderr, flush=True)
+            say(f"error: {cause}.")
             os._exit(status)  # a normal exit would wait for the collective that never ends
 
 
@@ -97,7 +98,10 @@ def watched(world: World) -> Iterator[None]:
             raise
         if isinstance(error, CoatiError):
             watchdog.fail(f"{watchdog.name_of(world.rank)}: {brief(error)}", error.exit_status)
-        traceback.print_exc()
+        print(harmless(traceback.format_exc()), end="", file=sys.stderr)
+        if "Timed out waiting" in str(error):
+            cure = "If one of them is only slow, raise --distributed_timeout"
+            watchdog.fail(f"{watchdog.name_of(world.rank)} waited too long for the other ranks. {cure}")
         lost_a_peer = "closed by peer" in str(error) or "reset by peer" in str(error)
         what = "lost another rank, which died" if lost_a_peer else f"raised {type(error).__name__}"
         watchdog.fail(f"{watchdog.name_of(world.rank)} {what}: {brief(error)}")

@@ -6,12 +6,14 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from coati.distributed.slurm import is_one_of_several
+from coati.distributed.slurm import assign_gpus, is_one_of_several, is_slurm_task
 from coati.distributed.threads import share_threads
 from coati.errors import CoatiError
 
@@ -29,20 +31,25 @@ class World:
     @staticmethod
     def alone() -> "World":
         """This process by itself, on its GPU if it has one."""
-        if not torch.cuda.is_available():
+        if not torch.cuda.is_available() or _must_use_cpu():
             return World()
         return World(device=torch.device("cuda", torch.cuda.current_device()))
 
     @staticmethod
-    def join() -> "World":
-        """All the processes that the launcher started: one to a GPU, or all on the CPU if there are too few GPUs."""
+    def join(timeout: float | None = None) -> "World":
+        """All the processes that the launcher started: one to a GPU, or all on the CPU if there are too few GPUs.
+
+        From now on, a rank waits at most `timeout` seconds for the others. None leaves that limit as it is.
+        """
         if not is_one_of_several() and (not dist.is_initialized() or dist.get_world_size() == 1):
             return World.alone()
-        device = torch.device("cpu")
-        if torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
-            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        gpu = _gpu_under_slurm() if is_slurm_task() else _gpu_under_torchrun()
+        device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
+        if gpu is not None:
             torch.cuda.set_device(device)
-        _start_process_group(device)
+        _start_process_group(with_nccl=gpu is not None)
+        if timeout:
+            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=timeout))
         world = World(dist.get_rank(), dist.get_world_size(), device)
         share_threads(world.local_size)
         return world
@@ -58,7 +65,7 @@ class World:
 
     def require_process_group(self) -> None:
         """Engines need a process group even for one process."""
-        _start_process_group(self.device, store=dist.HashStore(), rank=0, world_size=1)
+        _start_process_group(self.device.type == "cuda", store=dist.HashStore(), rank=0, world_size=1)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order, on every rank."""
@@ -126,7 +133,33 @@ class World:
                 raise other
 
 
-def _start_process_group(device: torch.device, **options: Any) -> None:
+def _must_use_cpu() -> bool:
+    """`use_cpu` in the config of `accelerate launch`."""
+    return os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("true", "1", "yes")
+
+
+def _gpu_count() -> int:
+    return 0 if _must_use_cpu() else torch.cuda.device_count()
+
+
+def _gpu_under_torchrun() -> int | None:
+    has_enough = _gpu_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return int(os.environ.get("LOCAL_RANK", 0)) if has_enough else None
+
+
+@cache
+def _gpu_under_slurm() -> int | None:
+    seen = [str(torch.cuda.get_device_properties(index).uuid) for index in range(_gpu_count())]
+    _start_process_group(with_nccl=bool(seen))  # NCCL touches no GPU until a collective needs it
+    world = World(dist.get_rank(), dist.get_world_size())
+    indices = assign_gpus(world.gather(seen))
+    if indices is None:
+        return None
+    os.environ["LOCAL_RANK"] = str(indices[world.rank])  # engines take it for the device's index
+    return indices[world.rank]
+
+
+def _start_process_group(with_nccl: bool, **options: Any) -> None:
     if not dist.is_initialized():
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", **options)
+        dist.init_process_group("cpu:gloo,cuda:nccl" if with_nccl else "gloo", **options)
         atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)

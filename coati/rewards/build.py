@@ -9,8 +9,9 @@ from transformers import PreTrainedTokenizerBase
 from coati.config.options import each
 from coati.config.rewards import RewardOptions
 from coati.rewards.base import Reward, RewardContext
-from coati.rewards.function import FunctionReward
-from coati.rewards.remote import RemoteReward
+from coati.rewards.checks import CHECKS
+from coati.rewards.function import FunctionReward, split_address
+from coati.rewards.remote import RemoteReward, parse_url
 
 
 def functions_and_servers(
@@ -24,6 +25,15 @@ def functions_and_servers(
         yield reward.name, reward
     for url in each(config.reward_url):
         yield "remote", RemoteReward(url, tokenizer, context.world, config.reward_timeout, config.reward_retries)
+
+
+def check_addresses(config: RewardOptions) -> None:
+    """The form of --reward_fn and --reward_url. It reads no file and asks no server."""
+    for function in each(config.reward_fn):
+        if isinstance(function, str) and function not in CHECKS:
+            split_address(function)
+    for url in each(config.reward_url):
+        parse_url(url)
 
 
 def reward_files(config: RewardOptions) -> list[Path]:

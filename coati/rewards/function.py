@@ -172,10 +172,16 @@ def _batch_of(completions: Sequence[Trajectory]) -> str:
     return f"in the batch that starts with {_described(completions[0])}"
 
 
-def _load(address: str, label: str, imported: dict[str, ModuleType]) -> Callable[..., Any]:
+def split_address(address: str) -> tuple[str, str]:
     file, _, name = address.rpartition(":")
     if not file or not name.isidentifier():
-        raise UserError(f"{label} must be {', '.join(CHECKS)} or FILE.py:NAME. Put spaces between several.")
+        forms = f"{', '.join(CHECKS)} or FILE.py:NAME"
+        raise UserError(f"--reward_fn {address} must be {forms}. Put spaces between several.")
+    return file, name
+
+
+def _load(address: str, label: str, imported: dict[str, ModuleType]) -> Callable[..., Any]:
+    file, name = split_address(address)
     module = imported[file] = imported.get(file) or import_file(file, label)
     if not callable(getattr(module, name, None)):
         raise UserError(f"{label}: {file} has no function {name!r}. Define it as {_SIGNATURE}.")

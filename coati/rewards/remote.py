@@ -39,7 +39,7 @@ class RemoteReward(Reward):
     def __init__(
         self, url: str, tokenizer: PreTrainedTokenizerBase, world: World, timeout: float | None, retries: int
     ) -> None:
-        self.url = _parsed(url)
+        self.url = parse_url(url)
         self.label = f"--reward_url {self.url.scheme}://{self.url.netloc.rpartition('@')[2]}"
         self.tokenizer, self.timeout, self.retries = tokenizer, timeout or DEFAULT_TIMEOUT, retries
         self.waiter = Waiter(world, self.label)
@@ -95,7 +95,7 @@ class RemoteReward(Reward):
                 return response.status, reply
 
 
-def _parsed(url: str) -> SplitResult:
+def parse_url(url: str) -> SplitResult:
     try:
         parts = urlsplit(str(url))
         # An @ after the host means that a / ? or # in the password has ended the host early.

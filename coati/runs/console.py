@@ -10,6 +10,7 @@ import torch
 from tqdm import tqdm
 from transformers.utils import logging as transformers_logging
 
+from coati.distributed.terminal import harmless
 from coati.distributed.world import World
 from coati.errors import spelled
 
@@ -18,7 +19,7 @@ class _AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         with suppress(OSError):  # stderr may go to a file on a full disk
-            tqdm.write(f"coati: {prefix}{spelled(record.getMessage())}", file=sys.stderr)
+            tqdm.write(f"coati: {prefix}{harmless(spelled(record.getMessage()))}", file=sys.stderr)
 
 
 @contextmanager

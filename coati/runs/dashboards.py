@@ -30,10 +30,12 @@ class Wandb:
             raise UserError(
                 f"wandb cannot start: {brief(error)}. Run `wandb login`, or set WANDB_MODE=offline."
             ) from None
+        # wandb drops a step of its own that is logged again, as after a resume. So the run's step is a metric.
+        self.run.define_metric("*", step_metric="step")
         folder.note(wandb_id=self.run.id)
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        self.run.log(dict(metrics), step=step)
+        self.run.log({**metrics, "step": step})
 
     def close(self) -> None:
         self.run.finish()
@@ -59,11 +61,18 @@ class TensorBoard:
 DASHBOARDS: dict[str, type[Wandb | TensorBoard]] = {"wandb": Wandb, "tensorboard": TensorBoard}
 
 
-def dashboard_names(log_with: str | None, use_wandb: bool) -> list[str]:
+def named_dashboards(log_with: str | None, use_wandb: bool) -> list[str]:
     names = sorted({*(log_with or "").replace(",", " ").split(), *["wandb"] * use_wandb} - {"none"})
     for name in names:
         if name not in DASHBOARDS:
             raise UserError(f"--log_with {name!r} is unknown. Choose wandb, tensorboard or wandb,tensorboard.")
+    return names
+
+
+def dashboard_names(log_with: str | None, use_wandb: bool) -> list[str]:
+    """Checked to be installed."""
+    names = named_dashboards(log_with, use_wandb)
+    for name in names:
         if importlib.util.find_spec(name) is None:
             raise UserError(f"--log_with {name} needs that package. Install it with: pip install {name}")
     return names

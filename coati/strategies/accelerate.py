@@ -57,10 +57,16 @@ def delegate(options: StrategyOptions) -> tuple[str, StrategyOptions]:
     environment, name, offload = os.environ, "accelerate", False
     precision = environment.get("ACCELERATE_MIXED_PRECISION", "auto").replace("no", "fp32")
     if environment.get("ACCELERATE_USE_DEEPSPEED") == "true":
-        stage, device = _deepspeed_settings()
-        name, offload = f"deepspeed_zero{stage}", device not in ("none", "None")
-        if stage not in ("1", "2", "3") or device == "nvme":
+        stage, optimizer, parameters = _deepspeed_settings()
+        parameters = parameters if stage == "3" else "none"  # as in DeepSpeed itself
+        name, offload = f"deepspeed_zero{stage}", "cpu" in (optimizer, parameters)
+        if stage not in ("1", "2", "3") or not {optimizer, parameters} <= {"cpu", "none"}:
             raise UserError("--strategy accelerate: set zero_stage to 1, 2 or 3, and offload to cpu or none.")
+        if parameters == "cpu":
+            log.warning(
+                "offload_param_device: coati's ZeRO-3 offloads the fp32 weights and the optimizer's state, but keeps "
+                "its working shards on the GPU. To offload those too, use --strategy fsdp with --offload."
+            )
     elif environment.get("ACCELERATE_USE_FSDP") == "true":
         name, offload = "fsdp", environment.get("FSDP_OFFLOAD_PARAMS") == "true"
     if name != "accelerate":
@@ -71,15 +77,17 @@ def delegate(options: StrategyOptions) -> tuple[str, StrategyOptions]:
     return name, replace(options, precision=precision, offload=options.offload or offload)
 
 
-def _deepspeed_settings() -> tuple[str, str]:
-    """The ZeRO stage, and where the optimizer is offloaded to."""
+def _deepspeed_settings() -> tuple[str, str, str]:
+    """The ZeRO stage, and where the optimizer and the parameters are offloaded to. "auto" defers to the launcher."""
     file = os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none")
-    stage = os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE", "2")
-    device = os.environ.get("ACCELERATE_DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE", "none")
-    if file == "none":
-        return stage, device
-    try:
-        zero = json.loads(Path(file).read_text("utf-8")).get("zero_optimization", {})
-    except (OSError, ValueError) as error:
-        raise UserError(f"--strategy accelerate: {file} cannot be read: {brief(error)}. Fix that file.") from None
-    return str(zero.get("stage", 0)).replace("auto", stage), zero.get("offload_optimizer", {}).get("device", "none")
+    names = {"ZERO_STAGE": "2", "OFFLOAD_OPTIMIZER_DEVICE": "none", "OFFLOAD_PARAM_DEVICE": "none"}
+    given = launched = [os.environ.get(f"ACCELERATE_DEEPSPEED_{name}", default) for name, default in names.items()]
+    if file != "none":
+        try:
+            zero = json.loads(Path(file).read_text("utf-8")).get("zero_optimization", {})
+            devices = [zero.get(f"offload_{part}", {}).get("device", "none") for part in ("optimizer", "param")]
+        except (OSError, ValueError, AttributeError) as error:
+            raise UserError(f"--strategy accelerate: {file} cannot be read: {brief(error)}. Fix that file.") from None
+        given = [zero.get("stage", 0), *devices]
+    stage, optimizer, parameters = (str(b if a == "auto" else a).lower() for a, b in zip(given, launched, strict=True))
+    return stage, optimizer, parameters

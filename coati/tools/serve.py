@@ -50,7 +50,7 @@ class RewardServer(ThreadingTCPServer):
         self.address_family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
         try:
             super().__init__((config.host, config.port), _Handler)
-        except OSError as error:
+        except (OSError, TypeError) as error:  # the latter for a host that cannot be encoded
             place = f"--host {config.host} --port {config.port}"
             raise UserError(f"Cannot listen on {place}: {brief(error)}. Choose another address or port.") from None
         host, port = self.socket.getsockname()[:2]

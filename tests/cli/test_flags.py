@@ -1,6 +1,8 @@
+import re
 import sys
+from argparse import SUPPRESS
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 import pytest
@@ -35,7 +37,7 @@ def test_a_yaml_file_sets_flags_and_the_command_line_wins(tmp_path):
 
 @pytest.mark.parametrize("settings", [{"lr": -1.0}, {"batch_size": 1.5}, {"lr": float("nan")}, {"precision": "fp8"}])
 def test_python_configs_are_checked_as_flags_are(settings):
-    with pytest.raises(coati.UserError, match=f"--{next(iter(settings))} is "):
+    with pytest.raises(coati.UserError, match=f"^{next(iter(settings))} is "):
         coati.SFTConfig(**settings)
 
 
@@ -69,3 +71,36 @@ def test_a_flag_with_several_values(copy):
     assert copy("a b --shares 1").shares == 1.0
     with pytest.raises(coati.UserError, match=r"shares is -2\.0, but must be at least 0"):
         copy("a b --shares 1 -2")
+
+
+def help_groups(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        parse([command, "--help"])
+    _, *parts = re.split(r"(?m)^(\w[\w ,]*):$", capsys.readouterr().out)
+    return {title: re.findall(r"(?m)^  --(\w+)", text) for title, text in zip(parts[::2], parts[1::2], strict=True)}
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_shows_each_flag_once_in_short_groups_with_the_main_ones_first(command, capsys):
+    groups = help_groups(command, capsys)
+    flags = [setting.name for setting in fields(COMMANDS[command].config) if "positional" not in setting.metadata]
+    hidden = [setting.name for setting in fields(COMMANDS[command].config) if setting.metadata["help"] == SUPPRESS]
+    assert sorted(flag for shown in groups.values() for flag in shown) == sorted({"config", *flags} - {*hidden})
+    assert next(iter(groups)) == "main flags" and len(groups["main flags"]) <= 12
+    assert max(map(len, groups.values())) <= 30
+
+
+def test_a_new_flag_finds_its_group_by_its_class(monkeypatch, capsys):
+    @dataclass(frozen=True, kw_only=True)
+    class WebSearchOptions(Options):
+        hits: int = option(3, "the best 5% of pages")
+
+    @dataclass(frozen=True, kw_only=True)
+    class QuizConfig(WebSearchOptions, coati.PPOConfig):
+        questions: int = option(3, "how many")
+        top_k: int = option(3, "another default")
+
+    monkeypatch.setitem(COMMANDS, "quiz", Command(QuizConfig, print))
+    groups = help_groups("quiz", capsys)
+    assert (groups["web search flags"], groups["quiz flags"]) == (["hits"], ["questions"])
+    assert "top_k" in groups["sampling"] and {"pretrain", "prompt_dataset", "rm_path"} <= {*groups["main flags"]}

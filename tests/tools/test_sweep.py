@@ -20,6 +20,7 @@ from hypothesis import strategies as st
 from coati.cli import main
 from coati.cli.parser import parse
 from coati.embedded import helpdesk
+from coati.strategies import registry
 from coati.tools.sweep.gpus import least_used
 from coati.tools.sweep.suite import read_suite
 from tests.support.runs import PROMPTS, ROOT, read_rows, run, write_rows
@@ -181,17 +182,47 @@ def test_slurm_gets_an_array_of_the_unfinished_runs_with_values_quoted(place, ca
     sweep("--save_path", folder, seeds=[0], **sections)
     program("sbatch", '#!/bin/sh\nprintf "%s\\n" "$@" > submitted; echo "77;cluster"')
     program("squeue", '#!/bin/sh\necho "$2 PENDING"')
+    program("srun", '#!/bin/sh\necho "$1 $2 $SRUN_CPUS_PER_TASK" >> steps; shift 2; exec "$@"')
     sweep("--save_path", folder, "--slurm", "--workers", 1, seeds=[0, 1, 2], **sections)
     *_, output, script = Path("submitted").read_text().splitlines()
     assert "Slurm job 77" in capsys.readouterr().out and "5%%/logs/" in output
     assert "\n#SBATCH --array=0-1%1\n" in Path(script).read_text() and len(calls()) == 1
     for task, status in enumerate((1, 0)):
-        environment = {**os.environ, "SLURM_ARRAY_TASK_ID": str(task), "FAILING_SEED": "1"}
+        environment = {**os.environ, "SLURM_ARRAY_TASK_ID": str(task), "FAILING_SEED": "1", "SLURM_CPUS_PER_TASK": "8"}
         assert run("bash", script, env=environment, cwd="bin", check=False).returncode == status
     assert [(call["seed"], call["subset"]) for call in calls()] == [(seed, AWKWARD) for seed in "012"]
+    assert Path("steps").read_text() == "--nodes=1 --ntasks=1 8\n" * 2 and "--signal=TERM@" in Path(script).read_text()
     assert [call["output"] for call in calls("report")] == [str(folder / "report.html")] * 2
     assert "out of luck" in (folder / "logs/ppo_seed-1.log").read_text() and not list(place.rglob("oops"))
     assert "scancel 77" in refused(capsys, 2, "--save_path", folder, "--slurm", seeds=[0, 1, 2], **sections)
+
+
+def test_more_runs_than_an_array_holds_go_in_several_that_keep_to_the_workers(place, capsys):
+    program("sbatch", '#!/bin/sh\necho "$2" >> submitted; wc -l < submitted')
+    program("squeue", '#!/bin/sh\n[ "$2" != --jobs=1,2 ] || echo PENDING')
+    program("srun", '#!/bin/sh\nshift 2; exec "$@"')
+    sweep("--slurm", "--workers", 4, seeds=list(range(1003)))
+    first, second = (Path("runs/suite", name) for name in ("sweep.sbatch", "sweep-2.sbatch"))
+    assert "--array=0-1000%4\n" in first.read_text() and "--array=0-1%4\n" in second.read_text()
+    assert Path("submitted").read_text().splitlines()[1] == "--dependency=afterany:1"
+    for script, task in ((first, "1000"), (second, "0"), (second, "1")):
+        run("bash", script, env={**os.environ, "SLURM_ARRAY_TASK_ID": task})
+    assert [call["seed"] for call in calls()] == ["1000", "1001", "1002"]
+    assert "scancel 1 2" in refused(capsys, 2, "--slurm", seeds=list(range(1003)))
+
+
+def test_a_dry_run_spells_out_escape_codes_and_its_line_still_passes_them(place, capsys):
+    sweep("--dry_run", settings={"subset": (subset := "a\x1b[2J'\x9b\r")})
+    line = capsys.readouterr().out.strip()
+    run("sh", "-c", line.replace("runs/suite/", ""))
+    assert line.isprintable() and calls()[0]["subset"] == subset
+
+
+def test_a_plugins_strategy_is_known(place, capsys, monkeypatch):
+    monkeypatch.setattr(registry, "STRATEGIES", dict(registry.STRATEGIES))
+    Path("own.py").write_text("from coati.extend import *\n@register_strategy\nclass Own(Strategy): name = 'own'")
+    sweep("--dry_run", settings={"plugin": "own.py", "strategy": "own"})
+    assert "--strategy=own" in capsys.readouterr().out
 
 
 def test_a_dry_run_fills_in_a_template_and_writes_nothing(place, capsys):
@@ -225,6 +256,13 @@ def test_what_sbatch_refuses_is_passed_on(place, capsys):
         ("command: ppo\ngrid: {lr: [1]}\ngrid: {top_k: [1]}", "line 3 gives `grid` a second time"),
         ("command: ppo\ngrid: {lr: [1]}\nvariants: {a: {lr: 2}}", "in both"),
         ("command: ppo\nsettings: {kl_cof: 1}", "Did you mean --kl_coef"),
+        ("command: ppo\nsettings: {strategy: fsdpp}", "--strategy 'fsdpp' is unknown"),
+        ("command: ppo\ngrid: {model: [gpt2, gpt9]}", "run model-gpt9_seed-0: --model 'gpt9' is unknown"),
+        ("command: ppo\nsettings: {rm_model: gpt9}", "--rm_model 'gpt9' is unknown"),
+        ("command: ppo\nsettings: {log_with: paper}", "--log_with 'paper' is unknown"),
+        ("command: ppo\nsettings: {reward_fn: final_numbr}", "must be exact_match, final_number"),
+        ("command: ppo\nsettings: {reward_url: 127.0.0.1}", "--reward_url must have the form"),
+        ("command: ppo\nsettings: {top_k: 1, top-k: 2}", "`top_k` a second time"),
         ("command: ppo\nsettings: {lr: [1, 2]}", "put it under `grid`"),
         ("command: ppo\nsettings: {lr: {a: 1}}", "a plain value"),
         ("command: ppo\nsettings: {seed: 1}", "under `seeds`"),
@@ -233,10 +271,11 @@ def test_what_sbatch_refuses_is_passed_on(place, capsys):
         ("command: ppo\nat_most: {kl: nan}", "must map metrics to numbers"),
     ],
 )
-def test_a_mistake_in_the_file_starts_no_run(place, capsys, text, message):
+@pytest.mark.parametrize("flags", [[], ["--dry_run"]])
+def test_a_mistake_in_the_file_starts_no_run(place, capsys, text, message, flags):
     Path("suite.yaml").write_text(text)
     with pytest.raises(SystemExit, match="2"):
-        main(["sweep", "suite.yaml"])
+        main(["sweep", "suite.yaml", *flags])
     said = capsys.readouterr().err
     assert "suite.yaml" in said and message in said and not Path("runs").exists()
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from coati.config import ChatConfig
+from coati.distributed.terminal import print_result
 from coati.distributed.world import World
 from coati.recipes.chatting import Dialogue, Exchange
 from coati.runs.console import console
@@ -32,7 +33,7 @@ def talk(config: ChatConfig) -> None:
             _say(dialogue, config.input)
         else:  # for scripts: the reply as it is
             exchange = dialogue.say(config.input)
-            print(exchange.replies[0], flush=True)
+            print_result(exchange.replies[0])
             for score in exchange.scores:
                 log.info("Reward: %.3f", score)
 

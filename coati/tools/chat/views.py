@@ -1,7 +1,6 @@
 """Replies on the screen, as they grow."""
 
 import os
-import re
 import shutil
 import sys
 import textwrap
@@ -9,9 +8,9 @@ import unicodedata
 from itertools import zip_longest
 
 from coati.data.codec import common_start
+from coati.distributed.terminal import harmless
 from coati.recipes.chatting import Exchange
 
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _GAP = " | "
 
 
@@ -23,13 +22,13 @@ class Stream:
 
     def show(self, number: int, reply: str) -> None:
         if reply.startswith(shown := self.replies[number]):
-            _write(_harmless(reply.removeprefix(shown)))
+            _write(harmless(reply.removeprefix(shown)))
             self.replies[number] = reply
 
     def finish(self, exchange: Exchange) -> None:
         [reply] = exchange.replies
         rest = reply[common_start(self.replies[0], reply) :]
-        _write("\n".join([_harmless(rest), *map(_scored, exchange.scores), ""]))
+        _write("\n".join([harmless(rest), *map(_scored, exchange.scores), ""]))
 
 
 class Columns:
@@ -65,18 +64,13 @@ class Columns:
 
 def _wrapped(text: str, width: int) -> list[str]:
     # textwrap counts characters, so a wide one gets a filler. A break between the two costs the spare column.
-    filled = "".join(character + "\0" * (_width(character) == 2) for character in _harmless(text))
+    filled = "".join(character + "\0" * (_width(character) == 2) for character in harmless(text))
     lines = (line for paragraph in filled.splitlines() for line in textwrap.wrap(paragraph, width - 1) or [""])
     return [line.replace("\0", "") for line in lines]
 
 
 def _width(text: str) -> int:
     return sum(0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
-
-
-def _harmless(text: str) -> str:
-    """A model's text must not drive the terminal."""
-    return _CONTROLS.sub("\ufffd", text.replace("\r", ""))
 
 
 def _scored(score: float) -> str:

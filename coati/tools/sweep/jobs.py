@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from coati.distributed.terminal import CONTROL
 from coati.distributed.workers import torchrun_here
 from coati.errors import UserError
 from coati.runs.folder import is_live, read_record
@@ -37,7 +39,7 @@ class Job:
 
     @property
     def shell_line(self) -> str:
-        return shlex.join(["env", *(f"{name}={value}" for name, value in self.environment.items()), *self.command])
+        return quoted(["env", *(f"{name}={value}" for name, value in self.environment.items()), *self.command])
 
     @property
     def is_finished(self) -> bool:
@@ -96,6 +98,16 @@ class SweepFolder:
             "WANDB_JOB_TYPE": trial.variant[-LONGEST_TAG:],
             "WANDB_TAGS": ",".join(filter(None, tags)),
         }
+
+
+def quoted(words: list[str]) -> str:
+    """For a shell. A control character is spelled out, so that the line can be shown as well as run."""
+
+    def spelled_out(control: re.Match[str]) -> str:
+        octal = "".join(f"\\{byte:03o}" for byte in control[0].encode())
+        return f"'\"$(printf '{octal}')\"'"
+
+    return CONTROL.sub(spelled_out, shlex.join(words))
 
 
 def _flags(trial: Trial) -> list[str]:

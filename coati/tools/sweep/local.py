@@ -3,13 +3,13 @@
 import os
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import psutil
 
+from coati.distributed.terminal import say
 from coati.errors import UserError
 from coati.tools.sweep.gpus import least_used
 from coati.tools.sweep.jobs import NEW_ATTEMPT, Job
@@ -35,7 +35,7 @@ def run_all(jobs: Sequence[Job], workers: int) -> None:
     """A run that fails stops no other. If the sweep is interrupted, so are its runs."""
     waiting = list(jobs)
     running: list[_Running] = []
-    endings = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    endings = [signal.SIGTERM, signal.SIGHUP]
     endings = [number for number in endings if signal.getsignal(number) == signal.SIG_DFL]  # not so under nohup
     try:
         for number in endings:
@@ -56,10 +56,6 @@ def run_all(jobs: Sequence[Job], workers: int) -> None:
             run.process.wait()
         for number in endings:
             signal.signal(number, signal.SIG_DFL)
-
-
-def say(message: str) -> None:
-    print(f"coati: {message}", file=sys.stderr, flush=True)
 
 
 def _start(job: Job, taken: list[str], workers: int) -> _Running:

@@ -1,7 +1,6 @@
-"""Run jobs as one Slurm array."""
+"""Run jobs as Slurm arrays."""
 
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -9,8 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from coati.errors import UserError, brief
-from coati.tools.sweep.jobs import Job, SweepFolder
+from coati.tools.sweep.jobs import Job, SweepFolder, quoted
 
+LARGEST_ARRAY = 1001  # Slurm's default MaxArraySize
 TEMPLATE = """\
 #!/usr/bin/env bash
 #SBATCH --job-name={{name}}
@@ -18,28 +18,42 @@ TEMPLATE = """\
 #SBATCH --nodes=1
 #SBATCH --ntasks=1
 #SBATCH --gpus-per-node={{gpus}}
+#SBATCH --signal=TERM@300
 
 {{run}}
 """
 _PLACEHOLDER = re.compile(r"\{\{\s*(\w+)\s*\}\}")
+# Slurm's --signal reaches only job steps. Some of its versions do not pass a job's --cpus-per-task on to them.
+_STEP = """\
+step() {
+  if command -v srun >/dev/null; then set -- srun --nodes=1 --ntasks=1 "$@"; fi
+  "$@"
+}
+[ -z "${SLURM_CPUS_PER_TASK:-}" ] || export SRUN_CPUS_PER_TASK="$SLURM_CPUS_PER_TASK\""""
 
 
-def script(
+def scripts(
     template: str | Path | None, name: str, folder: SweepFolder, jobs: Sequence[Job], workers: int | None
-) -> str:
+) -> list[str]:
+    """One for each array."""
+    text = TEMPLATE if template is None else _read(template)
+    used = set(_PLACEHOLDER.findall(text))
+    if not {"array", "run"} <= used <= {"array", "run", "name", "gpus"}:
+        raise UserError(
+            f"--slurm_template {template} must hold {{{{array}}}} and {{{{run}}}}, and may hold {{{{name}}}} and "
+            f"{{{{gpus}}}}. It has: {', '.join(sorted(used)) or 'none'}."
+        )
+    arrays = (jobs[first : first + LARGEST_ARRAY] for first in range(0, len(jobs), LARGEST_ARRAY))
+    return [_filled(text, name, folder, array, workers) for array in arrays]
+
+
+def _filled(text: str, name: str, folder: SweepFolder, jobs: Sequence[Job], workers: int | None) -> str:
     values = {
         "name": name,
         "array": f"0-{len(jobs) - 1}" + (f"%{workers}" if workers else ""),
         "gpus": str(max(job.trial.processes for job in jobs)),
         "run": _run(folder, jobs),
     }
-    text = TEMPLATE if template is None else _read(template)
-    used = set(_PLACEHOLDER.findall(text))
-    if not {"array", "run"} <= used <= values.keys():
-        raise UserError(
-            f"--slurm_template {template} must hold {{{{array}}}} and {{{{run}}}}, and may hold {{{{name}}}} and "
-            f"{{{{gpus}}}}. It has: {', '.join(sorted(used)) or 'none'}."
-        )
     return _PLACEHOLDER.sub(lambda match: values[match[1]], text)
 
 
@@ -49,15 +63,17 @@ def check_queue(folder: SweepFolder) -> None:
     earlier = folder.record.get("slurm_job")
     # squeue fails on a job that it has forgotten, and then prints nothing here.
     if earlier and subprocess.run(["squeue", "--noheader", f"--jobs={earlier}"], capture_output=True).stdout.strip():
-        raise UserError(f"This sweep is still in Slurm's queue. Wait for it, or run `scancel {earlier}`.")
+        ids = earlier.replace(",", " ")
+        raise UserError(f"This sweep is still in Slurm's queue. Wait for it, or run `scancel {ids}`.")
 
 
-def submit(text: str, folder: SweepFolder) -> str:
+def submit(text: str, folder: SweepFolder, array: int, after: str | None) -> str:
     """The job's id."""
-    file = folder.path.absolute() / "sweep.sbatch"
+    file = folder.path.absolute() / ("sweep.sbatch" if array == 1 else f"sweep-{array}.sbatch")
     file.write_text(text, "utf-8")
     output = str(file.parent / "logs").replace("%", "%%") + "/slurm-%A_%a.out"
-    done = subprocess.run(["sbatch", "--parsable", f"--output={output}", file], capture_output=True, text=True)
+    waits = [f"--dependency=afterany:{after}"] if after else []
+    done = subprocess.run(["sbatch", "--parsable", *waits, f"--output={output}", file], capture_output=True, text=True)
     if done.returncode or not (number := re.search(r"^\d+", done.stdout, re.MULTILINE)):
         said = " ".join((done.stderr or done.stdout).split()).rstrip(".")
         raise UserError(f"sbatch refused {file}: {said}. Give a --slurm_template that suits your cluster.")
@@ -70,15 +86,16 @@ def _run(folder: SweepFolder, jobs: Sequence[Job]) -> str:
     report = [sys.executable, "-m", "coati", "report", str(path), f"--output={path / folder.report.name}"]
     return "\n".join(
         [
-            f"cd {shlex.quote(str(Path.cwd()))} || exit",
+            f"cd {quoted([str(Path.cwd())])} || exit",
+            _STEP,
             "status=0",
             'case "$SLURM_ARRAY_TASK_ID" in',
             *(
-                f"{n}) {job.shell_line} >>{shlex.quote(str(job.log))} 2>&1 || status=$? ;;"
+                f"{n}) step {job.shell_line} >>{quoted([str(job.log)])} 2>&1 || status=$? ;;"
                 for n, job in enumerate(jobs)
             ),
             "esac",
-            shlex.join(report),
+            quoted(report),
             'exit "$status"',
         ]
     )
@@ -87,5 +104,5 @@ def _run(folder: SweepFolder, jobs: Sequence[Job]) -> str:
 def _read(template: str | Path) -> str:
     try:
         return Path(template).read_text("utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
+    except (OSError, ValueError) as error:
         raise UserError(f"--slurm_template {template} cannot be read: {brief(error)}. Give a job script.") from None

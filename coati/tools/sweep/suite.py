@@ -12,10 +12,14 @@ from typing import Any
 
 import yaml
 
-from coati.config.files import read_yaml
-from coati.errors import UserError
+from coati.config.files import flag_names, read_yaml
+from coati.errors import UserError, written
 
 Settings = dict[str, str | list[str]]
+
+MOST_RUNS = 10_000
+MOST_GRID_FLAGS = 100
+MOST_FLAG_BYTES = 3 * 10**7  # over all runs
 
 _SECTIONS = {
     "command": (str, "command: ppo"),
@@ -62,11 +66,11 @@ def read_suite(file: str | Path) -> Suite:
         bounds = (_bounds(sections.get(name, {}), name) for name in ("at_least", "at_most"))
         return Suite(_as_name(Path(file).stem), _trials(sections), *bounds)
     except UserError as error:
-        raise UserError(f"{file}: {error}") from None
+        raise UserError(f"{file}: {written(error)}") from None
 
 
 def _sections(file: Path) -> dict[str, Any]:
-    loaded = read_yaml(file, _Loader, "it", "a YAML file")
+    loaded = read_yaml(file, yaml.BaseLoader, "it", "a YAML file")  # every value stays text, as a flag's is
     if not isinstance(loaded, dict):
         raise UserError(f"must have the sections {', '.join(_SECTIONS)}; all but the first are optional.")
     for name, value in loaded.items():
@@ -82,23 +86,13 @@ def _sections(file: Path) -> dict[str, Any]:
     return loaded
 
 
-class _Loader(yaml.BaseLoader):
-    """Keeps every value as text, as on the command line, and lets no key hide an earlier one."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if key.value in keys[:index]:
-                raise UserError(f"line {key.start_mark.line + 1} gives `{key.value}` a second time. Keep one.")
-        return super().construct_mapping(node, deep)
-
-
 def _trials(sections: dict[str, Any]) -> list[Trial]:
     command, shared = sections["command"], _settings(sections.get("settings", {}), "settings")
     variants = {name: _settings(own, f"variants: {name}") for name, own in sections.get("variants", {}).items()}
     seeds = [_whole(seed, "seeds", 0) for seed in sections.get("seeds", ["0"])]
-    trials = []
-    for (name, own), point in product((variants or {"": {}}).items(), _points(sections.get("grid", {}))):
+    points = _points(sections.get("grid", {}), len(seeds) * max(1, len(variants)))
+    trials, size = [], 0
+    for (name, own), point in product((variants or {"": {}}).items(), points):
         if both := own.keys() & point.keys():
             raise UserError(f"`{min(both)}` is in both `grid` and the variant `{name}`. Keep one.")
         words = [name] * bool(name) + [f"{flag}-{'+'.join(_listed(value))}" for flag, value in point.items()]
@@ -107,6 +101,8 @@ def _trials(sections: dict[str, Any]) -> list[Trial]:
         if "log_with" in settings:
             settings["log_with"] = ",".join(_listed(settings["log_with"]))
         flags = [f"--{flag}={item}" for flag, value in settings.items() for item in _listed(value)]
+        if (size := size + len(seeds) * sum(map(len, flags))) > MOST_FLAG_BYTES:
+            raise UserError(f"its runs' flags take more than {MOST_FLAG_BYTES:,} bytes together. Split the sweep.")
         variant = "_".join(map(_as_name, words)) or command
         trials += [Trial(variant, seed, [command, *flags, f"--seed={seed}"], processes) for seed in seeds]
     [(name, count)] = Counter(trial.name.lower() for trial in trials).most_common(1)
@@ -115,17 +111,23 @@ def _trials(sections: dict[str, Any]) -> list[Trial]:
     return trials
 
 
-def _points(grid: dict[str, Any]) -> list[Settings]:
+def _points(grid: dict[str, Any], runs_each: int) -> list[Settings]:
+    runs = runs_each
     for flag, values in grid.items():
         if not isinstance(values, list) or not values:
             raise UserError(f"`grid` must give `{flag}` a list of values, as in `[1, 2]`.")
+        runs *= len(values)
+    if runs > MOST_RUNS:
+        raise UserError(f"its variants, grid and seeds make more than {MOST_RUNS:,} runs. Split the sweep.")
+    if len(grid) > MOST_GRID_FLAGS:
+        raise UserError(f"`grid` has more than {MOST_GRID_FLAGS} flags. Put those with one value under `settings`.")
     return [_settings(dict(zip(grid, values, strict=True)), "grid") for values in product(*grid.values())]
 
 
 def _settings(given: Any, where: str) -> Settings:
     if not isinstance(given or {}, dict):
         raise UserError(f"`{where}` must map flags to values, as in `lr: 1e-5`.")
-    settings = {key.lstrip("-").replace("-", "_"): value for key, value in (given or {}).items()}
+    settings = {flag: given[key] for flag, key in flag_names(given or {}, f"`{where}`").items()}
     for flag, value in settings.items():
         if flag in _TAKEN:
             raise UserError(f"`{where}` sets `{flag}`, which is the sweep's to set. {_TAKEN[flag]}.")
@@ -144,7 +146,7 @@ def _bounds(given: dict[str, Any], where: str) -> dict[str, float]:
 
 
 def _whole(text: Any, where: str, least: int) -> int:
-    if not isinstance(text, str) or not text.isdecimal() or int(text) < least:
+    if not isinstance(text, str) or not re.fullmatch(r"\d{1,20}", text) or int(text) < least:
         raise UserError(f"`{where}` has {text!r}, but needs a whole number from {least} up.")
     return int(text)
 
