@@ -102,7 +102,7 @@ class FunctionReward(Reward):
         """An async function starts now. Any other runs when its result is asked for, on the thread that asks."""
         first = [self._argument(name, completions, extras) for name in ("prompts", "completions") if self.positional]
         named = {name: self._argument(name, completions, extras) for name in self.names}
-        call = partial(self.function, *first, **named)
+        call: Callable[[], Any] = partial(self.function, *first, **named)
         return in_background(call) if self.is_async else partial(_result_of, call)
 
     def _finish(self, pending: Pending[Any], completions: Sequence[Trajectory], extras: Extras) -> list[float | None]:
