@@ -11,7 +11,7 @@ from coati.data.record import Record
 
 def tools_of(record: Record) -> tuple[dict[str, Any], ...]:
     """The row's JSON schemas. A column of that name may also hold something else, for a reward function."""
-    tools = record.fields.get("tools", record.columns.get("functions"))
+    tools = record.fields.get(record.first("tools") or "functions")
     if isinstance(tools, str) and tools.lstrip().startswith(("[", "{")):
         tools = _json(record, "'tools'", tools)
     tools = _listed(tools.strip() or None if isinstance(tools, str) else tools)

@@ -34,7 +34,7 @@ def encoded(rows=ROWS, max_len=99, change=lambda tokenizer: None, through=lambda
 
 
 def tokens(rows):
-    return [(row.tokens, row.trained) for row in rows]
+    return [(row.tokens, row.trained) for [row] in rows]
 
 
 def test_the_second_run_maps_the_first_one_s_file_and_reports_the_same(folder, monkeypatch, messages):
@@ -71,7 +71,7 @@ def test_whatever_changes_the_tokens_is_encoded_afresh(other):
 def test_a_fingerprint_is_a_fixed_hash_of_the_tokens_alone():
     """Checkpoints store it, so a change here would keep them from resuming."""
     rows = encoded()
-    numbers = [n for row in rows for n in (2, len(row.tokens), len(row.trained), *row.tokens, *row.trained)]
+    numbers = [n for [row] in rows for n in (2, len(row.tokens), len(row.trained), *row.tokens, *row.trained)]
     assert fingerprint(rows) == hashlib.sha256(struct.pack(f"<{len(numbers)}i", *numbers)).hexdigest()
     assert fingerprint(encoded([{"question": "dropped", "answer": ""}, *ROWS], max_len=98)) == fingerprint(rows)
 

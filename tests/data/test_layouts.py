@@ -57,6 +57,12 @@ def test_openai_s_preferences(messages, columns):
     assert "not used" not in messages.text
 
 
+def test_openai_s_tools_reach_the_template():
+    tool = {"type": "function", "function": {"name": "add"}}
+    row = {"input": {"messages": [user("Q")], "tools": [tool]}, "preferred_output": "A", "non_preferred_output": "B"}
+    assert [side.tools for side in read([row], as_pairs)[0]] == [(tool,), (tool,)]
+
+
 @pytest.mark.parametrize(
     "instances",
     [[{"input": "", "output": "A"}, {"input": "two", "output": "B"}], {"input": ["", "two"], "output": ["A", "B"]}],
