@@ -1,8 +1,9 @@
 """Teach a language model from feedback: supervised fine-tuning, a reward model, then PPO.
 
-The names in `__all__` are the public interface. Everything in the sub-packages may change.
+The names in `__all__` are public: here, and in `trainer`, `models`, `strategies`, `rewards` and `extend`.
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from coati.config import ChatConfig, DemoConfig, DPOConfig, GRPOConfig, PPOConfig, RewardConfig, ScoreConfig, SFTConfig
@@ -10,20 +11,12 @@ from coati.distributed.huge_pages import ask_for_huge_pages
 from coati.errors import TrainingError, UserError
 
 if TYPE_CHECKING:
-    from coati.recipes import (
-        Callback,
-        DemoResult,
-        PPOLoop,
-        Result,
-        chat,
-        demo,
-        score,
-        train_dpo,
-        train_grpo,
-        train_ppo,
-        train_reward_model,
-        train_sft,
-    )
+    from coati.recipes.chatting import chat
+    from coati.recipes.scoring import score
+    from coati.recipes.training import train_dpo, train_grpo, train_ppo, train_reward_model, train_sft
+    from coati.tools.demo import DemoResult, demo
+    from coati.tools.ppo_loop import PPOLoop
+    from coati.trainer import Callback, Result
 
 __version__ = "0.1.0"
 __all__ = [
@@ -51,13 +44,23 @@ __all__ = [
     "train_sft",
 ]
 
+_PACKAGES = ("models", "rewards", "strategies", "trainer")
+_HOMES = {
+    "chat": "recipes.chatting",
+    "score": "recipes.scoring",
+    "PPOLoop": "tools.ppo_loop",
+    **dict.fromkeys(("demo", "DemoResult"), "tools.demo"),
+    **dict.fromkeys(("Callback", "Result"), "trainer"),
+    **{name: "recipes.training" for name in __all__ if name.startswith("train_")},
+}
+
 ask_for_huge_pages()
 
 
 def __getattr__(name: str) -> Any:
-    # The recipes import torch, which `--help` must not wait for.
-    if name not in __all__:
+    # These import torch, which `--help` must not wait for.
+    if name in _PACKAGES:
+        return import_module(f"coati.{name}")
+    if name not in _HOMES:
         raise AttributeError(f"module 'coati' has no attribute {name!r}")
-    from coati import recipes
-
-    return getattr(recipes, name)
+    return getattr(import_module(f"coati.{_HOMES[name]}"), name)

@@ -31,6 +31,13 @@ class CoatiError(Exception):
     exit_status = 1
     on_all_ranks = False  # if so, one rank reports it and the others may wait for that
 
+    @classmethod
+    def on_every_rank(cls, *arguments: object) -> "CoatiError":
+        """For a failure that all ranks find by themselves."""
+        error = cls(*arguments)
+        error.on_all_ranks = True
+        return error
+
     def __str__(self) -> str:
         return spelled(super().__str__())
 

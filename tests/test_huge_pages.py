@@ -9,7 +9,7 @@ from tests.support.runs import run
 NAME = "THP_MEM_ALLOC_ENABLE"
 # Prints the kernel's flags for the memory of a large tensor. `hg` says that huge pages were asked for.
 PROGRAM = r"""
-import re, torch, coati.recipes
+import re, torch, coati.recipes.training
 tensor = torch.zeros(2**24)
 for start, end, flags in re.findall(r"(?ms)^(\w+)-(\w+) .*?^VmFlags:(.*?)$", open("/proc/self/smaps").read()):
     if int(start, 16) <= tensor.data_ptr() + 2**24 < int(end, 16):

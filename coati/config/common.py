@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
 
 from coati.config.data import DataOptions, Dataset
 from coati.config.lora import LoraOptions
@@ -10,6 +11,15 @@ from coati.config.quantization import QuantizationOptions
 from coati.config.templates import TemplateOptions
 
 Location = str | Path
+
+
+@runtime_checkable
+class LoadedModel(Protocol):
+    """A model of `transformers`, `peft` or `coati.models`."""
+
+    @property
+    def config(self) -> Any: ...
+
 
 SCHEDULES = ("constant", "linear", "cosine")
 FAMILY = "gpt2, bloom, opt, llama, roberta or deberta"
@@ -35,7 +45,9 @@ class ComputeConfig(QuantizationOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig(ComputeConfig):
-    pretrain: Location | None = option(None, "the model to start from: a hub name, a model folder or an adapter folder")
+    pretrain: Location | LoadedModel | None = option(
+        None, "the model to start from: a hub name, a model folder or an adapter folder"
+    )
     strategy: str | None = option(None, f"{_STRATEGIES} (default: naive, or ddp for several processes)")
     offload: bool = option(False, "keep the optimizer's state in host memory, and step it there")
     frozen_models: str = option(
@@ -48,6 +60,9 @@ class EngineConfig(ComputeConfig):
     grad_checkpoint: bool = option(False, "recompute activations in the backward pass, to save memory")
     compile: bool | None = option(None, "compile the models' blocks (default: on a GPU, if the run is long)")
     seed: int = option(0, "decides data order, new weights and sampling")
+    distributed_timeout: float | None = option(
+        None, "seconds that a rank waits for the others (default: 600 on GPUs, 1800 on CPUs)", above=0, most=10**7
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,9 +3,11 @@
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, Field, dataclass, field, fields
-from typing import Any, get_args, get_origin
+from pathlib import Path
+from types import UnionType
+from typing import Any, Union, get_args, get_origin
 
 from coati.errors import SETTINGS, UserError
 
@@ -95,7 +97,7 @@ def _checked(setting: Field[Any], value: Any) -> Any:
     if isinstance(value, str) and value.startswith("~/") and setting.name not in ("input", "system"):
         value = os.path.expanduser(value)
     if wanted := _unmet(setting, value):
-        raise UserError(f"{name_of(setting)} is {value!r}, but must be {wanted}.")
+        raise UserError(f"{name_of(setting)} is {value!r:.200}, but must be {wanted}.")
     return value
 
 
@@ -104,7 +106,9 @@ def _unmet(setting: Field[Any], value: Any) -> str | None:
     if rules["choices"] and value not in rules["choices"]:
         return "one of: " + ", ".join(rules["choices"])
     if kind is str:
-        return "given a value" if value is None or (isinstance(value, str) and not value) else None
+        if value is None or (isinstance(value, str) and not value):
+            return "given a value"
+        return _unmet_type(setting.type, value)
     if kind is bool:
         return None if isinstance(value, bool) else "True or False"
     if kind is int and (isinstance(value, bool) or not isinstance(value, int)):
@@ -118,3 +122,20 @@ def _unmet(setting: Field[Any], value: Any) -> str | None:
     if rules["most"] is not None and value > rules["most"]:
         return f"at most {rules['most']}"
     return None
+
+
+def _unmet_type(annotation: Any, value: Any) -> str | None:
+    """Data sets, models and functions are checked where they are opened. Text, a path or a mapping is checked here."""
+    kinds = {str, Path, dict, Mapping, type(None)}
+    named = _classes_in(annotation)
+    if not named <= kinds or isinstance(value, str | Mapping if named & {dict, Mapping} else str):
+        return None
+    return "a path" if Path in named else "text"
+
+
+def _classes_in(annotation: Any) -> set[Any]:
+    """Those of a single value."""
+    origin = get_origin(annotation)
+    if origin in (Union, UnionType, Sequence, tuple):
+        return {kind for part in get_args(annotation) if part is not Ellipsis for kind in _classes_in(part)}
+    return {origin or annotation}

@@ -8,6 +8,7 @@ from coati.config.options import option
 from coati.config.placement import PlacementOptions
 from coati.config.rewards import RewardOptions
 from coati.config.sampling import SamplingConfig
+from coati.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +30,7 @@ class RLConfig(PlacementOptions, SamplingConfig, RewardOptions):
     train_batch_size: int = option(16, "samples in an optimizer step, for each rank", least=1)
 
     kl_coef: float = option(0.05, "the penalty for each nat of KL; 0 also turns --max_kl off", least=0)
+    reference: bool = option(True, "hold the starting policy and log the KL from it; False needs --kl_coef 0")
     kl_target: float | None = option(None, "adapt the penalty toward this KL, in nats a sequence", above=0)
     kl_horizon: int = option(2000, "the penalty adapts by about a fifth over this many samples", least=1)
     max_kl: float = option(100.0, "stop once KL is above this, in nats a sequence", above=0)
@@ -38,6 +40,13 @@ class RLConfig(PlacementOptions, SamplingConfig, RewardOptions):
     pretrain_dataset: Dataset | None = option(None, "text or SFT rows whose loss is mixed into the policy's")
     ptx_coef: float = option(0.1, "c in (1 - c) * policy + c * ptx", least=0, most=1)
     ptx_batch_size: int = option(4, "such rows in an optimizer step, for each rank", least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.kl_coef and not self.reference:
+            raise UserError(
+                "--reference False leaves nothing to measure KL from. Set --kl_coef 0 too, or leave it out."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

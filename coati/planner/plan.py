@@ -111,7 +111,8 @@ def estimate(job: TrainingJob, flags: Flags) -> Plan:
     compute = Compute(job.world, DTYPES[flags.precision], budget, options.offload, flags.generation)
     plan = Plan(job, replace(flags, strategy=strategy.name, micro_batch_tokens=budget, offload=options.offload))
     # Under LoRA, the reference is the actor with its adapters off.
-    shares_reference = flags.lora_rank and job.models[0].name == "actor"
+    first = job.models[0]
+    shares_reference = first.name == "actor" and first.tuning_at(flags.lora_rank).base_is_reference(first.source)
     for model in (model for model in job.models if model.name != "reference" or not shares_reference):
         quantize = flags.rm_quantize if model.role == "scorer" and not model.trained else flags.quantize
         if model.name == "rollout":

@@ -1,15 +1,14 @@
 """The sizes that decide a model's memory, read off a twin of it that has no weights."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from coati.models import Source
+from coati.models import Source, Tuning
 from coati.models.heads import LogitTransform, ScalarHead
-from coati.models.lora import add_lora
 from coati.models.source import head_names
 from coati.planner.footprints import Weights
 from coati.strategies.loading import blocks
@@ -56,25 +55,32 @@ class PlannedModel:
     source: Source
     role: Literal["actor", "critic", "scorer"]
     trained: bool
+    tuning: Tuning = field(default_factory=Tuning)
     _twins: dict[int, nn.Module] = field(default_factory=dict)  # by LoRA rank; advice asks for each many times
     _shapes: dict[tuple[int, str | None], Shape] = field(default_factory=dict)
 
     def shape(self, lora_rank: int, quantize: str | None) -> Shape:
-        rank = lora_rank if self.trained else 0
+        rank, tuning = lora_rank, self.tuning_at(lora_rank)
         if rank not in self._twins:
-            self._twins[rank] = self._twin(rank)
+            self._twins[rank] = self._twin(tuning)
         if (rank, quantize) not in self._shapes:
-            self._shapes[rank, quantize] = self._shape(self._twins[rank], rank > 0, quantize)
+            self._shapes[rank, quantize] = self._shape(
+                self._twins[rank], self.trained and tuning.adapts(self.source), quantize
+            )
         return self._shapes[rank, quantize]
 
-    def _twin(self, lora_rank: int) -> nn.Module:
-        """Not an `Actor` or its like, which try their routes on real numbers when they are made."""
+    def tuning_at(self, lora_rank: int) -> Tuning:
+        """The model's own, at a rank that advice tries."""
+        return replace(self.tuning, lora_rank=lora_rank, grad_checkpoint=False) if self.trained else Tuning()
+
+    def _twin(self, tuning: Tuning) -> nn.Module:
+        """Not an `ActorNetwork` or its like, which try their routes on real numbers when they are made."""
         whole = self.source.empty_model()
         model = (whole.base_model if self.role == "critic" else whole).requires_grad_(self.trained)
-        if lora_rank:
+        if self.trained and tuning.adapts(self.source):
             heads = head_names(whole) if self.role == "scorer" else []
             with torch.device("meta"):
-                add_lora(model, self.source.family.lora_targets, lora_rank, lora_rank, None, heads)
+                tuning.apply(model, self.source, self.role, None, heads)
         if self.role == "critic":
             model.value_head = ScalarHead(whole.get_input_embeddings().embedding_dim, 1, device="meta")
         return model

@@ -1,57 +1,29 @@
-"""Flags -> the models, codecs and length limits that several recipes need."""
+"""Settings -> the public objects: a strategy and models."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import fields
-from functools import partial
+import os
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from coati.config import ComputeConfig, RLConfig, TrainConfig
-from coati.config.options import Options
+from coati.config import ComputeConfig, RewardConfig, RLConfig, SFTConfig, TrainConfig
+from coati.config.options import each
 from coati.config.plugins import import_file
-from coati.data import Codec
 from coati.distributed.world import World
 from coati.embedded.tokenizer import built_in_tokenizer
 from coati.errors import UserError
-from coati.models import MeanRewardNetwork, Network, RewardNetwork, Source
+from coati.models import Actor, Model, RewardModel, Source
 from coati.models.colossalchat import StateDictFile
 from coati.models.families import family_named
-from coati.rewards import ModelReward
-from coati.runs.folder import read_record
+from coati.models.lengths import within_context as within_context
+from coati.recipes.defaults import embedded_stage
 from coati.strategies import Strategy, StrategyOptions, create_strategy
-from coati.strategies.remote import RemoteStrategy
-from coati.strategies.spec import ModelSpec
+from coati.trainer.builders import codec_of as codec_of
+from coati.trainer.builders import model_reward as model_reward
+from coati.trainer.builders import spec_of as spec_of
+from coati.trainer.builders import trained_max_len as trained_max_len
 
 log = logging.getLogger(__name__)
-
-
-def open_model(config: TrainConfig, location: str | Path | None, family: str | None, prefix: str = "") -> Source:
-    """The model at `location`, else a tiny random one of `family`. `prefix` is that of the two flags."""
-    flag, family_flag = f"--{prefix}pretrain", f"--{prefix}model"
-    if location is not None:
-        return Source.open(location, flag, config.seed, config.trust_remote_code).expect_family(family, family_flag)
-    source = Source.random(family_named(family or "llama", family_flag), built_in_tokenizer(), config.seed)
-    log.info("No %s: building a tiny random %s model with the built-in tokenizer.", flag, source.family.name)
-    return source
-
-
-def with_state_dict(config: ComputeConfig, source: Source, file: str | Path | None, flag: str) -> Source:
-    return source if file is None else source.with_state_dict(StateDictFile(file, flag, config.loralib_alpha))
-
-
-def open_reward_model(
-    config: ComputeConfig, location: str | Path, flag: str = "--rm_path", seed: int = 0, base: str | Path | None = None
-) -> Source:
-    """A classifier's folder or hub name, or a state-dict file over the model at `base`."""
-    if not Path(location).is_file():
-        return Source.open(location, flag, seed, config.trust_remote_code).as_classifier()
-    if base is None:
-        raise UserError(
-            f"{flag} {location} is a state-dict file. Name the model that it belongs to with --rm_pretrain."
-        )
-    source = Source.open(base, "--rm_pretrain", seed, config.trust_remote_code)
-    return with_state_dict(config, source.as_classifier(new_head=True), location, flag)
 
 
 def start_strategy(config: ComputeConfig, world: World) -> Strategy:
@@ -64,53 +36,105 @@ def start_strategy(config: ComputeConfig, world: World) -> Strategy:
     return create_strategy(getattr(config, "strategy", None), world, StrategyOptions(**options))
 
 
-def spec_of(kind: Callable[..., Network], source: Source, *arguments: object) -> ModelSpec:
-    return ModelSpec(partial(kind, source, *arguments), may_skip_parameters=source.family.packs is None)
+def open_source(config: ComputeConfig, model: Any, flag: str, configs_only: bool = False) -> Source:
+    """`model` is a name, a folder, a loaded model or one of `coati.models`."""
+    if isinstance(model, Model):
+        return model.source
+    return Source.of(model, built_in_tokenizer() if configs_only else None, flag, 0, config.trust_remote_code)
 
 
-def codec_of(source: Source, config: Options | None = None) -> Codec:
-    return Codec(source.tokenizer, source.stop_tokens, causal=not source.is_encoder, options=config)
+def with_state_dict(config: ComputeConfig, source: Source, file: str | Path | None, flag: str) -> Source:
+    return source if file is None else source.with_state_dict(StateDictFile(file, flag, config.loralib_alpha))
 
 
-def model_reward(
-    strategy: Strategy | RemoteStrategy, source: Source, label: str | None, max_len: int | None
-) -> ModelReward:
-    spec = spec_of(MeanRewardNetwork, source) if source.state_dict else spec_of(RewardNetwork, source, None, label)
-    return ModelReward(strategy.prepare(spec), codec_of(source), max_len)
+def open_reward_model(
+    config: ComputeConfig, model: Any, flag: str = "--rm_path", base: Any = None, configs_only: bool = False
+) -> Source:
+    """A classifier, or a state-dict file over the model at `base`."""
+    if not _is_file(model):
+        return open_source(config, model, flag, configs_only).as_classifier()
+    if base is None:
+        raise UserError(f"{flag} {model} is a state-dict file. Name the model that it belongs to with --rm_pretrain.")
+    source = open_source(config, base, "--rm_pretrain", configs_only)
+    return with_state_dict(config, source.as_classifier(new_head=True), model, flag)
 
 
-def trained_max_len(location: str | Path | None, source: Source) -> int | None:
-    """A reward model reads as much of a text as it did in training, so that a text has one score everywhere."""
-    record = read_record(location) if location is not None else {}
-    return (record.get("command") == "reward" and record.get("settings", {}).get("max_len")) or source.context
+@dataclass(frozen=True)
+class ModelBuilder:
+    """The models that a training config names. `configs_only` is for a memory plan: it reads and trains nothing."""
+
+    config: TrainConfig
+    configs_only: bool = False
+
+    def actor(self) -> Actor:
+        config = self.config
+        source = self._open("pretrain", "model") if isinstance(config, SFTConfig) else self._open_or_embedded()
+        source = with_state_dict(config, source.as_language_model(), config.model_path, "--model_path")
+        return self._trained(Actor, source)
+
+    def reward_model_to_train(self) -> RewardModel:
+        config = self.config
+        assert isinstance(config, RewardConfig)
+        if config.model_path is not None and not _is_file(config.model_path):
+            source = open_reward_model(config, config.model_path, "--model_path", None, self.configs_only)
+            if not self.configs_only:
+                source.load()  # refuses a folder without a head, which training would otherwise replace
+            source = source.expect_family(config.model, "--model")
+        else:
+            source = with_state_dict(config, self._open_or_embedded(), config.model_path, "--model_path")
+            if config.model_path is not None:
+                log.info("--model_path was trained on the mean over positions. Now it is read as transformers does.")
+        return self._trained(RewardModel, source.as_classifier(new_head=True))
+
+    def reward_models(self) -> list[RewardModel]:
+        config = self.config
+        assert isinstance(config, RLConfig)
+        shared = {"rm_pretrain": config.rm_pretrain, "rm_model": config.rm_model}
+        models = []
+        for given in each(config.rm_path):
+            source = open_reward_model(config, given, base=config.rm_pretrain, configs_only=self.configs_only)
+            model = RewardModel(
+                source.expect_family(config.rm_model, "--rm_model"), label=getattr(given, "label", None)
+            )
+            models.append(model.standing_for(pretrain=given, **shared))
+        has_other_rewards = config.reward_fn or config.reward_url
+        if models or not (config.rm_pretrain or config.rm_model or (config.pretrain is None and not has_other_rewards)):
+            return models
+        return [RewardModel(self._implied_reward_model(config)).standing_for(**shared)]
+
+    def _implied_reward_model(self, config: RLConfig) -> Source:
+        if not (config.pretrain or config.model or config.rm_pretrain or config.rm_model):
+            return self._embedded("reward").as_classifier()
+        if not self.configs_only:
+            log.warning("No --rm_path: the reward model has a random head, so its scores mean nothing.")
+        family = "rm_model" if config.rm_model or config.rm_pretrain else "model"
+        return self._open("rm_pretrain", family).as_classifier(new_head=True)
+
+    def _trained(self, kind: type[Any], source: Source) -> Any:
+        config = self.config
+        model = kind(source, lora=config.pretrain.lora if isinstance(config.pretrain, Model) else None)
+        return model.standing_for(pretrain=config.pretrain, model_path=config.model_path)
+
+    def _open_or_embedded(self) -> Source:
+        is_default = self.config.pretrain is None and self.config.model is None
+        return self._embedded("sft") if is_default else self._open("pretrain", "model")
+
+    def _open(self, name: str, family_name: str) -> Source:
+        """The model that the setting `name` gives, else a tiny random one of the family that the other names."""
+        model, family = getattr(self.config, name), getattr(self.config, family_name)
+        if model is not None:
+            source = open_source(self.config, model, f"--{name}", self.configs_only)
+            return source.expect_family(family, f"--{family_name}")
+        source = Source.random(family_named(family or "llama", f"--{family_name}"), built_in_tokenizer(), 0)
+        if not self.configs_only:
+            log.info("No --%s: building a tiny random %s model with the built-in tokenizer.", name, source.family.name)
+        return source
+
+    def _embedded(self, stage: Literal["sft", "reward"]) -> Source:
+        if self.configs_only:
+            return self._open("pretrain", "model")
+        return open_source(self.config, embedded_stage(stage), "--pretrain" if stage == "sft" else "--rm_path")
 
 
-def within_context(length: int, flag: str, source: Source) -> int:
-    if source.context is not None and length > source.context:
-        raise UserError(f"{flag} is {length} tokens, but {source.label} has a context of {source.context}. Lower it.")
-    return length
-
-
-def default_max_len(source: Source) -> int:
-    return min(1024, source.context or 1024)
-
-
-def reads_as_far(judge: Source, actor: Source) -> bool:
-    return judge.context is None or (actor.context is not None and judge.context >= actor.context)
-
-
-def reply_lengths(config: RLConfig, source: Source) -> tuple[int, int]:
-    """The most tokens in a prompt and in a reply."""
-    prompt, reply = config.max_input_len, config.max_new_tokens
-    given = " plus ".join(flag for flag, value in (("--max_input_len", prompt), ("--max_new_tokens", reply)) if value)
-    least = (prompt or 1) + (reply or 1)
-    if config.max_seq_len is None:
-        within_context(least, given + (", with room for the other," if not (prompt and reply) else ""), source)
-        total = source.context or least + 1024
-        reply = reply or min(128, total - (prompt or total // 2))
-        return prompt or min(512, total - reply), reply
-    total = within_context(config.max_seq_len, "--max_seq_len", source)
-    if least > total:
-        raise UserError(f"--max_seq_len {total} leaves no room for a prompt and a reply within {given}. Raise it.")
-    reply = reply or total - (prompt or total // 2)
-    return prompt or total - reply, reply
+def _is_file(model: Any) -> bool:
+    return isinstance(model, str | Path) and os.path.isfile(model)

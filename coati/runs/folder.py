@@ -1,5 +1,6 @@
 """The folder of a run. Nothing in it changes until the run has something to write."""
 
+import glob
 import importlib.metadata
 import json
 import logging
@@ -7,7 +8,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -17,15 +18,16 @@ from filelock import FileLock, Timeout
 
 import coati
 from coati.errors import UserError, brief
+from coati.runs.replacing import install, link, rebase_adapters, remove, replace_folder
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
 # All that --overwrite removes. Whatever else the user keeps in the folder stays.
-_OURS = (
-    *("metrics.jsonl", "samples.jsonl", "eval_samples.jsonl", "adapter", "base", "critic", "tensorboard"),
-    *("checkpoints", "best", "best.earlier", "best.partial"),
+_LOGS = ("metrics.jsonl", "samples.jsonl", "eval_samples.jsonl", "tensorboard", "checkpoints.old")
+_MODEL = (
+    *("adapter", "base", "critic", "best.old", "best.earlier", "best.partial", "trained_weights.pt"),
     *("config.json", "generation_config.json", "model.safetensors*", "model-*-of-*.safetensors"),
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt", "merges.txt"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "additional_chat_templates"),
@@ -34,9 +36,12 @@ _LOCK, _PARTIAL = ".lock", "run.json.partial"
 _PACKAGES = ("torch", "transformers", "peft", "tokenizers", "datasets", "colossalai")
 
 
+Inputs = Sequence[tuple[str, Path]]  # each with its name for messages
+
+
 class RunFolder:
-    def __init__(self, path: str | Path | None, command: str, overwrite: bool, inputs: Mapping[str, Any]) -> None:
-        """Only checks, and locks. `inputs` maps flags to values, so that no run replaces what it still has to read."""
+    def __init__(self, path: str | Path | None, command: str, overwrite: bool, inputs: Inputs) -> None:
+        """Only checks, and locks. No run may replace one of its `inputs`, which it still has to read."""
         self.path = Path(path) if path is not None else Path("runs") / f"{command}-{_now()}"
         self.overwrite = overwrite
         self.record: dict[str, Any] = {"format_version": FORMAT_VERSION, "command": command, "status": "running"}
@@ -58,30 +63,44 @@ class RunFolder:
             if not self.claimed:
                 self._unmake()
 
-    def carry_over(self, *earlier: Mapping[str, Any]) -> None:
-        """What a resumed run keeps of its former run.json and its checkpoint."""
-        self.record |= {key: facts[key] for facts in earlier for key in ("wandb_id", "best_episode") if key in facts}
+    def carry_over(self, earlier: Mapping[str, Any]) -> None:
+        """What a resumed run keeps of its former run.json."""
+        self.record |= {key: earlier[key] for key in ("wandb_id", "best_episode", "model_files") if key in earlier}
 
     def claim(self, resumed: bool = False) -> None:
-        """Make room for this run, and write run.json."""
+        """Make room for this run, and write run.json. Under --overwrite, an earlier model stays until `install`."""
         if self.claimed:
             return
-        self.claimed = True
-        if resumed:
-            pass
-        elif is_run(self.path) and self.overwrite:
-            _remove(entry for pattern in _OURS for entry in self.path.glob(pattern))
-        elif is_run(self.path):
-            here = self.path.resolve()
-            aside = next(p for p in _numbered(here.with_name(f"{here.name}.before-{_now()}")) if not p.exists())
-            aside.mkdir()
-            shutil.copy(here / "run.json", aside)  # ours replaces it, so that the folder is a run at every moment
-            # Not the folder itself, which may be a mount or the working directory.
-            for entry in sorted(_contents(here), key=lambda entry: entry.name != "checkpoints"):
-                if entry.name != "run.json":
-                    shutil.move(entry, aside)
-            log.warning("Moved the earlier run in %s to %s.", self.path, aside)
+        self.claimed, earlier, outdated = True, read_record(self.path), list[Path]()
+        if earlier and not resumed:
+            if self.overwrite:
+                self.record["model_files"] = earlier.get("model_files", [])
+            else:
+                self._copy_aside()
+            # In this order, no kill leaves this run with the other's checkpoints, or a finished one without a model.
+            remove([self.path / "checkpoints.old"])
+            with suppress(FileNotFoundError):
+                (self.path / "checkpoints").rename(self.path / "checkpoints.old")
+            outdated = [self.path / name for name in _LOGS] if self.overwrite else _contents(self.path)
         self.note(versions={"coati": coati.__version__, **_versions()})
+        remove(entry for entry in outdated if entry.name != "run.json")
+
+    def install(self, staging: Path, **facts: Any) -> None:
+        """Make the export in `staging` the folder's model, and then note `facts`."""
+        whole = self.path / "export.whole"
+        rebase_adapters(staging, staging, self.path)
+        replace_folder(staging, whole)
+        names = install(whole, self.path)
+        former = [
+            *_MODEL,
+            *(glob.escape(Path(name).name) for name in self.record.get("model_files", ()) if name != ".."),
+        ]
+        former += ["best"] * ("best_episode" not in self.record)
+        remove(
+            entry for pattern in filter(None, former) for entry in self.path.glob(pattern) if entry.name not in names
+        )
+        remove([whole])
+        self.note(model_files=sorted(names), **facts)
 
     def note(self, **facts: Any) -> None:
         self.record.update(facts)
@@ -91,6 +110,16 @@ class RunFolder:
                 (self.path / _PARTIAL).replace(self.path / "run.json")
             except OSError as error:
                 log.warning("%s cannot be written (%s).", self.path / "run.json", brief(error))
+
+    def _copy_aside(self) -> None:
+        """Not by renaming the folder itself, which may be a mount or the working directory."""
+        here = self.path.resolve()
+        aside = next(path for path in _numbered(here.with_name(f"{here.name}.before-{_now()}")) if not path.exists())
+        remove([partial := here.with_name(f".{here.name}.moving")])
+        shutil.copytree(here, partial, True, shutil.ignore_patterns(_LOCK, _PARTIAL), link)
+        rebase_adapters(partial, here, aside)
+        partial.rename(aside)
+        log.warning("Moved the earlier run in %s to %s.", self.path, aside)
 
     def _unmake(self) -> None:
         with suppress(OSError):
@@ -116,18 +145,22 @@ class RunFolder:
             raise UserError(f"{problem}. Choose another path.") from None
         return True
 
-    def _check(self, inputs: Mapping[str, Any]) -> None:
-        label, here = f"--save_path {self.path}", self.path.resolve()
-        nearest = next(folder for folder in (here, *here.parents) if folder.exists())
+    def _check(self, inputs: Inputs) -> None:
+        label = f"--save_path {self.path}"
+        try:
+            here = self.path.resolve()
+            nearest = next(folder for folder in (here, *here.parents) if folder.exists())
+        except (OSError, ValueError, RuntimeError) as error:
+            raise UserError(f"{label} is no possible path: {brief(error)}. Choose another.") from None
         if not nearest.is_dir():
             raise UserError(f"{label}: {nearest} is a file, but a run needs a folder. Choose another path.")
         if not os.access(nearest, os.W_OK):
             raise UserError(f"{label}: {nearest} is not writable. Choose another path.")
         if here.exists() and _contents(here) and not is_run(here):
             raise UserError(f"{label} is neither empty nor a coati run. Choose another folder.")
-        for flag, value in ((flag, value) for flag, values in inputs.items() for value in _paths_in(values)):
-            if os.path.exists(value) and Path(value).resolve().is_relative_to(here):
-                raise UserError(f"--{flag} {value} is inside {label}, which this run replaces. Choose another folder.")
+        for name, path in inputs:
+            if os.path.exists(path) and _lies_in(path, here):
+                raise UserError(f"{name} is inside {label}, which this run replaces. Choose another folder.")
 
 
 def read_record(folder: str | Path) -> dict[str, Any]:
@@ -158,16 +191,13 @@ def _contents(folder: Path) -> list[Path]:
     return [entry for entry in folder.iterdir() if entry.name not in (_LOCK, _PARTIAL)]
 
 
-def _paths_in(setting: object) -> list[str]:
-    return [value for value in (setting if isinstance(setting, tuple) else [setting]) if isinstance(value, str)]
-
-
-def _remove(entries: Iterable[Path]) -> None:
-    for entry in list(entries):
-        if entry.is_dir() and not entry.is_symlink():
-            shutil.rmtree(entry)
-        else:
-            entry.unlink()
+def _lies_in(path: Path, folder: Path) -> bool:
+    """The file itself, or a link on the way to it."""
+    places = [
+        path.resolve(),
+        *(part.parent.resolve() / part.name for part in (path, *path.parents) if part.is_symlink()),
+    ]
+    return any(place.is_relative_to(folder) for place in places)
 
 
 def _now() -> str:

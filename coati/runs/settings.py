@@ -8,15 +8,15 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
+from coati.config.common import LoadedModel
 from coati.config.options import Options
-from coati.errors import UserError
 
 # These say where things are kept and what is reported, and not what is computed. Rows are compared by their content.
 _FREE = {
     *("strategy", "offload", "frozen_models", "generation", "grad_checkpoint", "micro_batch_tokens", "compile"),
     *("save_path", "overwrite", "resume", "save_every", "keep_checkpoints", "need_optim_ckpt"),
     *("log_with", "use_wandb", "log_interval", "eval_every", "eval_dataset", "trust_remote_code", "plugin"),
-    *("dataset", "prompt_dataset", "pretrain_dataset", "skip_bad_rows", "data_version"),
+    *("dataset", "prompt_dataset", "pretrain_dataset", "skip_bad_rows", "encoding", "distributed_timeout"),
     *("placement", "max_restarts", "rollout", "rollout_gpus", "rollout_memory", "tensor_parallel", "overlap"),
     *("reward_url", "reward_timeout", "reward_retries"),
 }
@@ -36,8 +36,13 @@ def settings_of(config: Options) -> dict[str, Any]:
 
 
 def _stored(value: Any, is_secret: bool) -> Any:
-    """Rows and functions that were passed from Python are only named, and a URL loses what may be a secret."""
-    if isinstance(value, tuple) and all(isinstance(item, str | int | float) or callable(item) for item in value):
+    """Rows, models and functions that were passed from Python are only named, and a URL loses what may be a secret."""
+    if isinstance(value, LoadedModel):
+        given = getattr(value, "settings", {}).get("pretrain", value)  # of a `coati.models.Model`
+        return os.fspath(given) if isinstance(given, str | os.PathLike) else "<loaded model>"
+    if isinstance(value, tuple) and all(
+        isinstance(item, str | int | float | LoadedModel) or callable(item) for item in value
+    ):
         return [_stored(item, is_secret) for item in value]
     if isinstance(value, str) and (url := re.fullmatch(r"(?s)(\w+://)(?:.*@)?([^/?#]*)([^?#]*).*", value)):
         return url[1] + url[2] + url[3] * (not is_secret)
@@ -66,12 +71,6 @@ def conflicts(now: Settings, before: Settings, ranks: int, ranks_before: int) ->
 
 def ends_alike(now: Settings, before: Settings) -> bool:
     return all(now.get(name) == before.get(name) for name in _ENDINGS)
-
-
-def refuse(found: list[str], path: object) -> None:
-    if found:
-        cure = "Change that back, or leave --resume out to start afresh"
-        raise UserError(f"--resume cannot go on from {path}: {'; '.join(found)}. {cure}.")
 
 
 def _same(new: Any, old: Any) -> bool:

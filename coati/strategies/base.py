@@ -1,3 +1,4 @@
+import copy
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from typing import ClassVar, overload
@@ -27,12 +28,19 @@ class Strategy(ABC):
         on_gpu = world.device.type == "cuda"
         self.world = world
         self.options = options
+        self.asked_name, self.asked_options = self.name, options  # as `create_strategy` got them
         self.precision = choose_precision(options.precision, world.device)
         budget = token_budget(options.micro_batch_tokens, world.device)
         self.compute = Compute(world, DTYPES[self.precision], budget, options.offload, options.generation)
         self._engines: list[Engine] = []
         if on_gpu:
             torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN attention plans anew for every length
+
+    def fresh_copy(self) -> "Strategy":
+        """For a new run, which has prepared no models yet."""
+        twin = copy.copy(self)
+        twin._engines = []
+        return twin
 
     @overload
     def prepare(self, model: ModelSpec) -> Engine: ...

@@ -7,30 +7,32 @@ from typing import Any
 
 import torch
 
-from coati.config import RLConfig, TrainConfig
+from coati.config import PPOConfig, RLConfig, TrainConfig
 from coati.config.plan import PlanOptions
 from coati.config.plugins import import_file
 from coati.distributed.world import World
+from coati.models import Model
+from coati.models.model import default_critic
 from coati.planner.advice import alternatives, changes, suggestions
+from coati.planner.jobs import check_quantized, device_memory, plans_of
 from coati.planner.plan import GIB, Plan
-from coati.recipes.planning import device_memory, plans_of
-from coati.recipes.rewards import check_rewards
+from coati.recipes.training import models_and_rewards
 from coati.runs.console import console
+from coati.trainer.rewards import check_rewards, reward_models
 
 MODEL_COLUMNS = ("weights", "gradients", "optimizer", "host")
 
 
 def describe(config: TrainConfig) -> str:
     assert isinstance(config, PlanOptions)
-    if isinstance(config, RLConfig):
-        check_rewards(config)
     world = World(size=config.gpus or torch.cuda.device_count() or 1, device=torch.device("cuda", 0))
     at_hand = config.gpu_memory is None and torch.cuda.is_available()
     memory = device_memory(world) if at_hand else (config.gpu_memory or math.inf) * GIB
     with console(World()):
         if config.plugin is not None:
             import_file(config.plugin, f"--plugin {config.plugin}")
-        plans = dict(plans_of(replace(config, precision=config.precision.replace("auto", "bf16")), world, memory))
+        on_gpu = replace(config, precision=config.precision.replace("auto", "bf16"))
+        plans = dict(plans_of(models_of(config), on_gpu, world, memory))
         groups = {name: _facts(plan) for name, plan in plans.items()}
     if len(groups) == 1:
         [facts] = groups.values()
@@ -39,6 +41,21 @@ def describe(config: TrainConfig) -> str:
         fits = all(plan.fits for plan in plans.values()) if math.isfinite(memory) else None
         return json.dumps({"groups": groups, "fits": fits}, indent=2)
     return "\n\n".join(f"{name}: {text_of(facts)}" for name, facts in groups.items())
+
+
+def models_of(config: TrainConfig) -> dict[str, Model]:
+    """Those that the command would train and hold, from their configs alone."""
+    models = models_and_rewards(config, configs_only=True)
+    if isinstance(config, RLConfig):
+        check_rewards(config, rewards := models.pop("reward"))
+        models |= reward_models(rewards)
+    if isinstance(config, PPOConfig):
+        # Training compares the tokenizers. Here the embeddings stand in, which models pad differently.
+        ours, *theirs = (model.config.get_text_config().vocab_size for model in models.values())
+        is_alike = bool(theirs) and abs(ours - theirs[0]) <= ours // 100
+        models["critic"] = default_critic(models["actor"], rewards, is_alike)
+    check_quantized(config, models)
+    return models
 
 
 def _facts(plan: Plan) -> dict[str, Any]:

@@ -1,27 +1,28 @@
-"""The training loops. They know strategies, rollouts and rewards only by their base classes."""
+"""The trainers. Each owns its loop: build one, and call `fit()`. The names in `__all__` are public."""
 
-from coati.trainer.base import Report, Trainer
+from coati.runs.run import Result
+from coati.trainer.base import Trainer
+from coati.trainer.batches import PairBatch, TrajectoryBatch
 from coati.trainer.callbacks import Callback
 from coati.trainer.dpo import DPOTrainer
-from coati.trainer.experience import Collector
 from coati.trainer.grpo import GRPOTrainer
-from coati.trainer.on_policy import OnPolicyTrainer, PromptData
 from coati.trainer.ppo import PPOTrainer
-from coati.trainer.reward import RewardTrainer
+from coati.trainer.reward_model import RewardModelTrainer
+from coati.trainer.rl import RLTrainer
 from coati.trainer.sft import SFTTrainer
-from coati.trainer.supervised import Batching
+from coati.trajectory import Trajectory
 
 __all__ = [
-    "Batching",
     "Callback",
-    "Collector",
     "DPOTrainer",
     "GRPOTrainer",
-    "OnPolicyTrainer",
     "PPOTrainer",
-    "PromptData",
-    "Report",
-    "RewardTrainer",
+    "PairBatch",
+    "RLTrainer",
+    "Result",
+    "RewardModelTrainer",
     "SFTTrainer",
     "Trainer",
+    "Trajectory",
+    "TrajectoryBatch",
 ]

@@ -1,20 +1,31 @@
-from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+"""What all trainers share: the loop, and how it starts, is saved and ends."""
 
-from coati.batch import Row
-from coati.strategies import Handle, StepStats
-from coati.trainer.callbacks import Callback
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+from coati.config import TrainConfig
+from coati.config.plugins import import_file
+from coati.data import fingerprint
+from coati.distributed.signals import leave
+from coati.errors import Interrupted, UserError
+from coati.models import Model
+from coati.runs.console import console
+from coati.runs.run import Result, Run, Snapshot, Stop
+from coati.strategies import Handle, StepStats, Strategy
+from coati.trainer.arguments import require_type, with_settings, with_strategy
+from coati.trainer.assembly import Assembly, Rates
+from coati.trainer.callbacks import Callback, Callbacks
 from coati.trainer.stages import stage
+from coati.trainer.unused import warn_of_unused_settings
+
+log = logging.getLogger(__name__)
 
 MOST_SKIPS_IN_A_ROW = 10
-
-
-@dataclass(frozen=True)
-class Stop:
-    reason: str
-    failed: bool = False
 
 
 @dataclass
@@ -23,44 +34,133 @@ class Report:
 
     metrics: dict[str, float] = field(default_factory=dict)
     samples: list[dict[str, Any]] = field(default_factory=list)
-    held_out_samples: list[dict[str, Any]] = field(default_factory=list)
 
 
 class Trainer(ABC):
-    """Every rank runs the same steps and sees the same metrics, so all stop together."""
+    """The base of all trainers. Every rank runs the same steps and sees the same metrics, so all stop together."""
 
-    def __init__(self, engines: dict[str, Handle], total_steps: int, eval_every: int | None) -> None:
-        self.engines = engines  # the first is the model that the run is for
-        self.world = next(iter(engines.values())).world
-        self.total_steps = total_steps
-        self.eval_every = eval_every or total_steps
-        self.callbacks: Sequence[Callback] = ()
+    command: ClassVar[str]
+    config_class: ClassVar[type[TrainConfig]]
+    default_rates: ClassVar[Rates]
+
+    def __init__(
+        self, strategy: Strategy, models: dict[str, Model], config: TrainConfig | None, callbacks: Sequence[Callback]
+    ) -> None:
+        """The first of `models` is the one that the run is for."""
+        config = self.config_class() if config is None else config
+        require_type(strategy, Strategy, "strategy", "Make one with coati.strategies.create_strategy().")
+        require_type(config, self.config_class, "config")
+        (role, model), *_ = models.items()
+        if "model_path" not in model.settings and config.plugin is not None:  # a command has imported it already
+            import_file(config.plugin, f"--plugin {config.plugin}")
+        model.source.expect_family(config.model, "--model")
+        config = with_settings(config, {"pretrain": None, "model_path": None} | model.settings, f"the {role}")
+        self.strategy, self.world, self.models = strategy, strategy.world, models
+        self.config: Any = with_strategy(config, strategy)  # during a run, with every automatic choice made
+        self.callbacks = Callbacks(callbacks, self.world)
         self.step = 0  # finished ones
-        self.stop: Stop | None = None
-        self._updates = self._skips_in_a_row = 0
+        self.total_steps = 0
+        self._given_config = self.config
+
+    # What each kind of trainer says.
+
+    @abstractmethod
+    def load_data(self) -> Sequence[Sequence[Any]]:
+        """Read and encode, with no collective, and set `total_steps`. Gives the rows that a resume must find again."""
+
+    @abstractmethod
+    def load_models(self) -> dict[str, Handle]:
+        """Through `self.assembly`. Gives the engines of the trained ones."""
+
+    @abstractmethod
+    def train_step(self) -> Report:
+        """Step number `self.step + 1`."""
+
+    @abstractmethod
+    def evaluate(self) -> Report:
+        """On the held-out rows, if there are any."""
+
+    def before_training(self) -> None:  # noqa: B027
+        """Work that needs the starting weights. A resumed run does it after `restore`, and before it loads its own."""
+
+    def after_step(self, report: Report) -> None:  # noqa: B027
+        """The step has been counted, but not yet evaluated or logged."""
+
+    def inputs(self) -> list[tuple[str, Path]]:
+        """Files beside the models and data that the run reads, each with its flag."""
+        return []
+
+    def state(self) -> dict[str, Any]:
+        """All that a checkpoint needs besides the engines, as JSON. A function stands for a value that is costly.
+
+        The position in the data follows from the step.
+        """
+        return {"step": self.step, "updates": self._updates, "skips_in_a_row": self._skips_in_a_row}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.step, self._updates, self._skips_in_a_row = state["step"], state["updates"], state["skips_in_a_row"]
+
+    # The loop.
+
+    def train(self, **datasets: Any) -> Result:
+        """`fit`, with the data by the names of the config's fields."""
+        with self.running(**datasets):
+            return self.train_to_the_end()
+
+    def train_to_the_end(self) -> Result:
+        while not self.done:
+            self.record(self.advance())
+        return self.finish()
 
     @property
     def done(self) -> bool:
         return self.stop is not None or self.step >= self.total_steps
 
-    def begin(self) -> None:  # noqa: B027
-        """Work that needs the starting weights. A resumed run does it after `restore`, and before it loads its own."""
-
     def advance(self) -> Report:
-        return self.conclude(self.train_step(self.step + 1))
+        return self.conclude(self.train_step())
 
     def conclude(self, report: Report) -> Report:
-        """Count a step, decide whether to stop, and evaluate if that is due."""
+        """Count a step that has been made."""
         self.step += 1
-        if self._skips_in_a_row >= (MOST_SKIPS_IN_A_ROW if self._updates or not self.done else 1):
-            reason = f"{self._skips_in_a_row} steps in a row had a non-finite reward, loss or gradient"
-            self.stop = Stop(f"{reason}. Check the reward, lower --lr or try --precision fp32.", failed=True)
-        if self.done or self.step % self.eval_every == 0:
-            with stage("evaluate"):
-                held_out = self.evaluate()
-            report.metrics |= {f"eval/{key}": value for key, value in held_out.metrics.items()}
-            report.held_out_samples = held_out.samples
-        return report
+        if self.stop is None:  # a step that stops the run makes no update, and a resumed run makes it again
+            self._note_progress(report)
+        self.after_step(report)
+        self.callbacks.raise_failure()
+        return self._evaluated(report)
+
+    def record(self, report: Report) -> None:
+        """Log the step, and save what is due."""
+        run, step = self.run, self.step
+        run.log(step, report.metrics, report.samples, self._held_out_samples)
+        if report.samples:
+            self.callbacks.call("on_episode", step, report.metrics, report.samples)
+        with stage("save"):
+            self._announce(run.keep_if_best(step, report.metrics, self.assembly.exports[""]))
+        if self.assembly.compile_if_it_pays(report.metrics["time/total"], step, self.total_steps):
+            run.settings["compile"] = self.assembly.compiled
+        if self._snapshot.step == step:
+            self._note_progress(None)
+        self.callbacks.raise_failure()
+        if not self.done and (signal := run.pending_signal()):
+            self._checkpoint()
+            run.note_failure(Interrupted(signal), step)
+            leave(signal)
+        if not self.done and self.config.save_every and step % self.config.save_every == 0:
+            self._checkpoint()
+
+    def finish(self) -> Result:
+        """Export the models."""
+        run, config = self.run, self.config
+        if run.had_finished:
+            return run.earlier_result()
+        if self.stop or config.save_every or config.need_optim_ckpt or run.saved_step:
+            self._checkpoint()
+        with stage("save"):
+            result = run.finish(self.step, self.assembly.exports, self.stop)
+        self.assembly.note_export(result.path)
+        self._announce(result.path)
+        self.callbacks.raise_failure()
+        return result
 
     def count(self, *steps: StepStats) -> None:
         """Note one round of optimizer steps. A round with none in it counts as skipped."""
@@ -68,26 +168,96 @@ class Trainer(ABC):
         self._updates += not skipped
         self._skips_in_a_row = self._skips_in_a_row + 1 if skipped else 0
 
-    def state(self) -> dict[str, Any]:
-        """All that a checkpoint needs besides the engines, as JSON. The position in the data follows from the step."""
-        return {"step": self.step, "updates": self._updates, "skips_in_a_row": self._skips_in_a_row}
+    # Around the loop.
 
-    def restore(self, state: Mapping[str, Any]) -> None:
-        self.step, self._updates, self._skips_in_a_row = state["step"], state["updates"], state["skips_in_a_row"]
+    @contextmanager
+    def running(self, **datasets: Any) -> Iterator[None]:
+        """Load everything, and resume if that is asked for. However the block fails, its finished steps are saved."""
+        given = {name: rows for name, rows in datasets.items() if rows is not None}
+        config = with_settings(self._given_config, given, "fit()")
+        inputs = [(model.source.label, path) for model in self.models.values() for path in model.source.inputs()]
+        with console(self.world), closing(Run(config, self.command, self.world, inputs + self.inputs())) as self.run:
+            with stage("load"):
+                self._start()
+            try:
+                yield
+            except BaseException as error:
+                self._save_after(error)
+                if isinstance(error, Interrupted):
+                    leave(error.args[0])
+                raise
+
+    def _start(self) -> None:
+        run = self.run
+        self.step = self._updates = self._skips_in_a_row = 0
+        self.stop: Stop | None = None
+        self.callbacks.attach(self)
+        with self.world.sync_errors():
+            self.assembly = Assembly(self.strategy, self.models, run.config, run.earlier.is_from_first_release)
+            self.config = replace(self.assembly.choose_settings(self.default_rates), save_path=run.path)
+            data = self.load_data()
+        warn_of_unused_settings(self.config, self.assembly, self.has_held_out_rows)
+        self.config = self.assembly.fit_in_memory(self.config)
+        self.engines = self.load_models()
+        run.describe(self.config, self.engines, list(map(fingerprint, data)), self.assembly.fingerprints())
+        if run.had_finished:
+            self.step = self.total_steps
+        else:
+            log.info("Training for %d steps (%s).", self.total_steps, self.assembly.summary(self.config))
+            saved = run.saved_progress(self.total_steps)
+            if saved:
+                self.restore(saved["trainer"])
+            self.before_training()
+            run.load_weights()
+            if self.config.compile:
+                run.settings["compile"] = self.assembly.compile()
+        unlogged = None if run.had_finished or not run.saved else run.saved.get("unlogged")
+        run.open_logs(self.step - bool(unlogged), self.total_steps)
+        self._note_progress(unlogged and Report(**unlogged))
+        self._held_out_samples: list[dict[str, Any]] = []
+        if unlogged:
+            self.record(self._evaluated(Report(**unlogged)))
 
     @property
-    @abstractmethod
-    def training_data(self) -> Sequence[Sequence[Any]]:
-        """The encoded rows, which a resumed run must find unchanged."""
+    def has_held_out_rows(self) -> bool:
+        return self.config.eval_dataset is not None
 
-    @abstractmethod
-    def train_step(self, step: int) -> Report:
-        """`step` counts from 1."""
+    def _evaluated(self, report: Report) -> Report:
+        """Decide whether to stop, and evaluate if that is due."""
+        if self._skips_in_a_row >= (MOST_SKIPS_IN_A_ROW if self._updates or not self.done else 1):
+            reason = f"{self._skips_in_a_row} steps in a row had a non-finite reward, loss or gradient"
+            self.stop = Stop(f"{reason}. Check the reward, lower --lr or try --precision fp32.", failed=True)
+        held_out = Report()
+        if self.done or self.step % (self.config.eval_every or self.total_steps) == 0:
+            with stage("evaluate"):
+                held_out = self.evaluate()
+        self._held_out_samples = held_out.samples
+        return Report(
+            report.metrics | {f"eval/{key}": value for key, value in held_out.metrics.items()}, report.samples
+        )
 
-    @abstractmethod
-    def evaluate(self) -> Report:
-        """On the held-out rows, if there are any."""
+    def _note_progress(self, unlogged: Report | None) -> None:
+        """What a checkpoint would hold now. It stays good until the next update begins."""
+        self._snapshot: Snapshot = self.run.snapshot(self.state(), vars(unlogged) if unlogged else None)
+
+    def _checkpoint(self) -> None:
+        with stage("save"):
+            self._announce(self.run.save(self._snapshot))
+
+    def _announce(self, path: Path | None) -> None:
+        if path is not None:
+            self.callbacks.call("on_save", self.step, path)
+
+    def _save_after(self, error: BaseException) -> None:
+        """A checkpoint takes all ranks, so all must know of the failure. A second Ctrl-C does not wait for one."""
+        all_know = self.world.size == 1 or getattr(error, "on_all_ranks", False)
+        if all_know and not isinstance(error, KeyboardInterrupt | GeneratorExit) and not self.run.has_ended:
+            self._announce(self.run.rescue(self._snapshot))
+        self.run.note_failure(error, self.step)
 
 
-def trained_tokens(rows: Sequence[Row]) -> int:
-    return sum(len(row.trained) for row in rows)
+def require_model(value: object, kind: type[Model], name: str) -> None:
+    if not isinstance(value, Model):
+        require_type(value, kind, name, f"Wrap it: coati.models.{kind.__name__}(model, tokenizer).")
+    if not isinstance(value, kind):
+        raise UserError(f"{name} must be a coati.models.{kind.__name__}, not {type(value).__name__}.")

@@ -11,50 +11,66 @@ from torch import Tensor
 
 from coati.batch import Row, TokenBatch
 from coati.config import DPOConfig
+from coati.data import Codec, encode_preferences
+from coati.data.splits import pair_rows
+from coati.errors import UserError
 from coati.objectives.losses import dpo_loss, ipo_loss
-from coati.strategies import Loss, LossFunction, TrainingEngine
+from coati.strategies import Loss
+from coati.trainer.arguments import require_shape
+from coati.trainer.assembly import Rates
+from coati.trainer.batches import PairBatch
 from coati.trainer.stages import stage
-from coati.trainer.supervised import Batching, Example, SupervisedTrainer
+from coati.trainer.supervised import Example, SupervisedTrainer
 
 PAIRS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True, eq=False)
-class Referenced(Row):
+class ReferencedRow(Row):
     reference: float  # the starting policy's log-probability of the trained tokens
-
-
-@dataclass(frozen=True)
-class DirectLoss:
-    pairs: int  # over all ranks
-    kind: str
-    beta: float
-    label_smoothing: float
-
-    def __call__(self, log_probs: Tensor, batch: TokenBatch[Referenced]) -> Loss:
-        totals = torch.stack([row.double().sum() for row in batch.split(log_probs)])
-        ratios = totals - totals.new_tensor([row.reference for row in batch.rows])
-        if self.kind == "ipo":
-            ratios = ratios / batch.index([len(row.trained) for row in batch.rows])
-            losses = ipo_loss(ratios[0::2], ratios[1::2], self.beta)
-        else:
-            losses = dpo_loss(ratios[0::2], ratios[1::2], self.beta, self.label_smoothing)
-        chosen, rejected = self.beta * ratios[0::2], self.beta * ratios[1::2]
-        each = {"chosen_reward": chosen, "rejected_reward": rejected, "margin": chosen - rejected}
-        each["accuracy"] = (chosen - rejected > 1e-4).double()  # at the start, all differences are rounding
-        return Loss(losses.sum() / self.pairs, {key: value.sum() / self.pairs for key, value in each.items()})
 
 
 class DPOTrainer(SupervisedTrainer):
     """The untrained policy is the reference. It scores each pair once, before the first step, so no copy is kept."""
 
-    def __init__(
-        self, engine: TrainingEngine, batching: Batching, examples: Sequence[Example], held_out: Sequence[Example]
-    ) -> None:
-        super().__init__(engine, batching, examples, held_out)
-        self.references = _unscored(examples)
+    command, config_class, default_rates = "dpo", DPOConfig, Rates(1e-6, 1e-5, 1e-4)
 
-    def begin(self) -> None:
+    def pair_losses(self, chosen: Tensor, rejected: Tensor, batch: PairBatch) -> Tensor:
+        """The policy's log-probability of each whole answer, each [B] -> the loss of each pair [B]."""
+        chosen, rejected = self._log_ratios(chosen, rejected, batch)
+        if self.config.loss_fn == "ipo":
+            return ipo_loss(chosen, rejected, self.config.beta)
+        return dpo_loss(chosen, rejected, self.config.beta, self.config.label_smoothing)
+
+    def loss(self, total: int, outputs: Tensor, batch: TokenBatch[ReferencedRow]) -> Loss:
+        sums = torch.stack([row.double().sum() for row in batch.split(outputs)])
+        lengths = batch.index([len(row.trained) for row in batch.rows])
+        references = sums.new_tensor([row.reference for row in batch.rows])
+        pairs = PairBatch(lengths[0::2], lengths[1::2], references[0::2], references[1::2])
+        losses = require_shape(self.pair_losses(sums[0::2], sums[1::2], pairs), sums[0::2], "pair_losses")
+        chosen, rejected = (self.config.beta * ratios for ratios in self._log_ratios(sums[0::2], sums[1::2], pairs))
+        each = {"chosen_reward": chosen, "rejected_reward": rejected, "margin": chosen - rejected}
+        each["accuracy"] = (chosen - rejected > 1e-4).double()  # at the start, all differences are rounding
+        return Loss(losses.sum() / total, {key: value.sum() / total for key, value in each.items()})
+
+    def _log_ratios(self, chosen: Tensor, rejected: Tensor, batch: PairBatch) -> tuple[Tensor, Tensor]:
+        assert batch.reference_chosen is not None and batch.reference_rejected is not None
+        chosen, rejected = chosen - batch.reference_chosen, rejected - batch.reference_rejected
+        if self.config.loss_fn == "ipo":
+            return chosen / batch.chosen_lengths, rejected / batch.rejected_lengths
+        return chosen, rejected
+
+    def encode(self, codec: Codec) -> tuple[Sequence[Example], Sequence[Example]]:
+        config = self.config
+        if config.loss_fn == "ipo" and config.label_smoothing:
+            raise UserError("--label_smoothing applies only to --loss_fn sigmoid. Leave one of them out.")
+        train, held_out = pair_rows(config)
+        codec.choose_template(config.template, (pair.chosen for pair in train))
+        examples = encode_preferences(train, codec, config.max_len, "--dataset")
+        self.references = _unscored(examples)
+        return examples, encode_preferences(held_out, codec, config.max_len, "--eval_dataset") if held_out else ()
+
+    def before_training(self) -> None:
         batching = self.batching
         steps = range(1, min(batching.total_steps, batching.steps_per_epoch) + 1)
         is_due = np.isnan(self.references[:, 0])  # a resumed run may go further than the one that it goes on from
@@ -65,13 +81,8 @@ class DPOTrainer(SupervisedTrainer):
     def example(self, index: int) -> Example:
         return _referenced(self.examples[index], self.references[index])
 
-    def loss_over(self, examples: Sequence[Example]) -> LossFunction:
-        config = self.batching.config
-        assert isinstance(config, DPOConfig)
-        return DirectLoss(len(examples), config.loss_fn, config.beta, config.label_smoothing)
-
     def state(self) -> dict[str, Any]:
-        return super().state() | {"references": b64encode(self.references.astype("<f8").tobytes()).decode()}
+        return super().state() | {"references": lambda: b64encode(self.references.astype("<f8").tobytes()).decode()}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         super().restore(state)
@@ -92,4 +103,4 @@ def _unscored(pairs: Sequence[Example]) -> np.ndarray:
 
 
 def _referenced(pair: Example, totals: np.ndarray) -> Example:
-    return [Referenced(row.tokens, row.trained, total) for row, total in zip(pair, totals.tolist(), strict=True)]
+    return [ReferencedRow(row.tokens, row.trained, total) for row, total in zip(pair, totals.tolist(), strict=True)]

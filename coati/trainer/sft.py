@@ -1,23 +1,36 @@
+"""Supervised fine-tuning."""
+
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from torch import Tensor
 
 from coati.batch import Row, TokenBatch
-from coati.strategies import Loss, LossFunction
+from coati.config import SFTConfig
+from coati.data import Codec, encode_answers
+from coati.data.splits import answer_rows
+from coati.strategies import Loss
+from coati.trainer.arguments import require_shape
+from coati.trainer.assembly import Rates
 from coati.trainer.supervised import Example, SupervisedTrainer
-
-
-@dataclass(frozen=True)
-class LikelihoodLoss:
-    tokens: int  # trained ones, over all ranks
-
-    def __call__(self, log_probs: Tensor, batch: TokenBatch[Row]) -> Loss:
-        return Loss(-log_probs.sum() / self.tokens)
 
 
 class SFTTrainer(SupervisedTrainer):
     """Cross-entropy, averaged over the answer tokens of the whole batch."""
 
-    def loss_over(self, examples: Sequence[Example]) -> LossFunction:
-        return LikelihoodLoss(sum(len(row.trained) for rows in examples for row in rows))
+    command, config_class, default_rates = "sft", SFTConfig, Rates(2e-5, 2e-4, 5e-3)
+
+    def token_losses(self, log_probs: Tensor, batch: TokenBatch[Row]) -> Tensor:
+        """The log-probability of each trained token [N] -> its loss [N]."""
+        return -log_probs
+
+    def loss(self, total: int, outputs: Tensor, batch: TokenBatch[Row]) -> Loss:
+        return Loss(require_shape(self.token_losses(outputs, batch), outputs, "token_losses").sum() / total)
+
+    def count_items(self, examples: Sequence[Example]) -> int:
+        return sum(len(row.trained) for rows in examples for row in rows)
+
+    def encode(self, codec: Codec) -> tuple[Sequence[Example], Sequence[Example]]:
+        (train, held_out), max_len = answer_rows(self.config), self.config.max_len
+        codec.choose_template(self.config.template, train)
+        examples = encode_answers(train, codec, max_len, "--dataset")
+        return examples, encode_answers(held_out, codec, max_len, "--eval_dataset") if held_out else ()

@@ -2,15 +2,23 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar
 
-from coati.batch import Row
-from coati.config import SupervisedConfig
+from torch import Tensor
+
+from coati.batch import Row, TokenBatch
+from coati.config import Dataset, SupervisedConfig
+from coati.data import Codec
+from coati.models import Actor, ActorNetwork, Model, Network
+from coati.runs.run import Result
 from coati.seeding import permutation
-from coati.strategies import LossFunction, TrainingEngine
-from coati.trainer.base import Report, Trainer
+from coati.strategies import Handle, Loss, Strategy, TrainingEngine
+from coati.trainer.base import Report, Trainer, require_model
+from coati.trainer.builders import codec_of
+from coati.trainer.callbacks import Callback
 from coati.trainer.stages import Stopwatch
 
 Example = Sequence[Row]  # rows that must go through the model together
@@ -45,41 +53,71 @@ class Batching:
 
 
 class SupervisedTrainer(Trainer):
+    model_class: ClassVar[type[Model]] = Actor
+    network_class: ClassVar[Callable[..., Network]] = ActorNetwork
+
     def __init__(
-        self, engine: TrainingEngine, batching: Batching, examples: Sequence[Example], held_out: Sequence[Example]
+        self,
+        strategy: Strategy,
+        model: Model,
+        config: SupervisedConfig | None = None,
+        callbacks: Sequence[Callback] = (),
     ) -> None:
-        super().__init__({"model": engine}, batching.total_steps, batching.config.eval_every)
-        self.engine = engine
-        self.batching = batching
-        self.examples = examples
-        self.held_out = held_out
+        require_model(model, self.model_class, "model")
+        super().__init__(strategy, {"model": model}, config, callbacks)
+        self.model = model
+
+    def fit(self, dataset: Dataset | None = None, eval_dataset: Dataset | None = None) -> Result:
+        """Train, and export to `config.save_path`. Data that is left out comes from the config."""
+        return self.train(dataset=dataset, eval_dataset=eval_dataset)
 
     @abstractmethod
-    def loss_over(self, examples: Sequence[Example]) -> LossFunction:
-        """The loss of any part of `examples`, as its share of their mean."""
+    def encode(self, codec: Codec) -> tuple[Sequence[Example], Sequence[Example]]:
+        """The examples to train on, and those that are held out."""
+
+    @abstractmethod
+    def loss(self, total: int, outputs: Tensor, batch: TokenBatch[Any]) -> Loss:
+        """A micro-batch's part of the mean over `total` items, on all ranks."""
+
+    def count_items(self, examples: Sequence[Example]) -> int:
+        """What the loss is a mean over."""
+        return len(examples)
 
     def example(self, index: int) -> Example:
         return self.examples[index]
 
-    def train_step(self, step: int) -> Report:
-        watch, examples = Stopwatch(), [self.example(index) for index in self.batching.indices(step)]
-        mine, size = self.engine.share(examples), self.batching.config.batch_size
+    def load_data(self) -> Sequence[Sequence[Any]]:
+        codec = codec_of(self.assembly.source, self.config)
+        self.examples, self.held_out = self.encode(codec)
+        self.assembly.use_stop_tokens(codec.stop_tokens)
+        self.batching = Batching(self.config, len(self.examples), self.run.ranks)
+        self.total_steps = self.batching.total_steps
+        return [self.examples]
+
+    def load_models(self) -> dict[str, Handle]:
+        network = type(self).network_class
+        self.engine: TrainingEngine = self.assembly.prepare("model", network, self.config.lr, self.total_steps)
+        return {"model": self.engine}
+
+    def train_step(self) -> Report:
+        watch, examples = Stopwatch(), [self.example(index) for index in self.batching.indices(self.step + 1)]
+        mine, size = self.engine.share(examples), self.config.batch_size
         batches = [part for i in range(0, len(mine), size) for part in self.engine.micro_batches(mine[i : i + size])]
         with watch("update"):
-            stats = self.engine.step(batches, self.loss_over(examples))
+            stats = self.engine.step(batches, partial(self.loss, self.count_items(examples)))
         self.count(stats)
         times = watch.metrics(len(examples), sum(len(row.tokens) for rows in examples for row in rows))
-        metrics = stats.summary() | {"epoch": step / self.batching.steps_per_epoch} | times
-        for callback in self.callbacks:
-            callback.on_step(step, metrics)
-        return Report(metrics)
+        return Report(stats.summary() | {"epoch": (self.step + 1) / self.batching.steps_per_epoch} | times)
+
+    def after_step(self, report: Report) -> None:
+        self.callbacks.call("on_step", self.step, report.metrics)
 
     def evaluate(self) -> Report:
         if not (examples := list(self.held_out)):
             return Report()
         batches = self.engine.micro_batches(self.engine.share(examples))
-        return Report(self.engine.evaluate(batches, self.loss_over(examples)))
+        return Report(self.engine.evaluate(batches, partial(self.loss, self.count_items(examples))))
 
     @property
-    def training_data(self) -> Sequence[Sequence[Any]]:
-        return [self.examples]
+    def has_held_out_rows(self) -> bool:
+        return len(self.held_out) > 0

@@ -8,8 +8,8 @@ import pytest
 import coati
 from coati.cli import main
 from coati.models import ActorNetwork, CriticNetwork, RewardNetwork, Source, Tuning
+from coati.planner import jobs
 from coati.planner.shape import PlannedModel
-from coati.recipes import planning
 from coati.tools.bench.workload import SHAPES
 from coati.tools.plan import text_of
 from tests.support.models import CAUSAL, CLASSIFIERS
@@ -151,7 +151,7 @@ def train(tiny, tmp_path):
 
 def test_training_warns_only_when_the_plan_says_no(train, messages, monkeypatch):
     assert train("roomy") and "out of memory" not in messages.text
-    monkeypatch.setattr(planning, "device_memory", lambda world: 4 * 2**20)
+    monkeypatch.setattr(jobs, "device_memory", lambda world: 4 * 2**20)
     assert train(micro_batch_tokens=2048) and "may run out of memory" in messages.text
     assert "It fits with --micro_batch_tokens" in messages.text and "Passes have at most" not in messages.text
 
@@ -165,7 +165,7 @@ def test_an_open_budget_shrinks_to_fit_keeps_the_result_and_is_reused_on_resume(
     wanted, largest = train("roomy", **flags, max_steps=2), max(passes)
     passes.clear()
     with monkeypatch.context() as small:
-        small.setattr(planning, "device_memory", lambda world: 4 * 2**20)
+        small.setattr(jobs, "device_memory", lambda world: 4 * 2**20)
         train(**flags)
     got = train(**flags, max_steps=2)
     budget = json.loads((tmp_path / "run/run.json").read_text())["settings"]["micro_batch_tokens"]
@@ -175,5 +175,5 @@ def test_an_open_budget_shrinks_to_fit_keeps_the_result_and_is_reused_on_resume(
 
 
 def test_a_failing_plan_does_not_stop_training(train, monkeypatch):
-    monkeypatch.setattr(planning, "fitted", lambda job, flags: 1 / 0)
+    monkeypatch.setattr(jobs, "fitted", lambda job, flags: 1 / 0)
     assert len(train()) == 1

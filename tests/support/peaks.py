@@ -4,7 +4,8 @@ import random
 
 import coati
 from coati.embedded import helpdesk
-from coati.recipes.planning import plan_of
+from coati.planner.jobs import plans_of
+from coati.tools.plan import models_of
 from tests.support.runs import write_rows
 
 # A command, a family, and flags. Lengths and budgets are in units of the test's own `length`.
@@ -70,4 +71,6 @@ def planned_run(set_up, tiny, folder, world, memory, precision, *, length, reply
         settings |= {"dataset": write_rows(folder / "rows.jsonl", rows), "max_steps": 2, "max_len": length}
     kind, train = RECIPES[command]
     config = kind(**settings)
-    return plan_of(config, world, memory), lambda action: train(config, [AfterEachStep(command, action)])
+    return next(plans_of(models_of(config), config, world, memory))[1], lambda action: train(
+        config, [AfterEachStep(command, action)]
+    )

@@ -13,8 +13,8 @@ from coati.distributed.workers import torchrun_here
 from coati.distributed.world import World
 from coati.embedded import helpdesk
 from coati.models import Source
-from coati.recipes.builders import spec_of
 from coati.strategies import StrategyOptions, create_strategy
+from coati.trainer.builders import spec_of
 
 ROOT = Path(__file__).parents[2]
 PUBLIC_DATA = ROOT.parent / "shared" / "data"

@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from coati.cli import main
-from coati.recipes import planning
+from coati.planner import jobs
 from coati.tools import bench
 from coati.tools.bench.workload import SHAPES
 from coati.trainer import PPOTrainer
@@ -42,7 +42,7 @@ def test_it_times_whole_episodes_at_fixed_lengths_and_writes_nothing(capsys, mon
 def test_it_chooses_its_token_budget_as_training_does(capsys, monkeypatch):
     line = flags(shape="tiny", experience_batch_size=32, max_input_len=60, max_new_tokens=4, iterations=1)
     assert measured(capsys, *line)["micro_batch_tokens"] == 2048
-    monkeypatch.setattr(planning, "device_memory", lambda world: 16 * 2**20)
+    monkeypatch.setattr(jobs, "device_memory", lambda world: 16 * 2**20)
     assert measured(capsys, *line)["micro_batch_tokens"] < 2048
 
 

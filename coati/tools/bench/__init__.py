@@ -2,9 +2,10 @@
 
 import tempfile
 import time
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, fields, replace
 from functools import partial
-from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
@@ -14,20 +15,18 @@ from coati.config import PPOConfig
 from coati.config.bench import BenchConfig
 from coati.config.common import EngineConfig
 from coati.config.placement import PlacementOptions, read_placement
-from coati.data import Conversation, EncodedPrompt, Prompt, Turn
+from coati.data import Codec, Conversation, EncodedPrompt, Prompt, Turn
+from coati.data.splits import PromptData
 from coati.distributed.world import World
 from coati.errors import TrainingError
-from coati.models import Source
-from coati.recipes.builders import codec_of, model_reward
-from coati.recipes.policy import Task
-from coati.recipes.ppo import assemble
-from coati.recipes.run import Run, running
+from coati.models import Actor, RewardModel, Source
+from coati.recipes.builders import start_strategy
 from coati.rollout import Sampling
-from coati.rollout.placement import check_rollout
+from coati.runs.console import console
 from coati.runs.launch import RemoteWorkers, placed
 from coati.tools.bench.hardware import iteration_flops, peak_flops, peak_memory
 from coati.tools.bench.workload import Workload
-from coati.trainer import PromptData
+from coati.trainer import PPOTrainer
 
 STAGES = ("total", "generate", "score", "update")
 
@@ -40,17 +39,17 @@ def bench(config: BenchConfig) -> dict[str, Any]:
 def _measure(config: BenchConfig, elsewhere: RemoteWorkers) -> dict[str, Any]:
     world = World.join()
     workload = Workload.of(config, world.device.type == "cuda")
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        running(ppo := _planned(config, workload, Path(folder)), "ppo", (), elsewhere) as run,
-    ):
-        run.chosen["max_input_len"] = workload.max_input_len
+    with tempfile.TemporaryDirectory() as folder, console(world), ExitStack() as stack:
+        ppo = _ppo(config, workload.experience_batch_size, folder)
         with world.sync_errors():
-            check_rollout(ppo, run.world, run.elsewhere)
             source, prompts = workload.open(config, world.size)
-        trainer, _ = assemble(run, ppo, _task(run, source, prompts, workload, config))
-        start = time.perf_counter()
-        compiled = run.chosen["compile"] is not False and run.compile()
+            trainer = _trainer(ppo, workload, source, prompts, frozenset(config.stop_tokens))
+        trainer.workers = elsewhere
+        stack.enter_context(trainer.running())
+        strategy, start = trainer.assembly.strategy, time.perf_counter()
+        strategy.check_compiling(config.compile)
+        compiled = config.compile is not False and (config.compile or world.device.type == "cuda")
+        compiled = compiled and trainer.assembly.compile()
         trainer.advance()
         warm_up = time.perf_counter() - start
         lines = [trainer.advance().metrics for _ in range(config.iterations)]
@@ -60,11 +59,11 @@ def _measure(config: BenchConfig, elsewhere: RemoteWorkers) -> dict[str, Any]:
     seconds = {name: median(line[f"time/{name}"] for line in lines) for name in STAGES}
     reply = fmean(line["response_length"] for line in lines)
     flops = iteration_flops(source, list(map(len, prompts)), reply, bool(config.lora_rank)) / seconds["total"]
-    peak = sum(world.gather(peak_flops(world.device, run.strategy.compute.dtype)))
+    peak = sum(world.gather(peak_flops(world.device, strategy.compute.dtype)))
     peak *= _devices(ppo, world) / world.size
     setting = {**asdict(workload), "shape": str(config.pretrain or workload.shape), "lora_rank": config.lora_rank}
-    setting |= {"strategy": run.strategy.name, "precision": run.strategy.precision, "compiled": compiled}
-    setting["micro_batch_tokens"] = run.strategy.compute.micro_batch_tokens
+    setting |= {"strategy": strategy.name, "precision": strategy.precision, "compiled": compiled}
+    setting["micro_batch_tokens"] = strategy.compute.micro_batch_tokens
     setting |= {"rollout": config.rollout, "overlap": config.overlap, "placement": config.placement}
     return {
         **setting,
@@ -115,27 +114,36 @@ def _ppo(config: BenchConfig, samples: int, folder: str | None) -> PPOConfig:
     )
 
 
-def _planned(config: BenchConfig, workload: Workload, folder: Path) -> PPOConfig:
-    """With the models and lengths by which a run chooses its token budget."""
-    if (model := config.pretrain) is None:
-        workload.model_config.save_pretrained(model := folder / "model")
-    ppo = _ppo(config, workload.experience_batch_size, str(folder / "run"))
+class _TimedTrainer(PPOTrainer):
+    """Its prompts are tokens already, and only `stops` end a reply."""
+
+    prompts: list[list[int]]
+    stops: frozenset[int]
+
+    def encode(self, codec: Codec) -> PromptData:
+        def encoded(tokens: list[int]) -> EncodedPrompt:
+            text = codec.tokenizer.decode(tokens)
+            said = Conversation((Turn("user", text),), "plain")
+            return EncodedPrompt(Prompt(said, text, {}), said, tokens)
+
+        return PromptData(list(map(encoded, self.prompts)))
+
+    def load_data(self) -> Sequence[Sequence[Any]]:
+        data = super().load_data()
+        self.sampling = Sampling(self.config.max_new_tokens, self.stops)
+        return data
+
+
+def _trainer(
+    config: PPOConfig, workload: Workload, source: Source, prompts: list[list[int]], stops: frozenset[int]
+) -> PPOTrainer:
     lengths: dict[str, Any] = {"max_input_len": workload.max_input_len, "max_new_tokens": workload.max_new_tokens}
-    return replace(ppo, pretrain=model, rm_pretrain=model, **lengths)
-
-
-def _task(run: Run, source: Source, prompts: list[list[int]], workload: Workload, config: BenchConfig) -> Task:
-    def encoded(tokens: list[int]) -> EncodedPrompt:
-        text = source.tokenizer.decode(tokens)
-        said = Conversation((Turn("user", text),), "plain")
-        return EncodedPrompt(Prompt(said, text, {}), said, tokens)
-
-    judge, sampling = (
-        source.as_classifier(new_head=True),
-        Sampling(workload.max_new_tokens, frozenset(config.stop_tokens)),
-    )
-    reward = model_reward(run.strategy_for("reward"), judge, None, None)
-    return Task(source, codec_of(source), PromptData(list(map(encoded, prompts))), sampling, reward, judge)
+    config = replace(config, pretrain=None, compile=False, **lengths)  # compiling is timed, with the warm-up
+    actor = Actor(source).standing_for(pretrain=source.label, model_path=None)
+    reward = RewardModel(source.as_classifier(new_head=True))
+    trainer = _TimedTrainer(start_strategy(config, World.join()), actor, reward=reward, config=config)
+    trainer.prompts, trainer.stops = prompts, stops
+    return trainer
 
 
 def _devices(config: PPOConfig, world: World) -> int:

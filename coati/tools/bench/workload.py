@@ -11,7 +11,7 @@ from coati.config.bench import BenchConfig
 from coati.embedded import helpdesk
 from coati.errors import UserError
 from coati.models import Source
-from coati.recipes.builders import within_context
+from coati.models.lengths import within_context
 
 
 def _llama(width: int, inner: int, layers: int, kv_heads: int, **rest: Any) -> dict[str, Any]:

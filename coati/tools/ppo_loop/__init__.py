@@ -1,7 +1,7 @@
 """PPO a step at a time, for people who compute rewards themselves."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -10,19 +10,33 @@ import torch
 from torch import Tensor
 
 from coati.config import PPOConfig
-from coati.data import EncodedPrompt
+from coati.data import Codec, EncodedPrompt
+from coati.data.splits import PromptData, encoded_prompts, prompt_rows
 from coati.distributed.world import World
 from coati.errors import TrainingError, UserError
-from coati.recipes.loop_inputs import Responses, Text, as_list, as_number, as_query, as_range, with_log_probs
-from coati.recipes.policy import open_task
-from coati.recipes.ppo import assemble
-from coati.recipes.run import Run
-from coati.recipes.session import Result
+from coati.recipes.builders import ModelBuilder, start_strategy
+from coati.recipes.training import models_and_rewards
 from coati.rewards import Score
 from coati.runs.console import console
 from coati.seeding import derive
-from coati.trainer import Callback, Report
-from coati.trainer.stages import Stopwatch, stage
+from coati.tools.ppo_loop.loop_inputs import Responses, Text, as_list, as_number, as_query, as_range, with_log_probs
+from coati.trainer import Callback, PPOTrainer, Result
+from coati.trainer.arguments import require_type
+from coati.trainer.base import Report
+from coati.trainer.stages import Stopwatch
+
+
+class _SteppedTrainer(PPOTrainer):
+    """It needs neither prompts nor a reward, and gets no embedded ones."""
+
+    needs_reward = False
+
+    def encode(self, codec: Codec) -> PromptData:
+        config = self.config
+        if config.eval_dataset is not None and not self.rewards:
+            raise UserError("eval_dataset needs a reward in the config. Give reward_fn or rm_path, or leave it out.")
+        rows = prompt_rows(config, embedded=False)
+        return encoded_prompts(config, rows, codec, config.max_input_len, config.max_new_tokens)
 
 
 class PPOLoop:
@@ -32,19 +46,20 @@ class PPOLoop:
     """
 
     def __init__(self, config: PPOConfig, callbacks: Sequence[Callback] = ()) -> None:
+        require_type(config, PPOConfig, "config")
         if config.placement or config.overlap:
             raise UserError("A hand-written loop takes neither placement nor overlap. Use train_ppo for those.")
         self._world = world = World.join()
-        with ExitStack() as stack, stage("load"):
-            stack.enter_context(console(world))
-            self._run = run = stack.enter_context(closing(Run(config, "ppo", world, callbacks)))
-            self._task = task = open_task(run, config, own_loop=True)
-            self._trainer, exports = assemble(run, config, task)
-            self._session = stack.enter_context(run.session(self._trainer, exports))
-            self._stack = stack.pop_all()
-        self.tokenizer = task.codec.tokenizer
+        with console(world), world.sync_errors():
+            strategy = start_strategy(config, world)
+            has_reward = any((config.rm_path, config.rm_pretrain, config.rm_model, config.reward_fn, config.reward_url))
+            models = models_and_rewards(config) if has_reward else {"actor": ModelBuilder(config).actor()}
+            self._trainer = trainer = _SteppedTrainer(strategy, **models, config=config, callbacks=callbacks)
+        self._stack = ExitStack()
+        self._stack.enter_context(trainer.running())
+        self.tokenizer = trainer.codec.tokenizer
         self.rank, self.ranks = world.rank, world.size
-        self._vocabulary = task.source.config.get_text_config().vocab_size
+        self._vocabulary = trainer.actor.config.get_text_config().vocab_size
         self._unlogged: Report | None = None
         self._result: Result | None = None
         self._start_episode()
@@ -61,7 +76,7 @@ class PPOLoop:
 
     def prompts(self) -> list[Tensor]:
         """This rank's part of the `prompt_dataset` rows that `fit` would use next, as tokens."""
-        if not self._task.data.prompts:
+        if not self._trainer.data.prompts:
             raise UserError("The config has no prompt_dataset. Give one, or bring your own queries to generate().")
         prompts = self._trainer.prompts_of(self.episode + 1)
         start, end = (len(prompts) * rank // self.ranks for rank in (self.rank, self.rank + 1))
@@ -75,12 +90,12 @@ class PPOLoop:
         self._begin()
         with self._world.sync_errors():
             queries = as_list(queries, "queries")
-            prompts, lengths = self._queries(queries), as_range(length, self._task.sampling.max_new_tokens)
+            prompts, lengths = self._queries(queries), as_range(length, self._trainer.sampling.max_new_tokens)
         indices, count = self._numbered(len(prompts))
         seeds = [derive(self._trainer.seed_of(self.episode + 1), self._drawn + index) for index in indices]
         self._drawn += count
         with self._watch("generate"):
-            sampling = replace(self._task.sampling, max_new_tokens=lengths[-1])
+            sampling = replace(self._trainer.sampling, max_new_tokens=lengths[-1])
             replies = self._trainer.collector.rollout.generate([p.tokens for p in prompts], seeds, sampling)
         responses: list[Any] = []
         for query, prompt, seed, reply in zip(queries, prompts, seeds, replies, strict=True):
@@ -105,9 +120,9 @@ class PPOLoop:
         self._make_room()
         collector = self._trainer.collector
         with self._watch("score"):
-            replies = with_log_probs(self._trainer.actor, collector.sampling, prompts, known)
-            completions = [collector.completion(p, reply.tokens) for p, reply in zip(prompts, replies, strict=True)]
-            samples = collector.samples(indices, completions, replies, lambda: [Score(n, {}) for n in numbers])
+            replies = with_log_probs(self._trainer.engine, collector.sampling, prompts, known)
+            own = list(map(collector.trajectory, indices, prompts, replies))
+            samples = collector.complete(own, lambda: [Score(number, {}) for number in numbers])
         self._unlogged = self._trainer.conclude(self._trainer.learn(samples, self._watch))
         self._start_episode()
         return dict(self._unlogged.metrics)
@@ -125,19 +140,20 @@ class PPOLoop:
 
     def fit(self) -> Result:
         """Run the remaining episodes on the config's prompts and reward, and finish."""
-        if self._task.reward is None or not self._task.data.prompts:
+        if not self._trainer.rewards or not self._trainer.data.prompts:
             raise UserError("fit() needs a prompt_dataset and a reward in the config. Without them, call step().")
-        with self:
-            self._record()
-            self._session.train()
-        return self.finish()
+        if self._result is None:
+            with self._stack:
+                self._record()
+                self._result = self._trainer.train_to_the_end()
+        return self._result
 
     def finish(self) -> Result:
         """Save the models, and let go of the folder."""
         if self._result is None:
             with self._stack:
                 self._record()
-                self._result = self._session.finish()
+                self._result = self._trainer.finish()
         return self._result
 
     def __enter__(self) -> "PPOLoop":
@@ -151,18 +167,20 @@ class PPOLoop:
 
     def _start_episode(self) -> None:
         self._drawn = 0  # replies, on all ranks
-        self._responses = Responses(self._task.codec, self._vocabulary, self._task.source.context)
+        self._responses = Responses(self._trainer.codec, self._vocabulary, self._trainer.actor.source.context)
         self._watch = Stopwatch()
 
     def _begin(self) -> None:
-        if self._result is not None or self._session.was_over:
-            raise UserError(f"The run in {self._run.path} has finished. Start a new loop, or raise num_episodes.")
+        if self._result is not None or self._trainer.run.had_finished:
+            raise UserError(
+                f"The run in {self._trainer.run.path} has finished. Start a new loop, or raise num_episodes."
+            )
         self._record()
 
     def _record(self) -> None:
         report, self._unlogged = self._unlogged, None
         if report is not None:
-            self._session.record(report)
+            self._trainer.record(report)
 
     def _make_room(self) -> None:
         """A loop may outlast `num_episodes`, unless the learning rate has run down by then."""
@@ -176,7 +194,7 @@ class PPOLoop:
             trainer.total_steps *= 2
 
     def _queries(self, queries: list[Any]) -> list[EncodedPrompt]:
-        codec, limit = self._task.codec, self._run.chosen["max_input_len"]
+        codec, limit = self._trainer.codec, self._trainer.config.max_input_len
         return [as_query(item, f"queries[{i}]", codec, self._vocabulary, limit) for i, item in enumerate(queries)]
 
     def _numbered(self, own: int) -> tuple[range, int]:

@@ -1,4 +1,4 @@
-"""All three stages on the embedded data, with the policy judged before and after PPO."""
+"""All three stages on the embedded data, with the policy assessed before and after PPO."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass, fields
@@ -9,17 +9,14 @@ from typing import Any
 from coati.config import DemoConfig, PPOConfig, RewardConfig, SFTConfig
 from coati.distributed.world import World
 from coati.embedded import helpdesk
-from coati.models import Source
-from coati.recipes.builders import start_strategy
-from coati.recipes.policy import open_task
-from coati.recipes.ppo import assemble
-from coati.recipes.run import open_folder, running
-from coati.recipes.supervised import train_reward_model, train_sft
+from coati.recipes.builders import open_source, start_strategy
+from coati.recipes.training import build_trainer, train_reward_model, train_sft
 from coati.runs.console import console
+from coati.runs.inputs import open_folder
 from coati.runs.settings import settings_of
 from coati.seeding import derive
 from coati.trainer import PPOTrainer
-from coati.trainer.experience import summarize
+from coati.trainer.collector import summarize
 
 SAMPLES_PER_PROMPT = 4
 
@@ -44,7 +41,7 @@ def demo(config: DemoConfig) -> DemoResult:
         with world.sync_errors():  # find mistakes before an earlier demo is moved aside
             start_strategy(config, world)
             if config.pretrain is not None:
-                Source.open(config.pretrain, "--pretrain", 0, config.trust_remote_code).as_language_model().load()
+                open_source(config, config.pretrain, "--pretrain").as_language_model().load()
         with world.sync_errors():
             if folder:
                 folder.note(settings=settings_of(config))
@@ -62,23 +59,23 @@ def demo(config: DemoConfig) -> DemoResult:
         reward = train_reward_model(RewardConfig(**stage("reward", pretrain=sft.path, **short)))
         ppo = PPOConfig(**stage("ppo", pretrain=sft.path, rm_path=reward.path, max_new_tokens=40, **gentle))
 
-        run = stack.enter_context(running(ppo, "ppo"))
-        trainer, exports = assemble(run, ppo, open_task(run, ppo))
-        before, old = _judge(trainer)
-        run.train(trainer, exports)
-        after, new = _judge(trainer)
+        trainer = build_trainer(PPOTrainer, ppo)
+        with trainer.running():
+            before, old = _assess(trainer)
+            trainer.train_to_the_end()
+            after, new = _assess(trainer)
         if folder:
             folder.note(status="finished", before=before, after=after)
         prompts = [str(item.prompt.original) for item in trainer.data.held_out]
         return DemoResult(path, before, after, list(zip(prompts, old, new, strict=False)))
 
 
-def _judge(trainer: PPOTrainer) -> tuple[dict[str, float], list[str]]:
+def _assess(trainer: PPOTrainer) -> tuple[dict[str, float], list[str]]:
     prompts = list(trainer.data.held_out) * SAMPLES_PER_PROMPT
     samples = trainer.collector.collect(prompts, derive(trainer.config.seed, "demo"))
     summary = summarize(samples)
     scores = {
-        "helpful": fmean(helpdesk.is_helpful(str(prompts[s.index].prompt.original), s.text) for s in samples),
-        "well_formed": fmean(sample.reply.ended and helpdesk.is_well_formed(sample.text) for sample in samples),
+        "helpful": fmean(helpdesk.is_helpful(str(s.prompt), s.text) for s in samples),
+        "well_formed": fmean(sample.ended and helpdesk.is_well_formed(sample.text) for sample in samples),
     }
     return scores | {"reward": summary["reward"], "kl": summary["kl"]}, [sample.text for sample in samples]

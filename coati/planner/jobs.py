@@ -1,0 +1,126 @@
+"""A trainer's models and config -> a memory plan. It reads no weights and no data."""
+
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, replace
+from typing import Any, cast
+
+import psutil
+import torch
+
+from coati.config import PPOConfig, RLConfig, SFTConfig, SupervisedConfig, TrainConfig
+from coati.config.placement import ROLES, WorkerGroup, read_placement
+from coati.distributed.world import World
+from coati.errors import UserError, brief
+from coati.models import Critic, Model, RewardModel, Tuning
+from coati.models.lengths import reply_lengths, row_length
+from coati.planner.advice import changes, fitted, suggestions
+from coati.planner.plan import GIB, Flags, Plan, Rows, TrainingJob
+from coati.planner.shape import PlannedModel
+
+log = logging.getLogger(__name__)
+
+TRAINED_ROLES = ("model", "actor", "critic")
+Models = Mapping[str, Model]  # by role; the first is the one that the run is for
+
+
+def plans_of(models: Models, config: TrainConfig, world: World, memory: float) -> Iterator[tuple[str, Plan]]:
+    """One for each group of devices, of `memory` bytes. `config.precision` must have been chosen.
+
+    The trainer's is first, and chooses the token budget for all.
+    """
+    flags = Flags(**{setting.name: cast(Any, getattr(config, setting.name, None)) for setting in fields(Flags)})
+    planned = [_planned(role, model, config) for role, model in models.items()]
+    if isinstance(config, RLConfig):
+        jobs = _placed(config, _reinforcement(planned, config, world, memory))
+    else:
+        assert isinstance(config, SupervisedConfig)
+        jobs = {"trainer": _supervised(planned[0], config, world, memory)}
+    for name, job in jobs.items():
+        yield name, (plan := fitted(job, flags))
+        flags = replace(flags, micro_batch_tokens=plan.flags.micro_batch_tokens)
+
+
+def budget_that_fits(models: Models, config: TrainConfig, world: World) -> int | None:
+    """The token budget for a run that is about to start, with a warning if even that does not fit."""
+    if config.pretrain is None:  # the model is tiny
+        return None
+    try:
+        _, plan = next(plans_of(models, config, world, device_memory(world)))
+        if not plan.fits:
+            need = f"up to {plan.peak / GIB:.1f} GiB on each device, where {plan.job.usable / GIB:.1f} can be used"
+            advice = (f"It fits with {' '.join(changes(plan.flags, other.flags))}. " for other in suggestions(plan))
+            log.warning("This run may run out of memory: it needs %s. %sSee `coati plan`.", need, next(advice, ""))
+    except Exception as error:  # a plan must never stop a run, which has its own words for a mistake in the flags
+        log.debug("There is no memory plan: %s.", brief(error))
+        return None
+    return plan.flags.micro_batch_tokens
+
+
+def check_quantized(config: TrainConfig, models: Models) -> None:
+    for model in (models[role] for role in models if role in TRAINED_ROLES and config.quantize):
+        if not Tuning.of(config, model.lora).adapts(model.source):
+            other = ", or use --rm_quantize for the reward model alone" * isinstance(config, RLConfig)
+            raise UserError(
+                f"--quantize {config.quantize} weights cannot be trained. Add --lora_rank for QLoRA{other}."
+            )
+
+
+def device_memory(world: World) -> int:
+    if world.device.type == "cuda":
+        return torch.cuda.get_device_properties(world.device).total_memory
+    return psutil.virtual_memory().total // world.local_size
+
+
+def _planned(role: str, model: Model, config: TrainConfig) -> PlannedModel:
+    trained = role in TRAINED_ROLES
+    tuning = Tuning.of(config, model.lora) if trained else Tuning()
+    if isinstance(model, RewardModel):
+        return PlannedModel(role, model.source_for(trained), "scorer", trained, tuning)
+    return PlannedModel(role, model.source, "critic" if isinstance(model, Critic) else "actor", trained, tuning)
+
+
+def _supervised(model: PlannedModel, config: SupervisedConfig, world: World, memory: float) -> TrainingJob:
+    length, group = row_length(config.max_len, model.source), 1 if isinstance(config, SFTConfig) else 2
+    rows = Rows(length, length, group * config.batch_size, config.accumulation_steps, group)
+    return TrainingJob((model,), rows, world, memory)
+
+
+def _reinforcement(models: list[PlannedModel], config: RLConfig, world: World, memory: float) -> TrainingJob:
+    actor = models[0].source
+    reference = [PlannedModel("reference", actor, "actor", trained=False)] * config.reference
+    ordered = [model for model in models if model.trained] + reference + [m for m in models if not m.trained]
+    (prompt, reply), samples = reply_lengths(config, actor), config.num_collect_steps * config.experience_batch_size
+    rows = Rows(prompt + reply, reply, min(samples, config.train_batch_size), generated=samples)
+    length = config.max_seq_len or prompt + reply
+    ptx = Rows(length, length, config.ptx_batch_size) if config.pretrain_dataset and config.ptx_coef else None
+    return TrainingJob(tuple(ordered), rows, world, memory, ptx)
+
+
+def _placed(config: RLConfig, whole: TrainingJob) -> dict[str, TrainingJob]:
+    groups = [WorkerGroup(models=ROLES, gpus=whole.world.size)]
+    if config.placement:
+        groups = read_placement(config, isinstance(config, PPOConfig))
+    elif config.rollout_gpus:
+        groups = [
+            WorkerGroup(models=ROLES[:-1], gpus=whole.world.size),
+            WorkerGroup(models=ROLES[-1:], gpus=len(config.rollout_gpus)),
+        ]
+    jobs, ranks = {}, groups[0].size
+    for group in groups:
+        size, is_apart = group.size, group.generates_only
+        models = tuple(model for model in whole.models if model.name.split()[0] in group.models)
+        models += (PlannedModel("rollout", whole.models[0].source, "actor", trained=False),) * is_apart
+        batch, generated = (math.ceil(rows * ranks / size) for rows in (whole.rows.batch, whole.rows.generated))
+        if models and (group.gpus or group is groups[0]):
+            jobs[group.name] = replace(
+                whole,
+                models=models,
+                rows=replace(whole.rows, batch=batch, generated=generated),
+                world=replace(whole.world, size=size),
+                generates="rollout" in group.models,
+                vllm_share=config.vllm_share(is_apart) if config.rollout == "vllm" else None,
+                tensor_parallel=config.tensor_parallel,
+            )
+    return jobs

@@ -1,0 +1,82 @@
+"""Each training command: its config -> a strategy, models and a trainer -> `fit()`."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from coati.config import DPOConfig, GRPOConfig, PPOConfig, RewardConfig, RLConfig, SFTConfig, TrainConfig
+from coati.config.options import each
+from coati.distributed.world import World
+from coati.recipes.builders import ModelBuilder, start_strategy
+from coati.runs.console import console
+from coati.runs.launch import RemoteWorkers, placed
+from coati.trainer import (
+    Callback,
+    DPOTrainer,
+    GRPOTrainer,
+    PPOTrainer,
+    Result,
+    RewardModelTrainer,
+    RLTrainer,
+    SFTTrainer,
+    Trainer,
+)
+from coati.trainer.arguments import require_type
+
+TrainerT = TypeVar("TrainerT", bound=Trainer)
+
+
+def train_sft(config: SFTConfig, callbacks: Sequence[Callback] = ()) -> Result:
+    """Fine-tune a language model on answers. Under torchrun, call it on every rank."""
+    return build_trainer(SFTTrainer, config, callbacks).fit()
+
+
+def train_reward_model(config: RewardConfig, callbacks: Sequence[Callback] = ()) -> Result:
+    """Train a reward model on preference pairs. Under torchrun, call it on every rank."""
+    return build_trainer(RewardModelTrainer, config, callbacks).fit()
+
+
+def train_dpo(config: DPOConfig, callbacks: Sequence[Callback] = ()) -> Result:
+    """Tune a language model on preference pairs, with no reward model. Under torchrun, call it on every rank."""
+    return build_trainer(DPOTrainer, config, callbacks).fit()
+
+
+def train_ppo(config: PPOConfig, callbacks: Sequence[Callback] = ()) -> Result:
+    """Improve a policy against a reward model or function. Under torchrun, call it on every rank."""
+    return _train_placed(PPOTrainer, config, callbacks)
+
+
+def train_grpo(config: GRPOConfig, callbacks: Sequence[Callback] = ()) -> Result:
+    """Improve a policy by comparing its replies to each prompt. Under torchrun, call it on every rank."""
+    return _train_placed(GRPOTrainer, config, callbacks)
+
+
+def build_trainer(kind: type[TrainerT], config: TrainConfig, callbacks: Sequence[Callback] = ()) -> TrainerT:
+    require_type(config, kind.config_class, "config")
+    world = World.join()
+    with console(world), world.sync_errors():
+        strategy = start_strategy(config, world)
+        return kind(strategy, **models_and_rewards(config), config=config, callbacks=callbacks)
+
+
+def models_and_rewards(config: TrainConfig, configs_only: bool = False) -> dict[str, Any]:
+    """What a config names, as the arguments of its trainer."""
+    builder = ModelBuilder(config, configs_only)
+    if isinstance(config, RLConfig):
+        actor, others = builder.actor(), [*each(config.reward_fn), *each(config.reward_url)]
+        return {"actor": actor, "reward": [*builder.reward_models(), *others]}
+    return {"model": builder.reward_model_to_train() if isinstance(config, RewardConfig) else builder.actor()}
+
+
+def _train_placed(kind: type[RLTrainer], config: RLConfig, callbacks: Sequence[Callback]) -> Result:
+    """Here, or with --placement on the ranks that Ray starts."""
+    require_type(config, kind.config_class, "config")
+    return placed(config, partial(_train_with, kind, config, callbacks))
+
+
+def _train_with(
+    kind: type[RLTrainer], config: RLConfig, callbacks: Sequence[Callback], workers: RemoteWorkers
+) -> Result:
+    trainer = build_trainer(kind, config, callbacks)
+    trainer.workers = workers
+    return trainer.fit()

@@ -1,0 +1,118 @@
+"""What an earlier run left in the folder, and whether this one may go on from it."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from coati.config import TrainConfig
+from coati.distributed.world import World
+from coati.errors import UserError
+from coati.runs.checkpoints import Checkpoint, Checkpoints
+from coati.runs.folder import read_record
+from coati.runs.settings import batch_ranks, conflicts, ends_alike, settings_of
+
+log = logging.getLogger(__name__)
+
+_OPEN = (None, "auto")
+_CHOSEN_ONCE = ("precision", "micro_batch_tokens", "compile", "lr", "critic_lr", "max_len")
+
+
+class EarlierRun:
+    """Without --resume it is empty. `config` has the automatic choices that the earlier run made."""
+
+    def __init__(self, config: TrainConfig, command: str, world: World, path: Path) -> None:
+        self.config, self.command, self.path = config, command, path
+        self.ranks = world.size  # that the batch flags count for
+        self.record: dict[str, Any] = {}  # its run.json
+        self.state: dict[str, Any] | None = None  # of its newest checkpoint,
+        self._checkpoint: Checkpoint | None = None  # which the first rank holds
+        if not config.resume:
+            return
+        with world.sync_errors():
+            if world.is_main:
+                self.record, self._checkpoint = read_record(path), Checkpoints(path).newest()
+        self.record, self.state = world.from_main((self.record, self._checkpoint and self._checkpoint.state))
+        with world.sync_errors():  # before any model loads; what was left open is compared once it has been chosen
+            if self.state is not None:
+                self._adopt(self.state, world)
+            else:
+                log.info("--resume: there is no checkpoint in %s.", path)
+                self._adopt_finished()
+
+    @property
+    def is_from_first_release(self) -> bool:
+        """Whether the run began there, when some models were built otherwise."""
+        return self.state is not None and self.state.get("first_release", "models" not in self.state)
+
+    def has_finished(self, facts: Mapping[str, Any]) -> bool:
+        """Whether this very run has. A finished run with other settings is never overwritten by a --resume."""
+        if not self._is_complete():
+            return False
+        found = self._other_command(self.record) or self._conflicts(facts, self.record)
+        if self.config.overwrite:
+            self._refuse(found)
+        return not found and ends_alike(facts["settings"], self.record["settings"])
+
+    def check_checkpoint(self, facts: Mapping[str, Any], total_steps: int) -> None:
+        assert self.state is not None
+        step = self.state["trainer"]["step"]
+        too_short = [f"it is at step {step}, but these settings end at {total_steps}"] * (step > total_steps)
+        self._refuse(self._conflicts(facts, self.state) + too_short)
+
+    def take_checkpoint(self) -> Checkpoint | None:
+        """It is let go of, because pruning will remove its open files."""
+        checkpoint, self._checkpoint = self._checkpoint, None
+        return checkpoint
+
+    def _adopt(self, state: Mapping[str, Any], world: World) -> None:
+        before = state["settings"]
+        self.config = self._with_data_version(before)
+        now = settings_of(self.config)
+        self.ranks = batch_ranks(now, before, world.size, state["batch_ranks"])
+        if self.ranks != world.size:
+            log.info("The run keeps its global batch: the batch flags count for %d ranks.", self.ranks)
+        self._refuse(self._other_command(state) or self._changed_settings(_given(now), state))
+        chosen = {name: before[name] for name in _CHOSEN_ONCE if name in before and now.get(name, 0) in _OPEN}
+        self.config = replace(self.config, **chosen)
+
+    def _adopt_finished(self) -> None:
+        """Its rows are recognised only by the rules that it read them with."""
+        if self._is_complete() and not self._other_command(self.record):
+            config = self._with_data_version(self.record["settings"])
+            now = settings_of(config)
+            if ends_alike(now, self.record["settings"]) and not self._changed_settings(_given(now), self.record):
+                self.config = config
+
+    def _with_data_version(self, before: Mapping[str, Any]) -> TrainConfig:
+        return replace(self.config, data_version=min(self.config.data_version, before.get("data_version", 1)))
+
+    def _is_complete(self) -> bool:
+        return self.record.get("status") in ("finished", "stopped")
+
+    def _other_command(self, before: Mapping[str, Any]) -> list[str]:
+        return [f"it is a `coati {before['command']}` run"] * (before["command"] != self.command)
+
+    def _changed_settings(self, settings: Mapping[str, Any], before: Mapping[str, Any]) -> list[str]:
+        return conflicts(settings, before["settings"], self.ranks, before.get("batch_ranks", before["world_size"]))
+
+    def _conflicts(self, facts: Mapping[str, Any], before: Mapping[str, Any]) -> list[str]:
+        """Earlier releases stored no fingerprints of models."""
+        now, then = facts["models"], before.get("models", {})
+        changed = [now[role]["name"] for role in now if then.get(role, now[role])["hash"] != now[role]["hash"]]
+        rows_differ = before.get("data", facts["data"]) != facts["data"]
+        return (
+            self._changed_settings(facts["settings"], before)
+            or [f"{name} has changed since the run started" for name in dict.fromkeys(changed)]
+            or ["the training rows, or their tokens, are not the same"] * rows_differ
+        )
+
+    def _refuse(self, found: list[str]) -> None:
+        if found:
+            cure = "Change that back, or leave --resume out to start afresh"
+            raise UserError(f"--resume cannot go on from {self.path}: {'; '.join(found)}. {cure}.")
+
+
+def _given(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if value not in _OPEN or name == "pretrain_dataset"}

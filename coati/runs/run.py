@@ -1,0 +1,242 @@
+"""What surrounds any training loop: the folder, logs, checkpoints, signals and the export."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from coati.config import TrainConfig
+from coati.distributed.signals import noted_signals
+from coati.distributed.world import World
+from coati.errors import Interrupted, TrainingError, UserError, brief, spelled, written
+from coati.runs.checkpoints import Checkpoints
+from coati.runs.dashboards import dashboard_names
+from coati.runs.inputs import open_folder
+from coati.runs.replacing import rebase_adapters, replace_folder, staged
+from coati.runs.resuming import EarlierRun
+from coati.runs.saving import can_save, export_model, load_checkpoint, save_checkpoint
+from coati.runs.settings import settings_of
+from coati.runs.tracker import Rows, Tracker
+from coati.strategies import Handle, TrainingEngine
+from coati.strategies.spec import ModelSpec
+from coati.strategies.state import counters
+
+log = logging.getLogger(__name__)
+
+LOGGED_SAMPLES = 8
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished run. `path` can be the `pretrain` or `rm_path` of the next."""
+
+    path: Path
+    metrics: list[dict[str, float]]  # the lines of metrics.jsonl
+    stopped: str | None = None  # why the run ended early, if it did
+
+
+@dataclass(frozen=True)
+class Stop:
+    reason: str
+    failed: bool = False
+
+
+class Export(NamedTuple):
+    spec: ModelSpec
+    engine: Handle
+
+
+class Snapshot(NamedTuple):
+    """A checkpoint but for its tensors, which must not have moved when it is written."""
+
+    step: int
+    state: dict[str, Any]
+    updates_begun: dict[str, int]
+
+
+class Run:
+    """Making one checks the folder and holds it until `close`, but changes nothing. All ranks call each method."""
+
+    def __init__(self, config: TrainConfig, command: str, world: World, inputs: Sequence[tuple[str, Path]]) -> None:
+        if world.size > 1:
+            World.join(config.distributed_timeout)
+        self.command, self.world = command, world
+        self.resources = ExitStack()  # which end with the run
+        self.folder, self.path = open_folder(config, command, world, inputs)
+        if self.folder:
+            self.resources.callback(self.folder.release)
+        try:
+            self.earlier = EarlierRun(config, command, world, self.path)
+            with world.sync_errors():
+                self.dashboards = dashboard_names(config.log_with, config.use_wandb)
+        except BaseException:
+            self.close()
+            raise
+        self.config, self.ranks, self.saved = self.earlier.config, self.earlier.ranks, self.earlier.state
+        self.saved_step = 0
+        self.best = -math.inf  # held-out reward
+        self.has_ended = False
+
+    def describe(
+        self, config: TrainConfig, engines: Mapping[str, Handle], data: list[str], models: Mapping[str, Any]
+    ) -> None:
+        """Once all is loaded and chosen. `data` and `models` are fingerprints."""
+        self.config, self.engines, self.settings = config, engines, settings_of(config)
+        self.facts: dict[str, Any] = {"settings": self.settings, "world_size": self.world.size}
+        self.facts |= {"batch_ranks": self.ranks, "data": data, "models": models}
+        self.facts |= {"first_release": True} if self.earlier.is_from_first_release else {}
+        self.can_save = all(map(can_save, engines.values()))
+        with self.world.sync_errors():
+            if not self.can_save and (config.save_every or config.need_optim_ckpt or self.saved):
+                raise UserError(f"--strategy {config.strategy} has no checkpoints. Build its optimizer with adamw().")
+            self.had_finished = self.has_ended = self.earlier.has_finished(self.facts)
+
+    def saved_progress(self, total_steps: int) -> Mapping[str, Any] | None:
+        """The state of the checkpoint to go on from, if that fits this run."""
+        if self.saved:
+            with self.world.sync_errors():
+                self.earlier.check_checkpoint(self.facts, total_steps)
+        return self.saved
+
+    def load_weights(self) -> None:
+        if saved := self.saved:
+            load_checkpoint(self.engines, saved, self.earlier.take_checkpoint())
+            self.saved_step = saved["trainer"]["step"]
+            self.best = -math.inf if saved["best"] is None else saved["best"]
+            self.facts |= {"best_episode": saved["best_episode"]} if "best_episode" in saved else {}
+            log.info("Resuming after step %d.", self.saved_step)
+
+    def open_logs(self, logged_steps: int, total_steps: int) -> None:
+        folder, is_live = self.folder, not self.had_finished
+        with self.world.sync_errors():
+            if folder and is_live:
+                folder.carry_over(self.earlier.record if self.saved else {})
+                folder.note(**self.facts)
+            dashboards = self.dashboards if is_live else ()
+            self.tracker = Tracker(folder, logged_steps, total_steps, dashboards, self.config.log_interval)
+            if folder and is_live and self.saved:
+                folder.claim(resumed=True)
+                Checkpoints(self.path).set_aside_after(self.saved_step)
+        if logged_steps:
+            self.tracker.history = self.world.from_main(self.tracker.history)
+        self.resources.callback(self.tracker.close)
+        self._signals = self.resources.enter_context(noted_signals())
+
+    def log(self, step: int, metrics: Mapping[str, float], samples: Rows, held_out_samples: Rows) -> None:
+        self.tracker.log(step, metrics, samples[:LOGGED_SAMPLES], held_out_samples[:LOGGED_SAMPLES])
+
+    def pending_signal(self) -> int:
+        """One that has reached any rank, or 0."""
+        return max(self.world.gather(max(self._signals, default=0)))
+
+    def snapshot(self, trainer_state: dict[str, Any], unlogged: Mapping[str, Any] | None) -> Snapshot:
+        """`unlogged` is the report of a step that is trained, but not yet evaluated and logged."""
+        progress = {role: engine.submit(_progress)() for role, engine in self.engines.items()}
+        state = self.facts | {"command": self.command, "best": self.best if math.isfinite(self.best) else None}
+        state |= {"trainer": trainer_state, "engines": {role: own[0] for role, own in progress.items()}}
+        state |= {"unlogged": unlogged} if unlogged else {}
+        return Snapshot(trainer_state["step"], state, {role: own[1] for role, own in progress.items()})
+
+    def save(self, snapshot: Snapshot) -> Path | None:
+        """Write a checkpoint, if that is possible and there is none for this step."""
+        if snapshot.step == self.saved_step or not self.can_save:
+            return None
+        if any(engine.submit(_progress)()[1] != snapshot.updates_begun[role] for role, engine in self.engines.items()):
+            return None
+        trainer = {key: value() if callable(value) else value for key, value in snapshot.state["trainer"].items()}
+        with self.world.sync_errors():
+            if self.folder:
+                self.folder.claim()
+        state, keep = snapshot.state | {"trainer": trainer}, self.config.keep_checkpoints
+        path = save_checkpoint(self.engines, Checkpoints(self.path), snapshot.step, state, keep, self.tracker.flush)
+        self.saved_step = self.saved_step if path is None else snapshot.step
+        return path
+
+    def rescue(self, snapshot: Snapshot) -> Path | None:
+        """`save`, after a failure that must stay the one that is reported."""
+        try:
+            return self.save(snapshot)
+        except Exception as error:
+            log.warning("Step %d could not be saved either (%s).", snapshot.step, brief(error))
+            return None
+
+    def note_failure(self, error: BaseException, step: int) -> None:
+        if self.has_ended:
+            return
+        self.has_ended = True
+        has_failed = isinstance(error, Exception) and not isinstance(error, Interrupted)
+        if self.folder:
+            self.folder.note(status="failed" if has_failed else "interrupted")
+        saved = f"--resume goes on from step {self.saved_step}" if self.saved_step else "There is no checkpoint"
+        if step or not has_failed:
+            log.warning(
+                "%s after step %d. %s in %s.", "Failed" if has_failed else "Interrupted", step, saved, self.path
+            )
+
+    def keep_if_best(self, step: int, metrics: Mapping[str, float], policy: Export) -> Path | None:
+        """Export the policy to `best/`, if its held-out reward is the highest so far."""
+        if not (self.config.eval_every and metrics.get("eval/reward", math.nan) > self.best):
+            return None
+        path = self.path / "best"
+        try:
+            with staged(path, self.world.is_main) as staging:
+                export_model(*policy, staging)
+                with self.world.sync_errors():
+                    if self.folder:
+                        rebase_adapters(staging, staging, path)
+                        replace_folder(staging, path)
+        except TrainingError as error:
+            if not error.on_all_ranks:
+                raise
+            log.warning("The best policy so far, of episode %d, was not kept. %s", step, written(error))
+            return None
+        self.best, self.facts["best_episode"] = metrics["eval/reward"], step
+        if self.folder:
+            self.folder.note(best_episode=step)
+        return path
+
+    def finish(self, step: int, exports: Mapping[str, Export], stop: Stop | None) -> Result:
+        """An earlier model stays in the folder until all of the new one has been written."""
+        folder, history = self.folder, self.tracker.history
+        with self.world.sync_errors():
+            if folder:
+                folder.claim()
+                for file in self.tracker.files.values():
+                    file.append()
+        with staged(self.path / "export", self.world.is_main) as staging:
+            try:
+                for name, (spec, engine) in exports.items():
+                    export_model(spec, engine, staging / name)
+            except TrainingError as error:
+                for rescued in staging.glob("trained_weights.*") if folder else ():
+                    rescued.replace(self.path / rescued.name)
+                error.args = (written(error).replace(str(staging), str(self.path)),)
+                raise
+            with self.world.sync_errors():
+                if folder:
+                    status = "finished" if not stop else "failed" if stop.failed else "stopped"
+                    folder.install(staging, status=status, stop_reason=stop and stop.reason)
+        self.has_ended = True
+        if history and (held_out := [f"{k} {v:.4g}" for k, v in history[-1].items() if k.startswith("eval/")]):
+            log.info("Held out: %s.", ", ".join(held_out))
+        if stop and stop.failed:
+            raise TrainingError.on_every_rank(f"{stop.reason} The last finite weights are in {self.path}.")
+        if stop:
+            log.warning("Stopped early, at step %d. %s", step, stop.reason)
+        log.info("Saved to %s.", self.path)
+        return Result(self.path, history, spelled(stop.reason) if stop else None)
+
+    def earlier_result(self) -> Result:
+        log.info("The run in %s has finished already.", self.path)
+        reason = self.earlier.record.get("stop_reason")
+        return Result(self.path, self.tracker.history, reason and spelled(reason))
+
+    def close(self) -> None:
+        self.resources.close()
+
+
+def _progress(engine: TrainingEngine) -> tuple[dict[str, Any], int]:
+    return counters(engine), engine.updates_begun

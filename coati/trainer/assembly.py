@@ -1,0 +1,186 @@
+"""A run's models, from their sources to engines, with the settings that depend on them and on the machine."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from coati.config import PPOConfig, RLConfig, SupervisedConfig, TrainConfig
+from coati.config.options import each
+from coati.errors import UserError
+from coati.models import Model, Network, RewardModel, Source, Tuning
+from coati.models.lengths import reply_lengths, row_length
+from coati.planner.jobs import TRAINED_ROLES, budget_that_fits, check_quantized
+from coati.runs.launch import RemoteWorkers
+from coati.runs.run import Export
+from coati.strategies import Engine, Strategy, StrategyOptions
+from coati.strategies.registry import reconfigured
+from coati.strategies.remote import RemoteStrategy
+from coati.strategies.spec import OptimizerConfig
+from coati.trainer.builders import spec_of
+
+log = logging.getLogger(__name__)
+
+TINY_WIDTH = 256
+WORTH_COMPILING_SECONDS = 900  # compiling takes a minute or two, and saves about a quarter of a GPU's time
+
+
+class Rates(NamedTuple):
+    """Default learning rates."""
+
+    full: float
+    lora: float
+    tiny: float  # for all the weights of a tiny model
+
+
+class Assembly:
+    """Models go by their roles: `model`, or `actor`, `critic`, `reward 1` and so on."""
+
+    def __init__(
+        self, strategy: Strategy, models: Mapping[str, Model], config: TrainConfig, as_first_released: bool
+    ) -> None:
+        """It holds no collective, and loads no weights."""
+        options: dict[str, Any] = {setting.name: getattr(config, setting.name) for setting in fields(StrategyOptions)}
+        self.strategy = reconfigured(strategy, StrategyOptions(**options))
+        self.strategy.check_compiling(config.compile)
+        self.models, self.config, self.world = models, config, strategy.world
+        self.main_role = next(iter(models))
+        self.sources = {role: replace(_source_of(model, role), seed=config.seed) for role, model in models.items()}
+        if as_first_released:
+            self.sources = {role: source.as_first_released() for role, source in self.sources.items()}
+        self.tunings = {role: _tuning_of(models[role], role, config) for role in models if role in TRAINED_ROLES}
+        check_quantized(config, models)
+        self.workers: RemoteWorkers = {}  # those of each model that lives elsewhere
+        self.exports: dict[str, Export] = {}  # by sub-folder
+        self.compiled: bool | None = config.compile if config.compile or self.world.device.type == "cuda" else False
+        self._remote: list[RemoteStrategy] = []
+
+    @property
+    def source(self) -> Source:
+        """Of the model that the run is for."""
+        return self.sources[self.main_role]
+
+    def adapts(self, role: str) -> bool:
+        return self.tunings[role].adapts(self.sources[role])
+
+    def choose_settings(self, rates: Rates) -> TrainConfig:
+        """The config with a value for all that it left open, but the token budget."""
+        config, strategy = self.config, self.strategy
+        chosen: dict[str, Any] = {"strategy": strategy.name, "precision": strategy.precision}
+        chosen |= {"offload": strategy.compute.offload, "compile": self.compiled}
+        chosen["lr"] = self._default_rate(rates, self.main_role) if config.lr is None else config.lr
+        if isinstance(config, SupervisedConfig):
+            chosen["max_len"] = row_length(config.max_len, self.source)
+        if isinstance(config, RLConfig):
+            chosen["max_input_len"], chosen["max_new_tokens"] = reply_lengths(config, self.source)
+        if isinstance(config, PPOConfig) and config.critic_lr is None:
+            chosen["critic_lr"] = 5 * self._default_rate(rates, "critic") if config.lr is None else config.lr
+        return replace(config, **chosen)
+
+    def fit_in_memory(self, config: TrainConfig) -> TrainConfig:
+        """Choose the token budget, and warn if the run may not fit."""
+        world, strategy = self.world, self.strategy
+        budget = world.from_main(budget_that_fits(self.models, config, world) if world.is_main else None)
+        if budget and budget < strategy.compute.micro_batch_tokens:
+            log.info("Passes have at most %d tokens, so that the run fits. --micro_batch_tokens overrides.", budget)
+            strategy.limit_passes(budget)
+        if world.size > 1 and world.device.type == "cpu" and torch.cuda.is_available():
+            log.warning("There are fewer GPUs than processes, so ALL run on the CPU. Lower --nproc_per_node.")
+        return replace(config, micro_batch_tokens=strategy.compute.micro_batch_tokens)
+
+    def use_stop_tokens(self, tokens: frozenset[int]) -> None:
+        """Those of the chat template, at which the export must stop too."""
+        self.sources[self.main_role] = replace(self.source, turn_ends=tokens)
+
+    def prepare(self, role: str, network: Callable[..., Network], lr: float, steps: int, export_to: str = "") -> Any:
+        """Load a model to train, and give its engine."""
+        config, model = self.config, self.models[role]
+        if model.trained_in is not None:
+            log.warning(
+                "The %s starts again from %s. What it learnt is in %s.", role, model.source.label, model.trained_in
+            )
+        spec = spec_of(network, self.sources[role], self.tunings[role])
+        schedule = config.lr_scheduler, config.warmup_steps, config.weight_decay, config.max_grad_norm, config.adam_eps
+        engine: Any = self.strategy_for(role).prepare(spec, OptimizerConfig(lr, steps, *schedule))
+        self.exports[export_to] = Export(spec, engine)
+        self.attach(role, engine)
+        return engine
+
+    def attach(self, role: str, engine: object) -> None:
+        """Let callbacks reach the live module."""
+        module = engine.module if isinstance(engine, Engine) else None
+        self.models[role].network = module if isinstance(module, Network) else None
+
+    def strategy_for(self, group: str) -> Strategy | RemoteStrategy:
+        """`group` is a model's name in --placement."""
+        if group not in self.workers:
+            return self.strategy
+        options = replace(self.strategy.options, precision=self.strategy.precision)
+        self._remote.append(RemoteStrategy(self.world, self.workers[group], self.config.strategy, options, group))
+        return self._remote[-1]
+
+    def compile(self) -> bool:
+        self.compiled = self.strategy.compile() + sum(strategy.compile() for strategy in self._remote) > 0
+        return self.compiled
+
+    def compile_if_it_pays(self, seconds: float, step: int, total_steps: int) -> bool:
+        """Whether that has been decided just now. The second step decides: the first is slow for reasons of its own."""
+        if self.compiled is not None or step < 2:
+            return False
+        pays = self.world.from_main(seconds * (total_steps - step) > WORTH_COMPILING_SECONDS)
+        self.compiled = pays and self.compile()
+        return True
+
+    def fingerprints(self) -> dict[str, dict[str, str]]:
+        """What a resumed run must find unchanged: for each role, a name for messages and a hash."""
+        found = {role: {"name": source.label, "hash": source.fingerprint()} for role, source in self.sources.items()}
+        for role, tuning in self.tunings.items():
+            found[f"{role}'s adapter"] = {"name": f"the {role}'s LoraConfig", "hash": _hash_of(tuning.lora)}
+        return found
+
+    def summary(self, config: TrainConfig) -> str:
+        return f"{config.strategy}, {config.precision}, {self.world.size} x {self.world.device.type}, lr {config.lr:g}"
+
+    def note_export(self, path: Path) -> None:
+        for role in self.tunings:
+            self.models[role].trained_in = path
+        if isinstance(self.models[self.main_role].settings.get("pretrain"), torch.nn.Module):
+            log.info("A copy was trained, so the model that you passed is as it was. Load the result from %s.", path)
+
+    def _default_rate(self, rates: Rates, role: str) -> float:
+        full, lora = rates.full, rates.lora
+        if self.source.config.get_text_config().hidden_size <= TINY_WIDTH:
+            full, lora = rates.tiny, min(1e-2, rates.tiny * 5)
+        is_stale = isinstance(self.config, RLConfig) and self.config.overlap
+        # With stale replies, the policy takes twice as many steps before it sees what they did.
+        return (lora if self.adapts(role) else full) / (2 if is_stale else 1)
+
+
+def _source_of(model: Model, role: str) -> Source:
+    return model.source_for(training=role in TRAINED_ROLES) if isinstance(model, RewardModel) else model.source
+
+
+def _tuning_of(model: Model, role: str, config: TrainConfig) -> Tuning:
+    if (lora := model.lora) is not None:
+        targets = set(each(getattr(config, "lora_targets", None)))
+        for name, given, own in (
+            ("lora_rank", config.lora_rank, lora.r),
+            ("lora_alpha", config.lora_alpha, lora.lora_alpha),
+            ("lora_targets", targets, lora.target_modules),
+        ):
+            if given and given != own:
+                problem = f"config.{name} is {given}, but the {role}'s LoraConfig has {own}"
+                raise UserError(f"{problem}. Leave {name} out of the config.")
+    return Tuning.of(config, model.lora)
+
+
+def _hash_of(lora: Any) -> str:
+    """Of the settings that differ from peft's defaults, so that an upgrade of peft changes nothing."""
+    usual = lora and type(lora)().to_dict()
+    changed = {key: value for key, value in (lora.to_dict() if lora else {}).items() if value != usual[key]}
+    settings = sorted((key, sorted(value) if isinstance(value, set) else value) for key, value in changed.items())
+    return hashlib.sha256(repr(settings).encode()).hexdigest()[:16]

@@ -1,0 +1,75 @@
+"""Micro-batches as a loss sees them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from coati.batch import Row, TokenBatch
+from coati.errors import UserError
+from coati.trajectory import Trajectory
+
+
+@dataclass(frozen=True)
+class PairBatch:
+    """B pairs. Each tensor is [B]."""
+
+    chosen_lengths: Tensor  # trained tokens in DPO; all tokens for a reward model
+    rejected_lengths: Tensor
+    reference_chosen: Tensor | None = None  # DPO: the starting policy's log-probability of the whole answer
+    reference_rejected: Tensor | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class TrajectoryBatch:
+    """B whole trajectories, in which the policy wrote N tokens. The tensors are on the model's device."""
+
+    trajectories: Sequence[Trajectory]
+    device: torch.device
+
+    @staticmethod
+    def of(batch: TokenBatch[Row], owners: Mapping[Row, Trajectory]) -> "TrajectoryBatch":
+        return TrajectoryBatch(list(dict.fromkeys(owners[row] for row in batch.rows)), batch.device)
+
+    @cached_property
+    def old_log_probs(self) -> Tensor:
+        """[N], before the episode's first update."""
+        return self.join([trajectory.log_probs for trajectory in self.trajectories])
+
+    @cached_property
+    def reference_log_probs(self) -> Tensor:
+        """[N]"""
+        parts = [part for trajectory in self.trajectories if (part := trajectory.reference_log_probs) is not None]
+        if not parts:
+            raise UserError("The loss reads reference_log_probs, but the run holds no reference. Set --reference True.")
+        return self.join(parts)
+
+    @cached_property
+    def advantages(self) -> Tensor:
+        """[N]"""
+        return self.join([trajectory.advantages for trajectory in self.trajectories])
+
+    @cached_property
+    def lengths(self) -> Tensor:
+        """[B]"""
+        return torch.tensor([trajectory.length for trajectory in self.trajectories], device=self.device)
+
+    def join(self, parts: list[Tensor]) -> Tensor:
+        """A tensor for each trajectory -> [N]."""
+        return torch.cat(parts).to(self.device)
+
+    def split(self, values: Tensor) -> tuple[Tensor, ...]:
+        """[N] -> a tensor for each trajectory."""
+        return values.split([trajectory.length for trajectory in self.trajectories])
+
+
+def owners_of(trajectories: Sequence[Trajectory]) -> dict[Row, Trajectory]:
+    return {row: trajectory for trajectory in trajectories for row in trajectory.rows}
+
+
+def by_trajectory(outputs: Sequence[Tensor], trajectories: Sequence[Trajectory]) -> list[Tensor]:
+    """A tensor for each row -> one for each trajectory."""
+    rows = iter(outputs)
+    return [torch.cat([next(rows) for _ in trajectory.rows]) for trajectory in trajectories]

@@ -1,0 +1,45 @@
+"""Warn of settings that have no effect beside the others."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import fields
+
+from coati.config import GRPOConfig, RLConfig, TrainConfig
+from coati.trainer.assembly import Assembly
+
+log = logging.getLogger(__name__)
+
+Rule = tuple[bool, tuple[str, ...], str]  # if this holds, these settings do nothing, for this reason
+
+
+def warn_of_unused_settings(config: TrainConfig, assembly: Assembly, has_held_out_rows: bool) -> None:
+    given = {setting.name for setting in fields(config) if _is_given(getattr(config, setting.name), setting.default)}
+    for holds, names, reason in _rules(config, assembly, has_held_out_rows):
+        for name in given.intersection(names) if holds else ():
+            log.warning("--%s has no effect %s.", name, reason)
+    if isinstance(config, GRPOConfig) and config.top_k == 1:
+        log.warning("With --top_k 1 a prompt's replies are all the same, so GRPO learns nothing. Raise it, or use 0.")
+
+
+def _rules(config: TrainConfig, assembly: Assembly, has_held_out_rows: bool) -> Iterator[Rule]:
+    adds_adapter = config.lora_rank or any(model.lora for model in assembly.models.values())
+    yield not has_held_out_rows, ("eval_every",), "without held-out rows. Give --eval_dataset"
+    yield not adds_adapter, ("lora_alpha", "lora_targets"), "without --lora_rank"
+    reads_state_dict = any(source.state_dict for source in assembly.sources.values())
+    yield not reads_state_dict, ("loralib_alpha",), "without a state-dict file"
+    if not isinstance(config, RLConfig):
+        yield True, ("frozen_models", "generation"), "in a run that neither generates nor holds a frozen model"
+        return
+    yield not config.kl_coef, ("kl_target", "max_kl"), "with --kl_coef 0"
+    yield not (config.kl_coef and config.kl_target), ("kl_horizon",), "without --kl_target and a --kl_coef above 0"
+    yield config.pretrain_dataset is None, ("ptx_coef", "ptx_batch_size"), "without --pretrain_dataset"
+    if config.pretrain_dataset is not None and not config.ptx_coef:
+        log.warning("--pretrain_dataset has no effect with --ptx_coef 0.")
+    yield not config.reward_url, ("reward_retries",), "without --reward_url"
+    yield not any(role.startswith("reward") for role in assembly.models), ("rm_label",), "without a reward model"
+    is_exact = config.rollout == "native" and not (config.overlap or config.rollout_gpus or config.placement)
+    yield is_exact, ("importance_cap",), "while the actor itself generates"
+
+
+def _is_given(value: object, default: object) -> bool:
+    return value is not None if default is None else value != default
