@@ -12,7 +12,19 @@ from tests.support.runs import ROOT, read_rows
 
 PAGES = {str(path.relative_to(ROOT)): path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 SCRIPTS = {"train_sft": "sft", "train_reward_model": "reward", "train_prompts": "ppo", "inference": "chat"}
-OTHER_PROGRAMS = {"nproc_per_node", "nnodes", "config_file", "no", "job", "array", "partition", "time", "cpus", "mem"}
+OTHER_PROGRAMS = {
+    "nproc_per_node",
+    "nnodes",
+    "config_file",
+    "no",
+    "job",
+    "array",
+    "partition",
+    "time",
+    "cpus",
+    "mem",
+    "signal",
+}
 
 
 def commands_in(page):

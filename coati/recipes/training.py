@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from coati.config import DPOConfig, GRPOConfig, PPOConfig, RewardConfig, RLConfig, SFTConfig, TrainConfig
 from coati.config.options import each
+from coati.config.paths import check_paths
 from coati.distributed.world import World
 from coati.recipes.builders import ModelBuilder, start_strategy
 from coati.runs.console import console
@@ -53,7 +54,8 @@ def train_grpo(config: GRPOConfig, callbacks: Sequence[Callback] = ()) -> Result
 
 def build_trainer(kind: type[TrainerT], config: TrainConfig, callbacks: Sequence[Callback] = ()) -> TrainerT:
     require_type(config, kind.config_class, "config")
-    world = World.join()
+    check_paths(config)
+    world = World.join(config.distributed_timeout)
     with console(world), world.sync_errors():
         strategy = start_strategy(config, world)
         return kind(strategy, **models_and_rewards(config), config=config, callbacks=callbacks)

@@ -166,7 +166,7 @@ def _source_of(model: Model, role: str) -> Source:
 
 def _tuning_of(model: Model, role: str, config: TrainConfig) -> Tuning:
     if (lora := model.lora) is not None:
-        targets = set(each(getattr(config, "lora_targets", None)))
+        targets = set(each(config.lora_targets))
         for name, given, own in (
             ("lora_rank", config.lora_rank, lora.r),
             ("lora_alpha", config.lora_alpha, lora.lora_alpha),

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from coati.config import TrainConfig
+from coati.config.paths import check_paths
 from coati.config.plugins import import_file
 from coati.data import fingerprint
 from coati.distributed.signals import leave
@@ -50,6 +51,7 @@ class Trainer(ABC):
         config = self.config_class() if config is None else config
         require_type(strategy, Strategy, "strategy", "Make one with coati.strategies.create_strategy().")
         require_type(config, self.config_class, "config")
+        check_paths(config)
         (role, model), *_ = models.items()
         if "model_path" not in model.settings and config.plugin is not None:  # a command has imported it already
             import_file(config.plugin, f"--plugin {config.plugin}")
