@@ -11,10 +11,12 @@ from concurrent.futures import TimeoutError as FutureTimeout
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from pickle import dumps, loads
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from coati.distributed.shared_memory import Bucket
 from coati.errors import CoatiError, TrainingError, brief
+
+if TYPE_CHECKING:  # a sweep needs this module, and no torch
+    from coati.distributed.shared_memory import Bucket
 
 T = TypeVar("T")
 Pending = Callable[[], T]  # work that has been started: calling it waits for the result
@@ -31,7 +33,7 @@ class Worker(Protocol):
     def submit(self, work: Callable[..., T], *arguments: Any) -> Future[T]:
         """`work(state, *arguments)` in the worker. If it fails, the future raises a `CoatiError`."""
 
-    def share(self, bucket: Bucket) -> object:
+    def share(self, bucket: "Bucket") -> object:
         """An argument of `submit` that arrives as `bucket`, in this worker and in the others of its kind."""
 
 
@@ -79,7 +81,7 @@ class Subprocess:
     def submit(self, work: Callable[..., T], *arguments: Any) -> Future[T]:
         return self.queue.submit(self._ask, dumps((work, arguments)))
 
-    def share(self, bucket: Bucket) -> object:
+    def share(self, bucket: "Bucket") -> object:
         return bucket
 
     def close(self) -> None:
