@@ -4,14 +4,13 @@ import io
 import json
 import logging
 import os
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from coati.cli.command import Command
 from coati.config.data import PreviewConfig
-from coati.errors import UserError, written
+from coati.distributed.terminal import CONTROL, harmless
 
 
 def _data(config: PreviewConfig) -> None:
@@ -26,21 +25,18 @@ def _data(config: PreviewConfig) -> None:
                 if is_main:
                     print(_escaped(json.dumps(row, ensure_ascii=False)))
             sys.stdout.flush()
-    except UserError as error:
-        error.args = (_escaped(written(error)),)
-        raise
     except BrokenPipeError:  # as with `| head`; Python would fail again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _escaped(text: str) -> str:
     """Control characters as JSON writes them, so that a terminal does not obey them."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", text)
+    return CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return _escaped(super().format(record))
+        return harmless(super().format(record))
 
 
 @contextmanager

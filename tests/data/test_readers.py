@@ -267,7 +267,7 @@ def plainly(path):
 
 
 def transcript(conversation):
-    return "".join(f"\n\n{'Human' if role == 'user' else 'Assistant'}: {said}" for role, said, _ in conversation.turns)
+    return "".join(f"\n\n{'Human' if t.role == 'user' else 'Assistant'}: {t.content}" for t in conversation.turns)
 
 
 def said(conversation):
