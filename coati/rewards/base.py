@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from coati.data import Conversation, Turn
 from coati.distributed.workers import Pending
 from coati.distributed.world import World
 from coati.errors import UserError
@@ -47,3 +48,10 @@ class Reward(ABC):
     def start_scores(self, completions: Sequence[Trajectory]) -> Pending[list[Score]]:
         totals = self.start(completions)
         return lambda: [Score(math.nan if total is None else total, {}) for total in totals()]
+
+
+def conversation_of(trajectory: Trajectory) -> Conversation:
+    """The prompt as the policy saw it, and all that followed."""
+    first, *later = trajectory.messages or [{"role": "assistant", "content": trajectory.text}]
+    answered = trajectory.source.seen.answered(first)
+    return answered.with_turns(*answered.turns, *map(Turn.of, later))

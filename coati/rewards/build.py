@@ -9,8 +9,8 @@ from transformers import PreTrainedTokenizerBase
 from coati.config.options import each
 from coati.config.rewards import RewardOptions
 from coati.rewards.base import Reward, RewardContext
-from coati.rewards.checks import CHECKS
-from coati.rewards.function import FunctionReward, split_address
+from coati.rewards.checks import CHECKS, final_number, math_answer
+from coati.rewards.function import ConclusionReward, FunctionReward, split_address
 from coati.rewards.remote import RemoteReward, parse_url
 
 
@@ -22,7 +22,8 @@ def functions_and_servers(
     columns = list(columns)
     for function in each(config.reward_fn):
         reward = FunctionReward(function, columns, context, config.reward_timeout, imported)
-        yield reward.name, reward
+        reads_conclusion = reward.function in (final_number, math_answer)
+        yield reward.name, ConclusionReward(reward, tokenizer) if reads_conclusion else reward
     for url in each(config.reward_url):
         yield "remote", RemoteReward(url, tokenizer, context.world, config.reward_timeout, config.reward_retries)
 

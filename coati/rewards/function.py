@@ -4,9 +4,12 @@ import inspect
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from types import ModuleType
 from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from coati.config.plugins import import_file, located
 from coati.distributed.workers import Pending
@@ -147,6 +150,24 @@ class FunctionReward(Reward):
         except (TypeError, ValueError, OverflowError, RuntimeError):
             problem = f"{self.label} must return a list of numbers, but gave {value!r:.80}"
             raise RewardError(f"{problem} for {_described(completion)}. Fix the function.") from None
+
+
+class ConclusionReward(Reward):
+    """A check that gets no reply from a sample that was cut off while it reasoned.
+
+    The text alone may not show that: a template can open the reasoning, and its marks can be special tokens.
+    """
+
+    def __init__(self, check: FunctionReward, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.check, self.tokenizer = check, tokenizer
+
+    def __call__(self, completions: Sequence[Trajectory]) -> list[float | None]:
+        return self.check([replace(c, text="", messages=[]) if self._is_reasoning(c) else c for c in completions])
+
+    def _is_reasoning(self, completion: Trajectory) -> bool:
+        opening = str(self.tokenizer.decode(completion.source.tokens[-16:])).rstrip()
+        text = "<think>" * opening.endswith("<think>") + str(self.tokenizer.decode(completion.completion_ids))
+        return text.rfind("<think>") > text.rfind("</think>")
 
 
 def _mismatch(signature: inspect.Signature, positional: int, names: list[str]) -> str | None:

@@ -8,7 +8,7 @@ from coati.data import Codec, Conversation
 from coati.data.codec import fit
 from coati.distributed.workers import Pending
 from coati.errors import UserError, brief
-from coati.rewards.base import Reward
+from coati.rewards.base import Reward, conversation_of
 from coati.strategies import Handle
 from coati.trajectory import Trajectory
 
@@ -28,7 +28,7 @@ class ModelReward(Reward):
         return self.start(completions)()
 
     def start(self, completions: Sequence[Trajectory]) -> Pending[list[float]]:
-        return self._start([completion.source.seen.answered(completion.text) for completion in completions], None)
+        return self._start(list(map(conversation_of, completions)), None)
 
     def score(
         self, conversations: Sequence[Conversation], encode: Callable[[Conversation], list[int]] | None = None

@@ -11,11 +11,14 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from coati.config.templates import template_kwargs
 from coati.data import Conversation, Turn
+from coati.rewards.base import conversation_of
 from coati.rewards.checks import gold_of
 from coati.trajectory import Trajectory
 
 PATH = "/get_reward"
+MOST_UNCUT = 10**6  # characters in a conversation that no shortening would take away
 
 
 class Malformed(ValueError):
@@ -30,12 +33,11 @@ def write_request(completions: Sequence[Trajectory], tokenizer: PreTrainedTokeni
 
     prompts = [text(completion.source.tokens) for completion in completions]
     replies = [text(completion.completion_ids) if templated else completion.text for completion in completions]
-    conversations = [completion.source.seen.answered(completion.text) for completion in completions]
     request = {
         "query": [prompt + reply for prompt, reply in zip(prompts, replies, strict=True)],
         "prompts": prompts,
         "labels": ["" if gold is None else gold for gold in (gold_of(item.columns) for item in completions)],
-        "conversations": [{"messages": item.messages, "style": item.style} for item in conversations],
+        "conversations": [_written(conversation_of(completion)) for completion in completions],
     }
     return json.dumps(request, default=str).encode()
 
@@ -58,7 +60,7 @@ def write_reply(rewards: Sequence[float]) -> dict[str, Any]:
 
 
 def read_reply(body: bytes, count: int) -> list[float | None]:
-    rewards = _object(body).get("rewards")
+    rewards = _object(body, whole_numbers=float).get("rewards")
     if count == 1 and isinstance(rewards, float):  # servers that are written for one sample at a time
         return [rewards]
     if not isinstance(rewards, list):
@@ -71,9 +73,9 @@ def read_reply(body: bytes, count: int) -> list[float | None]:
     return rewards
 
 
-def _object(body: bytes) -> dict[str, Any]:
+def _object(body: bytes, whole_numbers: type = int) -> dict[str, Any]:
     try:
-        value = json.loads(body, parse_int=float)
+        value = json.loads(body, parse_int=whole_numbers)
     except (ValueError, RecursionError):
         raise Malformed("it is not JSON") from None
     if not isinstance(value, dict):
@@ -81,16 +83,35 @@ def _object(body: bytes) -> dict[str, Any]:
     return value
 
 
+def _written(conversation: Conversation) -> dict[str, Any]:
+    options = {"tools": list(conversation.tools), "template_kwargs": dict(conversation.template_kwargs)}
+    given = {name: value for name, value in options.items() if value}
+    return {"messages": conversation.messages, "style": conversation.style, **given}
+
+
 def _conversation(item: Any) -> Conversation:
     try:
-        turns, style = tuple(Turn(said["role"], said["content"]) for said in item["messages"]), item["style"]
-    except (KeyError, TypeError):
+        turns, style = tuple(map(Turn.of, item["messages"])), item["style"]
+    except (AttributeError, KeyError, TypeError):
         raise Malformed('a conversation needs "style", and "messages" with "role" and "content"') from None
-    if not turns or not all(_is_text(turn.role) and _is_text(turn.content) for turn in turns):
+    if not turns or not all(_is_text(text) for turn in turns for text in (turn.role, turn.content, turn.reasoning)):
         raise Malformed("a conversation needs at least one message, and each must hold text")
     if style not in ("plain", "dialogue", "transcript"):
         raise Malformed('"style" must be plain, dialogue or transcript')
-    return Conversation(turns, style)
+    tools = item.get("tools") or []
+    if not all(_is_objects(value) for value in (tools, *(turn.tool_calls or [] for turn in turns))):
+        raise Malformed('"tools" and "tool_calls" must be lists of objects')
+    try:
+        options = template_kwargs(item.get("template_kwargs") or {})
+    except ValueError:
+        raise Malformed('"template_kwargs" must be an object of the template\'s own variables') from None
+    if len(json.dumps([tools, options, [(turn.role, turn.extra) for turn in turns]])) > MOST_UNCUT:
+        raise Malformed(f"a conversation has more than {MOST_UNCUT:,} characters beside its messages' text")
+    return Conversation(turns, style, tuple(tools), options)
+
+
+def _is_objects(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
 
 
 def _is_text(value: Any) -> bool:

@@ -61,6 +61,9 @@ class RewardServer(ThreadingTCPServer):
         self.model_lock = threading.Lock()
 
     def score(self, conversations: list[Conversation]) -> list[float]:
+        if self.reward.max_len is None and any(item.characters > protocol.MOST_UNCUT for item in conversations):
+            problem = f"a text has more than {protocol.MOST_UNCUT:,} characters, and the model has no limit of its own"
+            raise UserError(f"{problem}. Start the server with --max_len.")
         with self.model_lock:
             return self.reward.score(conversations, self._encode)
 

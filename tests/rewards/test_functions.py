@@ -219,6 +219,17 @@ def test_by_default_only_a_server_has_a_time_limit():
     assert (function.waiter.timeout, server.timeout) == (None, 180)
 
 
+def test_a_reply_cut_off_in_reasoning_that_the_template_opened_is_not_paid():
+    tokenizer, replies = built_in_tokenizer(), []
+    for opening, text in (("<think>\n", "Maybe 7"), ("<think>\n", "Hm.</think> 7"), ("", "Maybe 7")):
+        prompt, reply = (tokenizer.encode(part, add_special_tokens=False) for part in (f"Answer: {opening}", text))
+        source = EncodedPrompt(Prompt(None, ASKED, {"answer": 7}), None, prompt)
+        replies.append(Trajectory(source, [Row.reply(prompt, reply)], text, [{"role": "assistant", "content": text}]))
+    config = coati.PPOConfig(reward_fn=["final_number", final_number])
+    rewards = functions_and_servers(config, tokenizer, ["answer"], RewardContext(World()))
+    assert [check(replies) for _, check in rewards] == [[0, 1, 1]] * 2
+
+
 def test_reward_files():
     config = coati.PPOConfig(reward_fn=["a/b.py:f", "final_number", sleeps, "a/b.py:g", "c.py:f"])
     assert reward_files(config) == [Path("a/b.py"), Path("c.py")]

@@ -23,7 +23,7 @@ from coati.config.serving import ServeConfig
 from coati.data import Conversation, EncodedPrompt, Prompt, Turn
 from coati.distributed.world import World
 from coati.embedded.tokenizer import built_in_tokenizer
-from coati.rewards import RemoteReward, Trajectory, remote
+from coati.rewards import RemoteReward, Trajectory, protocol, remote
 from coati.tools.serve import RewardServer, open_server
 from tests.support.models import plain_classifier
 from tests.support.runs import ANSWERS, PROMPTS, read_rows
@@ -192,6 +192,34 @@ def test_the_server_refuses_bad_requests_and_goes_on(tiny, served):
     assert len(ask(server.url.removesuffix("/get_reward"))) == 2
     with pytest.raises(coati.UserError, match="Cannot listen on"):
         RewardServer(ServeConfig(rm_path="any", port=server.server_address[1]))
+
+
+def test_reasoning_calls_and_tools_reach_the_server_as_they_are():
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+    asked = Conversation((Turn("user", "Hi"),), "dialogue", ({"name": "add"},), {"enable_thinking": True})
+    messages = [
+        {"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": [call]},
+        {"role": "tool", "content": "1", "name": "add"},
+        {"role": "assistant", "content": "One."},
+    ]
+    sample = Trajectory(EncodedPrompt(Prompt(asked, [], {}), asked, [5]), [Row.reply([5], [6])], "One.", messages)
+    [got] = protocol.read_request(body := protocol.write_request([sample], built_in_tokenizer()))
+    assert json.dumps(got.messages, sort_keys=True) == json.dumps([*asked.messages, *messages], sort_keys=True)
+    assert (got.tools, got.template_kwargs) == (asked.tools, asked.template_kwargs)
+    for wrong in (body.replace(b"enable_thinking", b"chat_template"), body.replace(b"add", b"a" * 10**6)):
+        with pytest.raises(protocol.Malformed):
+            protocol.read_request(wrong)
+
+
+def test_a_huge_text_is_cut_before_it_is_tokenized_or_else_refused(tiny, served, monkeypatch):
+    server, text = served(tiny.classifier("gpt2")), "Thank you. " * 1_400_000
+    sizes, whole = [], server.reward.codec.whole
+    monkeypatch.setattr(server.reward.codec, "whole", lambda item: sizes.append(item.characters) or whole(item))
+    status, reply = post(server, json.dumps({"query": [text, text[:5500]]}))
+    assert status == 200 and reply["rewards"][0] == pytest.approx(reply["rewards"][1]) and max(sizes) < 10**6
+    server.reward.max_len = None
+    status, reply = post(server, json.dumps({"query": [text]}))
+    assert status == 400 and "max_len" in reply["error"]
 
 
 def test_coati_serve_listens_on_loopback_and_prints_its_url(tiny, monkeypatch, capsys):
