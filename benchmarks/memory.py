@@ -37,13 +37,12 @@ from coati.models import ActorNetwork, Source, Tuning
 from coati.models.families import Llama
 from coati.planner import footprints
 from coati.planner.shape import PlannedModel
-from coati.recipes.builders import spec_of
 from coati.runs.console import console
-from coati.strategies import Strategy, StrategyOptions, TrainingEngine, create_strategy
+from coati.strategies import Loss, Strategy, StrategyOptions, TrainingEngine, create_strategy
 from coati.strategies.colossalai import Zero2Strategy
 from coati.strategies.registry import STRATEGIES
 from coati.strategies.spec import OptimizerConfig
-from coati.trainer.sft import LikelihoodLoss
+from coati.trainer.builders import spec_of
 
 KINDS = ("weights", "gradients", "optimizer", "resting")
 PLACEMENTS = ("replicate", "shard")
@@ -97,10 +96,10 @@ def bytes_in_training(engine: TrainingEngine, storages: Storages) -> dict[str, i
         moments.update(content(getattr(tensor, "_local_tensor", tensor).untyped_storage()) for tensor in tensors)
 
     with register_optimizer_step_post_hook(note_state):
-        engine.step([first], LikelihoodLoss(2))
+        engine.step([first], lambda log_probs, batch: Loss(-log_probs.sum() / 2))
     before = storages.contents(world)
     engine.backward = lambda loss: (backward(loss), samples.append(storages.contents(world)))
-    engine.step(others, LikelihoodLoss(4))
+    engine.step(others, lambda log_probs, batch: Loss(-log_probs.sum() / 4))
     weights, optimizer = size(reduce(and_, samples, before - moments)), size(moments)
     return dict(
         zip(KINDS, (weights, max(map(size, samples)) - weights - optimizer, optimizer, size(before)), strict=True)

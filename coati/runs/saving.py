@@ -2,8 +2,7 @@
 
 import logging
 import shutil
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -98,25 +97,3 @@ def _export(engine: TrainingEngine, spec: ModelSpec, folder: Path, dtype: torch.
         except WRITE_ERRORS as error:
             cure = "Free some disk, and run the command again with --resume"
             raise TrainingError(f"The model cannot be written to {folder}: {brief(error)}. {cure}.") from error
-
-
-@contextmanager
-def replacing(folder: Path | None) -> Iterator[None]:
-    """While the block writes `folder`, its former self stands beside it, and comes back if the block fails."""
-    if folder is None:
-        yield
-        return
-    earlier = folder.with_suffix(".earlier")
-    if earlier.exists():  # a run was killed here, so `folder` may be half-written
-        shutil.rmtree(folder, ignore_errors=True)
-    elif folder.exists():
-        folder.rename(earlier)
-    try:
-        yield
-    except BaseException:
-        shutil.rmtree(folder, ignore_errors=True)
-        if earlier.exists():
-            earlier.rename(folder)
-        raise
-    if earlier.exists():
-        shutil.rmtree(earlier.rename(folder.with_suffix(".partial")))

@@ -7,7 +7,9 @@ import sys
 import tempfile
 
 import pytest
+from safetensors.torch import load_file
 
+from coati.runs.checkpoints import Checkpoints
 from tests.support.runs import ROOT, flags, read_rows, run
 
 ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
@@ -35,8 +37,8 @@ def meet(owner, method, pairs):
         return original(self, *arguments)
     setattr(owner, method, met)
 
-meet(Engine, "infer", {"Actor": "RewardModel", "RewardModel": "Actor"})
-meet(TrainingEngine, "step", {"Actor": "Critic", "Critic": "Actor"})
+meet(Engine, "infer", {"ActorNetwork": "RewardNetwork", "RewardNetwork": "ActorNetwork"})
+meet(TrainingEngine, "step", {"ActorNetwork": "CriticNetwork", "CriticNetwork": "ActorNetwork"})
 """
 # In this one, the critic's worker is killed in the second episode, once for each file named fate.
 FATES = """
@@ -45,7 +47,8 @@ from coati.strategies import TrainingEngine
 
 step = TrainingEngine.step
 def fated(self, *arguments):
-    if type(self.module).__name__ == "Critic" and self.steps == 2 and (fates := sorted(pathlib.Path().glob("fate ?"))):
+    is_critic = type(self.module).__name__ == "CriticNetwork"
+    if is_critic and self.steps == 2 and (fates := sorted(pathlib.Path().glob("fate ?"))):
         fates[0].unlink()
         os.kill(os.getpid(), signal.SIGKILL)
     return step(self, *arguments)
@@ -54,16 +57,17 @@ TrainingEngine.step = fated
 # And in this one, the launcher is sent SIGTERM, and the first episode lasts until that has been passed on.
 SIGNAL = """
 import os, signal, time
-from coati.recipes.session import Session
+from coati.distributed.signals import arrived_signal
+from coati.trainer import Trainer
 
-record = Session.record
+record = Trainer.record
 def signalled(self, report):
     os.kill(int(os.environ["LAUNCHER"]), signal.SIGTERM)
     deadline = time.monotonic() + 120
-    while not self.signals and time.monotonic() < deadline:
+    while not arrived_signal() and time.monotonic() < deadline:
         time.sleep(0.1)
     record(self, report)
-Session.record = signalled
+Trainer.record = signalled
 """
 
 
@@ -81,7 +85,7 @@ def on_ray(cases, tmp_path_factory):
     killed = [*cases.command("ppo", "naive # killed", 1), *flags(placement="paired", plugin="fates.py", save_every=1)]
     commands = {
         "too large": ["ppo", "--placement", "too large"],
-        "split": [*cases.command("ppo", "fsdp # split", 2), *flags(placement="split", plugin="meeting.py")],
+        "split": [*cases.command("ppo", "fsdp --need_optim_ckpt", 2), *flags(placement="split", plugin="meeting.py")],
         "colocated": [*cases.command("grpo", "ddp # colocated", 2), "--placement", "colocated"],
         "reported": killed,
         "survived": [*killed, "--resume", "--max_restarts", "1"],
@@ -99,11 +103,18 @@ def on_ray(cases, tmp_path_factory):
 
 def test_a_split_placement_gives_the_result_of_one_process_with_stages_side_by_side(on_ray, cases):
     assert on_ray["split"] is None
-    cases.assert_matches_one_process("ppo", "fsdp # split", 2)
+    cases.assert_matches_one_process("ppo", "fsdp --need_optim_ckpt", 2)
     assert all(
-        line["rollout_gap"] < 1e-5 for line in read_rows(cases.path("ppo", "fsdp # split on 2") / "metrics.jsonl")
+        line["rollout_gap"] < 1e-5
+        for line in read_rows(cases.path("ppo", "fsdp --need_optim_ckpt on 2") / "metrics.jsonl")
     )
     assert len([*on_ray["folder"].glob("infer *"), *on_ray["folder"].glob("step *")]) == 4
+
+
+def test_each_rank_of_the_actor_and_of_the_remote_critic_writes_a_file_of_the_checkpoint(on_ray, cases):
+    path = Checkpoints(cases.path("ppo", "fsdp --need_optim_ckpt on 2")).newest().path
+    roles = [{name.split("/")[0] for name in load_file(file)} for file in sorted(path.glob("*.safetensors"))]
+    assert roles == [{"actor"}, {"actor"}, {"critic"}, {"critic"}]
 
 
 def test_a_colocated_placement_gives_it_too(on_ray, cases):

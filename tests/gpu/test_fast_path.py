@@ -8,11 +8,11 @@ from coati.batch import Row
 from coati.config.bench import BenchConfig
 from coati.distributed.world import World
 from coati.models import ActorNetwork, Source, attention
-from coati.recipes import planning
-from coati.recipes.builders import spec_of
+from coati.planner import jobs
 from coati.rollout import NativeRollout, Sampling, token_attention
 from coati.strategies import StrategyOptions, create_strategy
 from coati.tools.bench import bench
+from coati.trainer.builders import spec_of
 from tests.support.models import plain_lm, plain_log_probs, random_tokens
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and `make gpu`")
@@ -56,7 +56,7 @@ def test_ppo_with_lora_fits(shape, gib, monkeypatch):
     total = torch.cuda.get_device_properties(0).total_memory / 2**30
     if total < gib:
         pytest.skip(f"needs a card of {gib} GiB")
-    monkeypatch.setattr(planning, "device_memory", lambda world: gib * 2**30)
+    monkeypatch.setattr(jobs, "device_memory", lambda world: gib * 2**30)
     config = BenchConfig(workload="gpu-1b", shape=shape, lora_rank=8, iterations=1, compile=False)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from coati.distributed.world import World
-from coati.recipes.planning import device_memory
+from coati.planner.jobs import device_memory
 from tests.support.peaks import SET_UPS, planned_run
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

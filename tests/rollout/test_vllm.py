@@ -13,11 +13,11 @@ import coati
 from coati.batch import Row
 from coati.distributed.workers import Subprocess
 from coati.models import ActorNetwork, Source, Tuning
-from coati.recipes.builders import spec_of
 from coati.rollout import NativeRollout, Sampling
 from coati.rollout.remote import RemoteRollout
 from coati.rollout.vllm import VllmGenerator, VllmOptions
 from coati.strategies.spec import OptimizerConfig
+from coati.trainer.builders import spec_of
 from tests.support.models import random_tokens
 from tests.support.runs import PROMPTS, count_vowels, engine_of
 

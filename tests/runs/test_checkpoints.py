@@ -10,11 +10,11 @@ from safetensors.torch import load_file
 
 from coati.distributed.world import World
 from coati.models import ActorNetwork, Source
-from coati.recipes.builders import spec_of
 from coati.runs import checkpoints
 from coati.runs.saving import save_checkpoint
 from coati.strategies import StrategyOptions, create_strategy
 from coati.strategies.spec import OptimizerConfig
+from coati.trainer.builders import spec_of
 from tests.support.forks import on_ranks
 from tests.support.models import plain_lm
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import coati
-from coati.recipes import session
 from coati.strategies import compiling
+from coati.trainer import assembly
 from tests.support.runs import PROMPTS, count_vowels, outcome
 
 
@@ -56,15 +56,15 @@ def test_blocks_that_compile_wrongly_are_reported_and_not_used(ppo, graphs, monk
     assert outcome(folder) == outcome(ppo("plain", num_episodes=1))
 
 
-@pytest.mark.parametrize(("threshold", "pays"), [(0, True), (session.WORTH_COMPILING_SECONDS, False)])
+@pytest.mark.parametrize(("threshold", "pays"), [(0, True), (assembly.WORTH_COMPILING_SECONDS, False)])
 def test_on_a_gpu_only_a_long_run_compiles(ppo, monkeypatch, threshold, pays):
-    asked, start = [], session.Session.__init__
+    asked, start = [], assembly.Assembly.__init__
 
-    def as_on_a_gpu(self, run, *rest):
-        run.chosen["compile"] = None
-        start(self, run, *rest)
+    def as_on_a_gpu(self, *arguments):
+        start(self, *arguments)
+        self.compiled = None
 
-    monkeypatch.setattr(session.Session, "__init__", as_on_a_gpu)
-    monkeypatch.setattr(session, "WORTH_COMPILING_SECONDS", threshold)
+    monkeypatch.setattr(assembly.Assembly, "__init__", as_on_a_gpu)
+    monkeypatch.setattr(assembly, "WORTH_COMPILING_SECONDS", threshold)
     monkeypatch.setattr(coati.strategies.Strategy, "compile", lambda self: asked.append(self) or True)
     assert was_compiled(ppo("run", num_episodes=4)) is pays and len(asked) == pays

@@ -13,7 +13,7 @@ from coati.distributed.world import World
 from coati.models import ActorNetwork
 from coati.strategies import Loss, StrategyOptions, create_strategy, precision, registry
 from coati.strategies.spec import OptimizerConfig
-from coati.trainer.sft import LikelihoodLoss
+from tests.support.losses import LikelihoodLoss
 from tests.support.models import CPU, plain_lm, random_tokens
 from tests.support.runs import engine_of
 

@@ -18,8 +18,8 @@ import os, signal, time
 
 def raises(prompts, completions):
     if os.environ["RANK"] == "1":
-        import coati.trainer.experience
-        coati.trainer.experience.sorted = lambda *_, key: [][0]
+        from coati.trainer.rl import RLTrainer
+        RLTrainer.set_advantages = lambda *_: [][0]
     return [0.0] * len(prompts)
 
 def dies(prompts, completions):
