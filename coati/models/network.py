@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from peft import PeftModel
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from coati.batch import Row, TokenBatch, trial_batch
 from coati.errors import brief
@@ -108,14 +108,10 @@ class Network(nn.Module):
 
     def _known_obstacle(self) -> str | None:
         """What a short trial would miss."""
-        config = self.backbone.config
+        if obstacle := _other_layers(self.backbone.config):
+            return obstacle
         if self.family.packs is False or not self.backbone.is_backend_compatible():
             return "its attention cannot be replaced"
-        kinds = set(getattr(config, "layer_types", None) or ())
-        if others := sorted(kinds - {"full_attention", "sliding_attention"}):
-            return f"it has {others[0]} layers"
-        if getattr(config, "attention_chunk_size", None):
-            return "it attends in chunks"
         return None
 
     def _both_routes(self, plain: str) -> tuple[Tensor, Tensor]:
@@ -145,6 +141,19 @@ class Network(nn.Module):
     def tune(self, tuning: Tuning, task: str | None, heads: list[str]) -> None:
         _remove_recording_hooks(self.model)
         self.model = tuning.apply(self.model, self.source, self.role, task, heads)
+
+
+def may_share_prefixes(source: Source) -> bool:
+    """As far as the config tells, without a trial."""
+    is_replaceable = source.family.packs is not False and not _other_layers(source.config.get_text_config())
+    return is_replaceable and not source.is_encoder
+
+
+def _other_layers(config: PreTrainedConfig) -> str | None:
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if others := sorted(kinds - {"full_attention", "sliding_attention"}):
+        return f"it has {others[0]} layers"
+    return "it attends in chunks" if getattr(config, "attention_chunk_size", None) else None
 
 
 def _remove_recording_hooks(model: nn.Module) -> None:
