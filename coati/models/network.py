@@ -135,8 +135,6 @@ class Network(nn.Module):
         windows = [window if kind == "sliding_attention" else None for kind in kinds]
         if [scoring.window for scoring in scorings] != windows or (any(windows) and not self.causal):
             raise NotImplementedError("only its masks know its windows")
-        if any(scoring.window or not scoring.is_plain_softmax for scoring in scorings):
-            raise NotImplementedError("the cache lacks windows, caps and sinks")
 
     def tune(self, tuning: Tuning, task: str | None, heads: list[str]) -> None:
         _remove_recording_hooks(self.model)

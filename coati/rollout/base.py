@@ -23,7 +23,7 @@ class Sampling:
 
     @staticmethod
     def of(config: SamplingConfig, codec: Codec, max_new_tokens: int) -> "Sampling":
-        strings = None
+        strings = StopStrings(config.stop, codec.tokenizer) if config.stop else None
         return Sampling(max_new_tokens, codec.stop_tokens, config.temperature, config.top_k, config.top_p, strings)
 
     def limit(self, prompt: list[int]) -> int:

@@ -1,55 +1,90 @@
-"""A preallocated key-value cache in which every row starts at column 0, whatever its length."""
+"""The keys and values of all rows, in a pool of blocks that grows as blocks are given out."""
 
-from itertools import count
+from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
-from coati.batch import Row, TokenBatch
-from coati.models.attention import Attend, PackedAttention, Scoring
-from coati.rollout.token_attention import TokenAttention
+from coati.models import ActorNetwork
+from coati.models.attention import Attend, Scoring
+from coati.rollout.blocks import BLOCK
+
+GROWTH = 1.25  # growing copies the pool, so it takes some room ahead
+
+# Query [T, heads, D], a layer's keys and values, and the scoring -> [T, heads, value size].
+Read = Callable[[Tensor, Tensor, Tensor, Scoring], Tensor]
 
 
 class KVCache:
-    """Each method gives the `Attend` for one forward pass, which the layers then call in order."""
+    """A layer has keys [blocks, kv heads, D, BLOCK] and values [blocks, kv heads, BLOCK, value size]."""
 
-    def __init__(self, rows: int, capacity: int) -> None:
-        self.rows = rows
-        self.capacity = capacity
-        self.layers: list[tuple[Tensor, ...]] = []  # keys and values, each [rows, kv heads, capacity, D]
+    def __init__(self, actor: ActorNetwork, device: torch.device) -> None:
+        """Runs the model on one token, to see what its layers need."""
+        self.pools: list[tuple[Tensor, ...]] = []
+        self.pool_of_layer: list[int] = []  # Gemma 4's last layers read those of earlier ones
+        seen: list[Tensor] = []
 
-    def prefill(self, batch: TokenBatch[Row], rows: list[int]) -> Attend:
-        """Attend over the packed prompts of `batch`, and store them in these rows."""
-        packed = PackedAttention(batch.lengths, True, batch.device)
-        owners = batch.index([row for row, length in zip(rows, batch.lengths, strict=True) for _ in range(length)])
-        layer_numbers = count()
+        def allocate(query: Tensor, key: Tensor, value: Tensor, _: Scoring) -> Tensor:
+            pool = next((index for index, earlier in enumerate(seen) if earlier is value), len(seen))
+            self.pool_of_layer.append(pool)
+            if pool == len(seen):
+                seen.append(value)
+                dtype = torch.float32 if value.is_cpu else value.dtype  # the CPU's route computes in the pool's type
+                shapes = (1, key.shape[1], key.shape[3], BLOCK), (1, value.shape[1], BLOCK, value.shape[3])
+                self.pools.append(tuple(value.new_zeros(shape, dtype=dtype) for shape in shapes))
+            return value.new_zeros(1, 1, query.shape[1], value.shape[3])
+
+        zero = torch.zeros(1, 1, dtype=torch.long, device=device)
+        # The head runs in every pass, because a sharded model's ranks must all make the same calls.
+        actor.logits(actor.run_backbone(zero, zero, allocate)[0])
+        self.size = 1  # in blocks
+        self.block_bytes = sum(stored.nbytes for pool in self.pools for stored in pool)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.block_bytes
+
+    def resize(self, size: int) -> None:
+        """A layer at a time, so that the old pool and the new are never both whole."""
+        for index, pool in enumerate(self.pools):
+            # Zeros, because a mask does not hide the NaNs that unwritten memory may hold.
+            self.pools[index] = tuple(stored.new_zeros(size, *stored.shape[1:]) for stored in pool)
+            for new, old in zip(self.pools[index], pool, strict=True):
+                new[: len(old)] = old[:size]
+        self.size = size
+
+    def clear(self) -> None:
+        for keys, values in self.pools:
+            keys.zero_()
+            values.zero_()
+
+    def copy(self, targets: Tensor, sources: Tensor) -> None:
+        """Fill blocks [N] from other blocks [N]."""
+        for keys, values in self.pools:
+            keys[targets], values[targets] = keys[sources], values[sources]
+
+    def attend(self, blocks: Tensor, positions: Tensor, read: Read | None, fresh: Attend | None = None) -> Attend:
+        """The attention of one forward pass over T tokens, which it stores in `blocks` [T], by their `positions` [T].
+
+        The queries then `read` the cache; or, where it held nothing of their rows before, attend by `fresh`.
+        """
+        layers, offsets, written = iter(self.pool_of_layer), positions % BLOCK, set()
 
         def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-            layer = next(layer_numbers)
-            if layer == len(self.layers):
-                self.layers.append((self._allocate(key), self._allocate(value)))
-            for stored, new in zip(self.layers[layer], (key, value), strict=True):
-                stored[owners, :, batch.positions] = new[0].transpose(0, 1)
-            return packed(query, key, value, scoring)
+            keys, values = self.pools[pool := next(layers)]
+            if pool not in written:
+                written.add(pool)
+                keys[blocks, :, :, offsets] = _by_token(key, keys.dtype)
+                values[blocks, :, offsets] = _by_token(value, keys.dtype)
+            if fresh:
+                return fresh(query, key, value, scoring)
+            assert read
+            output = read(_by_token(query, keys.dtype), keys, values, scoring)
+            return output.to(value.dtype).unflatten(0, (query.shape[0], query.shape[2]))
 
         return attend
 
-    def step(self, positions: Tensor, width: int) -> Attend:
-        """Store one token for each row at `positions` [B], and attend within the first `width` columns."""
-        layers, attention = iter(self.layers), TokenAttention(positions, width)
 
-        def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-            return attention(query[:, :, 0], key[:, :, 0], value[:, :, 0], *next(layers), scale=scoring.scale)[:, None]
-
-        return attend
-
-    def keep(self, rows: Tensor, width: int) -> None:
-        """Keep these rows in this order, in place. Only the first `width` columns are in use."""
-        self.rows = len(rows)
-        for index, layer in enumerate(self.layers):
-            for stored in layer:
-                stored[: self.rows, :, :width] = stored[rows, :, :width]
-            self.layers[index] = tuple(stored[: self.rows] for stored in layer)
-
-    def _allocate(self, like: Tensor) -> Tensor:
-        # Zeros, because a mask does not hide the NaNs that unwritten memory may hold.
-        return like.new_zeros(self.rows, like.shape[1], self.capacity, like.shape[3])
+def _by_token(heads: Tensor, dtype: torch.dtype) -> Tensor:
+    """[B, heads, L, D] -> [B * L, heads, D]"""
+    return heads.transpose(1, 2).flatten(0, 1).to(dtype)

@@ -1,90 +1,119 @@
-"""The fast route: one packed prefill, then a token a step over a preallocated cache."""
+"""The fast route: packed prefills, and a token a step for all running rows, over a cache of blocks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from coati.batch import Row, TokenBatch, cut_by_budget
+from coati.batch import cut_by_budget
 from coati.models import ActorNetwork
-from coati.rollout.base import Reply, Sampling
-from coati.rollout.cache import KVCache
-from coati.rollout.graph import Graphs, Step
-from coati.rollout.sampler import Draw, Watch, sample
+from coati.models.attention import PackedAttention
+from coati.rollout.base import Sampling
+from coati.rollout.blocks import BLOCK, SCRATCH
+from coati.rollout.cache import GROWTH, KVCache
+from coati.rollout.graph import Graphs, StepInputs
+from coati.rollout.rows import RowState, append_draw
+from coati.rollout.sampler import Distribution, Draw, distribution, sample
+from coati.rollout.scheduler import Scheduler
+from coati.rollout.token_attention import SpanAttention, TokenAttention
 
-GRAPH_POLL_STEPS = 16  # asking which rows have ended makes the host wait for the GPU
+GRAPH_STEPS = 16  # between two looks at the tokens, which make the host wait for the GPU
+GRAPH_SIZE = 16  # a graph's rows and blocks are a power of two, and at least so many
 
 
+@dataclass
 class Decoder:
-    """Decodes one batch of prompts. Its tensors [B] hold the rows that are still being decoded."""
+    actor: ActorNetwork
+    cache: KVCache
+    graphs: Graphs
+    scheduler: Scheduler
+    sampling: Sampling
+    device: torch.device
+    prefill_tokens: int
+    step_distribution: Distribution = distribution
 
-    def __init__(
-        self, actor: ActorNetwork, prompts: Sequence[list[int]], seeds: Tensor, sampling: Sampling, graphs: Graphs
-    ) -> None:
-        self.actor, self.prompts, self.sampling, self.graphs = actor, prompts, sampling, graphs
-        self.seeds = seeds
-        self.rows = torch.arange(len(prompts), device=seeds.device)
-        self.positions = seeds.new_tensor([len(prompt) - 1 for prompt in prompts])  # of each row's newest token
-        self.tokens = torch.zeros_like(seeds)
-        self.ended = torch.zeros_like(seeds, dtype=torch.bool)
-        self.width = max(map(len, prompts))  # the cache's columns in use
-        self.cache = KVCache(len(prompts), self.width + sampling.max_new_tokens - 1)
+    def run(self) -> None:
+        scheduler = self.scheduler
+        while not scheduler.is_done:
+            groups = scheduler.admit()
+            fresh = [group for group in groups if not group[0].cached]
+            continued = [group for group in groups if group[0].cached]
+            for alike in (fresh, continued):
+                lengths = [[len(row.tokens) - row.cached] for row, *_ in alike]
+                for part in cut_by_budget(lengths, self.prefill_tokens):
+                    self._prefill([alike[index] for index in part], is_fresh=alike is fresh)
+            scheduler.advance(0)
+            if scheduler.running:
+                steps = min(GRAPH_STEPS if self.graphs.enabled else 1, *(row.room for row in scheduler.running))
+                scheduler.reserve(steps)
+                self._decode(scheduler.running, steps)
+                scheduler.advance(steps)
 
-    def run(self, prefill_tokens: int, watch: Watch | None = None) -> list[Reply]:
-        steps = self.sampling.max_new_tokens
-        stops = self.seeds.new_tensor(sorted(self.sampling.stop_tokens))
-        draw = self._prefill(prefill_tokens)
-        record = Draw(*(part.new_zeros(len(self.prompts), steps) for part in draw))
-        step: Step | None = None
-        for index in range(steps):
-            for whole, part in zip(record, draw, strict=True):
-                whole[self.rows, index] = part
-            if watch:
-                watch(draw.tokens)
-            if index == steps - 1:
-                break
-            self.tokens.copy_(draw.tokens)
-            self.positions += 1
-            self.ended |= (self.tokens[:, None] == stops).any(-1)
-            if not self.graphs.enabled or index % GRAPH_POLL_STEPS == 0:
-                live = int((~self.ended).sum())
-                if live == 0:
-                    break
-                if self._dropping_pays(live, steps - index):
-                    self._drop_ended()
-                    step = None
-            self.width += 1
-            step = step or self.graphs.capture(self._step)
-            draw = step()
-        return record.replies(self.sampling.stop_tokens)
+    def _prefill(self, groups: list[list[RowState]], is_fresh: bool) -> None:
+        """Read what the cache lacks of each group's tokens, and draw a token for each of its rows."""
+        self._update_cache()
+        leaders = [group[0] for group in groups]
+        spans = [range(row.cached, len(row.tokens)) for row in leaders]
+        lengths = [len(span) for span in spans]
+        tokens = self._tensor([token for row in leaders for token in row.tokens[row.cached :]])
+        positions = self._tensor([position for span in spans for position in span])
+        owners = self._tensor([index for index, span in enumerate(spans) for _ in span])
+        table = self._table(leaders)
+        fresh = PackedAttention(lengths, True, self.device) if is_fresh else None
+        read = SpanAttention(table, spans, owners, positions)
+        attend = self.cache.attend(table[owners, positions // BLOCK], positions, read, fresh)
+        hidden = self.actor.run_backbone(tokens[None], positions[None], attend)[0]
+        logits = self.actor.logits(hidden[self._tensor(lengths).cumsum(0) - 1])
 
-    def _prefill(self, budget: int) -> Draw:
-        """Fill the cache, and draw each row's first token. A prompt that repeats is read once."""
-        firsts: dict[tuple[int, ...], int] = {}
-        origins = [firsts.setdefault(tuple(prompt), row) for row, prompt in enumerate(self.prompts)]
-        distinct, newest = list(firsts.values()), dict[int, Tensor]()
-        for part in cut_by_budget([[len(prompt)] for prompt in firsts], budget):
-            rows = [distinct[index] for index in part]
-            batch = TokenBatch([Row.scored(self.prompts[row]) for row in rows], self.seeds.device)
-            hidden = self.actor.run_backbone(batch.tokens[None], batch.positions[None], self.cache.prefill(batch, rows))
-            # The head runs in every pass, because a sharded model's ranks must all make the same calls.
-            newest.update(zip(rows, self.actor.logits(hidden[0, batch.trained]), strict=True))
-        if len(distinct) < len(origins):
-            self.cache.keep(self.seeds.new_tensor(origins), self.width)
-        return sample(torch.stack([newest[row] for row in origins]), self.seeds, self.positions + 1, self.sampling)
+        for leader, *others in groups:
+            leader.cached = len(leader.tokens)
+            for row in others:
+                self.scheduler.blocks.share(leader, row, leader.cached)
+        rows = [row for group in groups for row in group]
+        logits = logits[self._tensor([index for index, group in enumerate(groups) for _ in group])]
+        seeds, ends = self._tensor([row.request.seed for row in rows]), self._tensor([row.cached for row in rows])
+        append_draw(rows, sample(logits, seeds, ends, self.sampling), self.sampling)
 
-    def _step(self) -> Draw:
-        attend = self.cache.step(self.positions, self.cache.capacity if self.graphs.enabled else self.width)
-        hidden = self.actor.run_backbone(self.tokens[:, None], self.positions[:, None], attend)[:, 0]
-        return sample(self.actor.logits(hidden), self.seeds, self.positions + 1, self.sampling)
+    def _decode(self, rows: list[RowState], steps: int) -> None:
+        """A row that ends early is decoded to the last step all the same, and what it then writes is ignored."""
+        self._update_cache()
+        table = self._table(rows, _graph_size if self.graphs.enabled else int)
+        columns = [(row.tokens[-1], row.cached, row.request.seed) for row in rows]
+        tokens, positions, seeds = self._tensor(columns + [(0, 0, 0)] * (len(table) - len(rows))).T.contiguous()
+        draws = []
+        for step in range(steps):
+            draws.append(self.graphs.run(self._step, StepInputs(tokens, positions + step, seeds, table)))
+            tokens = draws[-1].tokens
+        for draw in draws:
+            append_draw(rows, draw, self.sampling)
+        for row in rows:
+            row.cached = len(row.tokens) - 1
 
-    def _dropping_pays(self, live: int, steps_left: int) -> bool:
-        if self.graphs.enabled:  # it costs a new capture, and a small batch is no faster on a GPU
-            return live <= len(self.rows) // 2 and len(self.rows) >= 64 and steps_left >= 4 * GRAPH_POLL_STEPS
-        return live <= 7 * len(self.rows) // 8
+    def _step(self, inputs: StepInputs) -> Draw:
+        tokens, positions, seeds, table = inputs
+        blocks = table.gather(1, positions[:, None] // BLOCK)[:, 0]
+        attend = self.cache.attend(blocks, positions, TokenAttention(table, positions, not self.graphs.enabled))
+        hidden = self.actor.run_backbone(tokens[:, None], positions[:, None], attend)[:, 0]
+        return sample(self.actor.logits(hidden), seeds, positions + 1, self.sampling, self.step_distribution)
 
-    def _drop_ended(self) -> None:
-        live = (~self.ended).nonzero().squeeze(1)
-        self.cache.keep(live, self.width)
-        self.rows, self.seeds, self.tokens = self.rows[live], self.seeds[live], self.tokens[live]
-        self.positions, self.ended = self.positions[live], self.ended[live]
+    def _update_cache(self) -> None:
+        blocks = self.scheduler.blocks
+        if (needed := len(blocks.users)) > self.cache.size:
+            self.graphs.clear()  # they hold the old pool's addresses
+            self.cache.resize(max(needed, min(int(GROWTH * needed), blocks.limit)))
+        if copies := blocks.take_copies():
+            self.cache.copy(self._tensor(list(copies)), self._tensor(list(copies.values())))
+
+    def _table(self, rows: list[RowState], padded: Callable[[int], int] = int) -> Tensor:
+        """[padded(rows), padded(most blocks)]"""
+        width = padded(max(len(row.blocks) for row in rows))
+        lines = [row.blocks for row in rows] + [[]] * (padded(len(rows)) - len(rows))
+        return self._tensor([line + [SCRATCH] * (width - len(line)) for line in lines])
+
+    def _tensor(self, values: list[int] | list[list[int]] | list[tuple[int, int, int]]) -> Tensor:
+        return torch.tensor(values, dtype=torch.long, device=self.device)
+
+
+def _graph_size(count: int) -> int:
+    return max(GRAPH_SIZE, 1 << (count - 1).bit_length())

@@ -1,51 +1,132 @@
 """Replay a decoding step as a CUDA graph, so that a token costs one launch instead of hundreds."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from coati.errors import brief
 from coati.rollout.sampler import Draw
 
 log = logging.getLogger(__name__)
 
-Step = Callable[[], Draw]
+
+class StepInputs(NamedTuple):
+    """All zeros is a row of padding."""
+
+    tokens: Tensor  # [B]: each row's newest
+    positions: Tensor  # [B]: theirs
+    seeds: Tensor  # [B]
+    table: Tensor  # [B, width]: each row's blocks
+
+
+Step = Callable[[StepInputs], Draw]
 
 
 class Graphs:
-    """Captures steps for as long as captures succeed and agree with the plain step."""
+    """Records a step for each shape of its inputs, for as long as recordings succeed and agree with the plain step."""
 
     def __init__(self, enabled: bool) -> None:
         self.enabled = enabled
+        self.recorded: dict[Hashable, Step] = {}
+        self.checked: dict[Hashable, Step] = {}  # what to run in this rollout
+        self.constants: Hashable = None
+        self.pool: Any = None  # graphs never run side by side, so they share their memory
 
-    def capture(self, step: Step) -> Step:
-        """`step` must read its inputs from fixed tensors, and give the same result when run twice on them."""
-        if not self.enabled:
-            return step
+    def begin(self, constants: Hashable) -> None:
+        """Start a rollout. Graphs last while their `constants`, such as addresses, do. Each is checked anew."""
+        if constants != self.constants:
+            self.clear()
+        self.constants, self.checked = constants, {}
+
+    def clear(self) -> None:
+        self.recorded, self.checked, self.pool = {}, {}, None
+
+    def run(self, step: Step, inputs: StepInputs) -> Draw:
+        """`step(inputs)`. It must do the same when it is run twice."""
+        shape = inputs.table.shape
+        if self.enabled and shape not in self.checked:
+            try:
+                replay = self.recorded.get(shape) or self._prepare(step, inputs)
+                _assert_alike(replay(inputs), step(inputs))  # in this order, so that the graph must store the token
+                self.recorded[shape] = self.checked[shape] = replay
+            except torch.OutOfMemoryError:  # the next rollout tries again
+                self.clear()
+                self.checked[shape] = step
+            except (RuntimeError, AssertionError) as error:
+                log.warning("The CUDA graph failed its check (%s); decoding without one.", brief(error))
+                self.clear()
+                self.enabled = False
+        return self.checked.get(shape, step)(inputs)
+
+    def _prepare(self, step: Step, like: StepInputs) -> Step:
+        """Records on padding, so that the check sees whether the graph follows its inputs."""
+        fixed = StepInputs(*map(torch.zeros_like, like))
+        with _no_autocast_cache():
+            replay = self._record(partial(step, fixed))
+
+        def run(inputs: StepInputs) -> Draw:
+            for slot, value in zip(fixed, inputs, strict=True):
+                slot.copy_(value)
+            return Draw(*(part.clone() for part in replay()))
+
+        return run
+
+    def _record(self, step: Callable[[], Draw]) -> Callable[[], Draw]:
+        graph, self.pool = torch.cuda.CUDAGraph(), self.pool or torch.cuda.graph_pool_handle()
+        self._stream.wait_stream(torch.cuda.current_stream())
         try:
-            expected = step()
-            replay = _record(step)
-            torch.testing.assert_close(replay().entropies, expected.entropies, atol=0.02, rtol=0.02, equal_nan=True)
-        except (RuntimeError, AssertionError) as error:
-            log.warning("The CUDA graph failed its check (%s); decoding without one.", brief(error))
-            self.enabled = False
-            return step
+            with torch.cuda.stream(self._stream):
+                step()  # kernels are built and checked, and workspaces set up, on first use, which a capture forbids
+                with _no_waiting():  # a capture that fails can leave the stream and the allocator in capture mode
+                    step()
+        finally:
+            torch.cuda.current_stream().wait_stream(self._stream)
+        # thread_local: NCCL's watchdog thread may query its events meanwhile.
+        with torch.cuda.graph(graph, self.pool, self._stream, capture_error_mode="thread_local"):
+            output = step()
+
+        def replay() -> Draw:
+            graph.replay()
+            return output
+
         return replay
 
+    @cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream()
 
-def _record(step: Step) -> Step:
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step()  # libraries set up their workspaces on first use of a stream, which a capture forbids
-    torch.cuda.current_stream().wait_stream(stream)
-    # thread_local: NCCL's watchdog thread may query its events meanwhile.
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        output = step()
 
-    def replay() -> Draw:
-        graph.replay()
-        return output
+def _assert_alike(got: Draw, wanted: Draw) -> None:
+    """Kernels that add in no fixed order can tip a near tie, so a few tokens may differ."""
+    same = got.tokens == wanted.tokens
+    if int((~same).sum()) > len(same) // 16:
+        raise AssertionError("it drew other tokens")
+    torch.testing.assert_close(got.log_probs[same], wanted.log_probs[same], atol=0.05, rtol=0.01, equal_nan=True)
+    torch.testing.assert_close(got.entropies, wanted.entropies, atol=0.02, rtol=0.02, equal_nan=True)
 
-    return replay
+
+@contextmanager
+def _no_waiting() -> Iterator[None]:
+    """Make an operation that waits for the GPU, as dynamic rotary embeddings do, raise an error."""
+    before = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
+@contextmanager
+def _no_autocast_cache() -> Iterator[None]:
+    """A graph would go on reading a cached copy of a weight after autocast has freed it."""
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)

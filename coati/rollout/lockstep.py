@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from coati.distributed.world import World
+from coati.errors import CoatiError
 from coati.models import ActorNetwork
 
 
@@ -16,11 +17,18 @@ def in_lockstep(actor: ActorNetwork, world: World, idle_pass: Callable[[], objec
         nonlocal anyone_working
         anyone_working = any(world.gather(working))
 
-    hook = actor.transformer.get_input_embeddings().register_forward_pre_hook(vote, prepend=True)
-    try:
-        yield
+    def idle() -> None:
+        nonlocal working
         working = False
         while anyone_working:
             idle_pass()
+
+    hook = actor.transformer.get_input_embeddings().register_forward_pre_hook(vote, prepend=True)
+    try:
+        yield
+        idle()
+    except CoatiError:  # raised between passes, by the caller's code: the other ranks must not be left waiting
+        idle()
+        raise
     finally:
         hook.remove()

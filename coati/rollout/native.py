@@ -1,7 +1,7 @@
 """Generate in this process, with the actor's own weights."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from contextlib import ExitStack
 from functools import partial
 from itertools import groupby
 
@@ -9,86 +9,136 @@ import torch
 from torch import Tensor, nn
 
 from coati.models import ActorNetwork
-from coati.rollout.base import Reply, Rollout, Sampling
+from coati.models.network import announce_plain_route
+from coati.rollout.base import Reply, Request, Respond, Rollout, Sampling
+from coati.rollout.blocks import BlockManager
+from coati.rollout.cache import KVCache
 from coati.rollout.decoder import Decoder
 from coati.rollout.graph import Graphs
 from coati.rollout.lockstep import in_lockstep
-from coati.rollout.plain import decode_plainly, tolerates_left_padding
-from coati.rollout.sampler import Watch
+from coati.rollout.plain import PlainDecoder, tolerates_left_padding
+from coati.rollout.rows import RowState
+from coati.rollout.sampler import compiled_distribution, distribution
+from coati.rollout.scheduler import Scheduler
+from coati.rollout.weights import addresses, few_row_matmuls, is_compiled, rounded_into
 from coati.strategies import Engine
 
-CPU_CACHE_BYTES = 2**30
+CPU_CACHE_BYTES = 2**30  # fixed, so that a run repeats bit for bit whatever memory is free
+LASTING_SHARE = 0.1  # of a GPU's memory, for the cache and rounded weights that graphs keep between rollouts
 
 
 class NativeRollout(Rollout):
-    """Prompts go in waves that fit in memory, so that a large batch is slower and nothing worse."""
+    """Prompts that do not fit in memory wait their turn, so that a large batch is slower and nothing worse."""
 
     def __init__(self, engine: Engine) -> None:
-        self.engine, self.world = engine, engine.world
-        self.device = engine.world.device
+        self.engine, self.world, self.device = engine, engine.world, engine.world.device
         self.graphs = Graphs(enabled=self.device.type == "cuda")
+        self.cache: KVCache | None = None
+        self.lasting_weights: dict[str, Tensor] = {}
+        self.needs_generate: bool | None = None  # on the plain route, once that has been tried
 
     def generate(self, prompts: Sequence[list[int]], seeds: Sequence[int], sampling: Sampling) -> list[Reply]:
-        def decode(actor: nn.Module, in_step: bool) -> list[Reply]:
-            assert isinstance(actor, ActorNetwork)
-            graphs = Graphs(enabled=False) if in_step else self.graphs  # a graph cannot gather shards
-            idle_pass = partial(self._decode, actor, [[0]], [0], replace(sampling, max_new_tokens=1), graphs)
-            replies: dict[int, Reply] = {}
-            with in_lockstep(actor, self.engine.world, idle_pass) if in_step else actor.rounded_once():
-                for wave in self._waves(actor, [len(prompt) for prompt in prompts], sampling.max_new_tokens):
-                    results = self._decode(
-                        actor, [prompts[i] for i in wave], [seeds[i] for i in wave], sampling, graphs
-                    )
-                    replies.update(zip(wave, results, strict=True))
-            return [replies[index] for index in range(len(prompts))]
+        requests = [Request(prompt, seed, sampling.limit(prompt)) for prompt, seed in zip(prompts, seeds, strict=True)]
+        rows = [RowState(number, request) for number, request in enumerate(requests)]
+        self._run(rows, sampling, lambda *_: None)
+        return [row.reply() for row in rows]
 
-        return self.engine.generate(decode)
+    def interact(self, requests: Sequence[Request], sampling: Sampling, respond: Respond) -> None:
+        """On the fast route, a row pauses with its cache while the others are decoded."""
+        if self.engine.module.pads:
+            return super().interact(requests, sampling, respond)
+        with self.world.sync_errors():
+            return self._run([RowState(number, request) for number, request in enumerate(requests)], sampling, respond)
 
     def stream(self, prompt: list[int], seed: int, sampling: Sampling, show: Callable[[list[int]], None]) -> Reply:
         """The reply that `generate` gives, shown as it grows. For one process only."""
-        tokens: list[int] = []
+        row = RowState(0, Request(prompt, seed, sampling.limit(prompt)), show)
+        self._run([row], sampling, lambda *_: None)
+        return row.reply()
 
-        def watch(newest: Tensor) -> None:
-            if sampling.stop_tokens.isdisjoint(tokens[-1:]):  # a GPU notices the end a few steps late
-                tokens.append(int(newest))
-                show(tokens.copy())
-
-        def decode(actor: nn.Module, _: bool) -> Reply:
+    def _run(self, rows: list[RowState], sampling: Sampling, respond: Respond) -> None:
+        def decode(actor: nn.Module, in_step: bool) -> None:
             assert isinstance(actor, ActorNetwork)
-            with actor.rounded_once():
-                return self._decode(actor, [prompt], [seed], sampling, self.graphs, watch)[0]
+            graphs = Graphs(enabled=False) if in_step or actor.pads else self.graphs  # a graph cannot gather shards
+            with ExitStack() as stack:
+                if in_step:
+                    stack.enter_context(in_lockstep(actor, self.world, partial(self._idle_pass, actor)))
+                else:
+                    stack.enter_context(rounded_into(actor, self.lasting_weights, self._lasting_bytes(graphs)))
+                    stack.enter_context(few_row_matmuls(actor))
+                if actor.pads:
+                    self._decode_plainly(actor, rows, sampling)
+                else:
+                    self._decode(actor, rows, sampling, respond, graphs)
 
-        return self.engine.generate(decode)
+        self.engine.generate(decode)
 
     def _decode(
-        self,
-        actor: ActorNetwork,
-        prompts: list[list[int]],
-        seeds: list[int],
-        sampling: Sampling,
-        graphs: Graphs,
-        watch: Watch | None = None,
-    ) -> list[Reply]:
-        noise = torch.tensor(seeds, device=self.device)
-        if actor.pads:
-            return decode_plainly(actor, prompts, noise, sampling, watch)
-        return Decoder(actor, prompts, noise, sampling, graphs).run(self.engine.compute.micro_batch_tokens, watch)
+        self, actor: ActorNetwork, rows: list[RowState], sampling: Sampling, respond: Respond, graphs: Graphs
+    ) -> None:
+        cache = self.cache = self.cache or KVCache(actor, self.device)
+        cache.clear()
+        blocks = BlockManager(self._cache_bytes(held=cache.nbytes) // cache.block_bytes)
+        scheduler = Scheduler(rows, respond, blocks, self._most_rows(actor))
+        if graphs.enabled:
+            graphs.begin((addresses(actor), sampling.temperature, sampling.top_k, sampling.top_p))
+        weigh = compiled_distribution(self.device) if graphs.enabled and is_compiled(actor) else distribution
+        budget = self.engine.compute.micro_batch_tokens
+        try:
+            Decoder(actor, cache, graphs, scheduler, sampling, self.device, budget, weigh).run()
+        finally:
+            if cache.nbytes + sum(each.nbytes for each in self.lasting_weights.values()) > self._lasting_bytes(graphs):
+                self.graphs.clear()
+                self.lasting_weights.clear()
+                cache.resize(1)
 
-    def _waves(self, actor: ActorNetwork, lengths: list[int], new_tokens: int) -> Iterator[list[int]]:
-        order = sorted(range(len(lengths)), key=lambda i: -lengths[i])
-        may_mix = not actor.pads or tolerates_left_padding(actor)
-        cache_bytes = self.engine.compute.free_bytes() // 2 if self.device.type == "cuda" else CPU_CACHE_BYTES
-        cache_tokens = cache_bytes // self._bytes_per_token(actor)
-        most_logits = 2 ** (26 if self.device.type == "cuda" else 24)
-        for _, alike in groupby(order, key=lambda i: may_mix or lengths[i]):
+    def _decode_plainly(self, actor: ActorNetwork, rows: list[RowState], sampling: Sampling) -> None:
+        decoder, compute = PlainDecoder(actor, sampling, self.device), self.engine.compute
+        if self.needs_generate is None:
+            obstacle = decoder.obstacle(is_fp32=compute.dtype == torch.float32)
+            self.needs_generate = obstacle is not None
+            if obstacle:
+                announce_plain_route(actor.transformer.config.model_type, "`generate` to decode", obstacle)
+        for wave in self._waves(actor, rows):
+            if self.needs_generate:
+                decoder.run_in_generate(wave)
+            else:
+                decoder.run(wave, compute.micro_batch_tokens)
+
+    def _waves(self, actor: ActorNetwork, rows: list[RowState]) -> Iterator[list[RowState]]:
+        """The batches of the plain route, each of which fits in memory even if all its rows reach their limit."""
+        may_mix = tolerates_left_padding(actor)
+        cache_tokens = self._cache_bytes() // self._bytes_per_token(actor)
+        by_length = sorted(rows, key=lambda row: -len(row.tokens))
+        # In `generate`, rows go on past their own limit, and could run out of positions.
+        for _, alike in groupby(by_length, lambda row: (may_mix or len(row.tokens), self.needs_generate and row.room)):
             waiting = list(alike)
             while waiting:
-                longest = lengths[waiting[0]]
-                rows = min(cache_tokens // (longest + new_tokens), most_logits // actor.vocabulary)
-                if actor.pads:  # `generate` reads all the prompts in one pass
-                    rows = min(rows, self.engine.compute.micro_batch_tokens // longest)
-                wave, waiting = waiting[: max(1, rows)], waiting[max(1, rows) :]
+                longest, room = len(waiting[0].tokens), max(row.room for row in waiting)
+                count = min(cache_tokens // (longest + room), self._most_rows(actor))
+                if self.needs_generate:  # it reads all the prompts in one pass
+                    count = min(count, self.engine.compute.micro_batch_tokens // longest)
+                wave, waiting = waiting[: max(1, count)], waiting[max(1, count) :]
                 yield wave
+
+    def _idle_pass(self, actor: ActorNetwork) -> None:
+        zero = torch.zeros(1, 1, dtype=torch.long, device=self.device)
+        if actor.pads:
+            actor.transformer(input_ids=zero, use_cache=False)
+        else:
+            KVCache(actor, self.device)  # which makes one pass
+
+    def _most_rows(self, actor: ActorNetwork) -> int:
+        most_logits = 2 ** (26 if self.device.type == "cuda" else 24)
+        return max(1, most_logits // actor.vocabulary)
+
+    def _cache_bytes(self, held: int = 0) -> int:
+        return (self.engine.compute.free_bytes() + held) // 2 if self.device.type == "cuda" else CPU_CACHE_BYTES
+
+    def _lasting_bytes(self, graphs: Graphs) -> int:
+        if not graphs.enabled or self.device.type != "cuda":
+            return 0
+        return int(LASTING_SHARE * torch.cuda.get_device_properties(self.device).total_memory)
 
     def _bytes_per_token(self, actor: ActorNetwork) -> int:
         config = actor.transformer.config.get_text_config()

@@ -4,41 +4,60 @@ Inverse-CDF sampling changes its pick whenever rounding moves a running sum. Gum
 best candidates all but tie, so runs that split a batch differently draw the same tokens.
 """
 
+import logging
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from coati.rollout.base import Reply, Sampling
+from coati.errors import brief
+from coati.rollout.base import Sampling
 
-Watch = Callable[[Tensor], None]  # is shown each step's tokens [B]
+log = logging.getLogger(__name__)
+
+Distribution = Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]
 
 
 class Draw(NamedTuple):
-    """Each [B] for one step, or [B, steps]."""
+    """Each [B]."""
 
     tokens: Tensor
     log_probs: Tensor
     entropies: Tensor
 
-    def replies(self, stop_tokens: frozenset[int]) -> list[Reply]:
-        """Cut each row of [B, steps] after its first stop token."""
-        replies = []
-        for tokens, log_probs, entropies in zip(*(part.tolist() for part in self), strict=True):
-            end = next((index + 1 for index, token in enumerate(tokens) if token in stop_tokens), None)
-            replies.append(Reply(tokens[:end], log_probs[:end], entropies[:end], ended=end is not None))
-        return replies
 
-
-def sample(logits: Tensor, seeds: Tensor, positions: Tensor, sampling: Sampling) -> Draw:
-    """Draw the token at `positions` [B] from `logits` [B, V]. Never waits for the device."""
-    logits = logits.float()
-    log_probs = (logits if sampling.temperature in (0, 1) else logits / sampling.temperature).log_softmax(-1)
+def distribution(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """[B, V] -> log-probs and probabilities [B, V], and entropies [B]; all in fp32."""
+    log_probs = logits.float().log_softmax(-1)
     probs = log_probs.exp()
-    entropies = -torch.linalg.vecdot(probs, log_probs.clamp(min=-1e30))
+    return log_probs, probs, -torch.linalg.vecdot(probs, log_probs.clamp(min=-1e30))
+
+
+@cache
+def compiled_distribution(device: torch.device) -> Distribution:
+    """`distribution` with its passes over the vocabulary fused, if that gives the same numbers."""
+    logits = 5 * torch.randn(16, 9000, generator=torch.Generator().manual_seed(0)).to(device)
+    compiled = torch.compile(distribution, dynamic=True)
+    try:
+        with torch.autocast(device.type, enabled=False):
+            torch.testing.assert_close(compiled(logits), distribution(logits), atol=1e-4, rtol=1e-4)
+    except Exception as error:
+        log.warning("The compiled sampler failed its check (%s); going on without compiling it.", brief(error))
+        return distribution
+    return compiled
+
+
+def sample(
+    logits: Tensor, seeds: Tensor, positions: Tensor, sampling: Sampling, weigh: Distribution = distribution
+) -> Draw:
+    """Draw the token at `positions` [B] from `logits` [B, V]. Never waits for the device."""
+    tempered = logits if sampling.temperature in (0, 1) else logits.float() / sampling.temperature
+    with torch.autocast(logits.device.type, enabled=False):  # which would round the entropies
+        log_probs, probs, entropies = weigh(tempered)
     if sampling.temperature == 0:
         tokens = logits.argmax(-1)
     else:

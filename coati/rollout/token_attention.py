@@ -1,72 +1,158 @@
-"""Attention for one new token in each row, over a cache in which rows differ in length."""
+"""Attention of new tokens over the cache's blocks, in which they have been stored already."""
 
 import logging
+import math
 from functools import cache, cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import embedding_bag, scaled_dot_product_attention
 
 from coati.errors import brief
+from coati.models.attention import Scoring, written_out
+from coati.rollout.blocks import BLOCK, blocks_for
 
 log = logging.getLogger(__name__)
 
+MOST_QUERIES = 256  # of one row at a time, which bounds the scores of a long prefill
+
+
+class Visits(NamedTuple):
+    """The V pairs of a row and a block that it reads."""
+
+    rows: Tensor  # [V]
+    hidden: Tensor  # [V, 1, BLOCK]: the block's tokens that the row does not see
+    key_lines: Tensor  # [V * heads, D]: indices into the keys, viewed as lines of BLOCK numbers
+    value_lines: Tensor  # [V * heads, BLOCK]: indices into the values, viewed as a line for each token
+
 
 class TokenAttention:
-    """Stores `key` and `value` [B, kv heads, D] at `positions` [B] of `keys` and `values` [B, kv heads, capacity, D].
+    """A `Read` for one token in each row, at `positions` [B]. `table` [B, width] lists each row's blocks."""
 
-    Then `query` [B, heads, D] attends up to there, which is within the first `width` columns: [B, heads, D].
-    """
+    def __init__(self, table: Tensor, positions: Tensor, may_wait: bool = True) -> None:
+        """Without `may_wait`, no shape depends on the tensors' values, as a CUDA graph needs."""
+        self.table, self.positions, self.may_wait = table, positions, may_wait
+        self._visits: dict[tuple[object, ...], Visits] = {}
 
-    def __init__(self, positions: Tensor, width: int) -> None:
-        self.positions = positions
-        self.width = width
+    def __call__(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        if has_kernel(query, values, scoring):
+            return self.in_one_kernel(query, keys, values, scoring)
+        if query.is_cpu and self.may_wait:
+            return self.in_place(query, keys, values, scoring)
+        return self.gathered(query, keys, values, scoring)
 
-    def __call__(self, *tensors: Tensor, scale: float | None) -> Tensor:
-        query, key, value, *_ = tensors
-        fits_kernel = query.is_cuda and query.dtype != torch.float32 and key.shape == value.shape
-        if fits_kernel and kernel_agrees(query.device, query.dtype, query.shape[1], *key.shape[1:]):
-            return self.in_one_kernel(*tensors, scale=scale)
-        return self.masked(*tensors, scale=scale)
+    def gathered(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        """The plain route, on a copy of the rows' blocks."""
+        return _gathered(query[:, None], keys, values, self.table, self.positions[:, None], scoring)[:, 0]
 
-    def masked(self, *tensors: Tensor, scale: float | None) -> Tensor:
-        query, key, value, keys, values = tensors
-        keys[self._rows, :, self.positions] = key
-        values[self._rows, :, self.positions] = value
-        # Heads that share keys pose as several queries of one head, so the cache is never copied.
-        grouped = query.unflatten(1, (keys.shape[1], -1))
-        keys, values = keys[:, :, : self.width], values[:, :, : self.width]
-        return scaled_dot_product_attention(grouped, keys, values, self._visible, scale=scale).flatten(1, 2)
+    def in_one_kernel(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        """The GPU's route."""
+        from coati.rollout.kernel import paged_attention
 
-    def in_one_kernel(self, *tensors: Tensor, scale: float | None) -> Tensor:
-        """Reads only each row's own length, where a mask reads the longest for all."""
-        from coati.rollout.kernel import store_and_attend
+        return paged_attention(query, keys, values, self.table, self.positions, scoring)
 
-        query, key, value, keys, values = tensors
-        scale = query.shape[-1] ** -0.5 if scale is None else scale
-        return store_and_attend(query, key, value, keys, values, self.positions, scale)
+    def in_place(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        """The CPU's route. Both products are weighted sums of the pool's lines: `embedding_bag` copies none."""
+        count, heads, size = query.shape
+        if (kind := (scoring.window, heads, keys.shape[1:])) not in self._visits:
+            self._visits[kind] = self._plan(scoring.window, heads, keys.shape[1], size)
+        rows, hidden, key_lines, value_lines = self._visits[kind]
+
+        queries = (query * (size**-0.5 if scoring.scale is None else scoring.scale)).index_select(0, rows)
+        scores = _weighted_sums(keys, key_lines, queries).view(-1, heads, BLOCK)
+        if scoring.softcap:
+            scores.div_(scoring.softcap).tanh_().mul_(scoring.softcap)
+        scores.masked_fill_(hidden, -math.inf)
+        # A softmax over all the visits of a row.
+        sinks = query.new_full((heads,), -math.inf) if scoring.sinks is None else scoring.sinks.to(query.dtype)
+        top = sinks.expand(count, heads).scatter_reduce(0, rows[:, None].expand(-1, heads), scores.amax(2), "amax")
+        shares = scores.sub_(top.index_select(0, rows)[..., None]).exp_()
+        total = (sinks - top).exp_().index_add_(0, rows, shares.sum(2))
+        mixed = _weighted_sums(values, value_lines, shares).view(len(rows), heads, -1)
+        return mixed.new_zeros(count, *mixed.shape[1:]).index_add_(0, rows, mixed).div_(total[..., None])
+
+    def _plan(self, window: int | None, heads: int, kv_heads: int, size: int) -> Visits:
+        visible = _visible(self.positions, self.table.shape[1], window).unflatten(1, (-1, BLOCK))
+        rows, columns = visible.any(2).nonzero().unbind(1)
+        # In this order a shared block comes from memory once, for all the rows that read it.
+        blocks, order = self.table[rows, columns].sort(stable=True)
+        rows, columns = rows[order], columns[order]
+        parts = (blocks[:, None] * kv_heads + torch.arange(heads) // (heads // kv_heads)).view(-1, 1).int()
+        key_lines, value_lines = (parts * lines + torch.arange(lines, dtype=torch.int32) for lines in (size, BLOCK))
+        return Visits(rows, ~visible[rows, columns][:, None], key_lines, value_lines)
+
+
+class SpanAttention:
+    """A `Read` for each row's tokens at the positions in its span. The rows' tokens lie end to end."""
+
+    def __init__(self, table: Tensor, spans: list[range], owners: Tensor, positions: Tensor) -> None:
+        self.table, self.spans, self.owners, self.positions = table, spans, owners, positions
+
+    def __call__(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        if has_kernel(query, values, scoring):
+            return self._by_token.in_one_kernel(query, keys, values, scoring)
+        outputs, done = [], 0
+        for row, span in enumerate(self.spans):
+            for start in span[::MOST_QUERIES]:
+                stop = min(start + MOST_QUERIES, span.stop)
+                part, table = slice(done, done := done + stop - start), self.table[None, row, : blocks_for(stop)]
+                outputs.append(_gathered(query[None, part], keys, values, table, self.positions[None, part], scoring))
+        return torch.cat(outputs, 1)[0]
 
     @cached_property
-    def _rows(self) -> Tensor:
-        return torch.arange(len(self.positions), device=self.positions.device)
+    def _by_token(self) -> TokenAttention:
+        return TokenAttention(self.table[self.owners], self.positions)
 
-    @cached_property
-    def _visible(self) -> Tensor:
-        return (torch.arange(self.width, device=self.positions.device) <= self.positions[:, None])[:, None, None]
+
+def _gathered(
+    query: Tensor, keys: Tensor, values: Tensor, table: Tensor, positions: Tensor, scoring: Scoring
+) -> Tensor:
+    """Query [B, L, heads, D] at `positions` [B, L] -> [B, L, heads, value size]."""
+    keys, values = keys[table].permute(0, 2, 1, 4, 3).flatten(2, 3), values[table].transpose(1, 2).flatten(2, 3)
+    query, visible = query.transpose(1, 2), _visible(positions, table.shape[1], scoring.window)
+    if not scoring.is_plain_softmax:
+        return written_out(query, keys, values, visible[:, None, None].float().log(), scoring).transpose(1, 2)
+    # Heads that share keys pose as more queries of one head, so the keys are not repeated.
+    grouped = query.reshape(*keys.shape[:2], -1, query.shape[3])
+    visible = visible.repeat(1, query.shape[1] // keys.shape[1], 1)[:, None]
+    output = scaled_dot_product_attention(grouped, keys.contiguous(), values, visible, scale=scoring.scale)
+    return output.reshape(*query.shape[:3], -1).transpose(1, 2)
+
+
+def _visible(positions: Tensor, blocks: int, window: int | None) -> Tensor:
+    """[...] -> [..., blocks * BLOCK]"""
+    behind = positions[..., None] - torch.arange(blocks * BLOCK, device=positions.device)
+    return behind >= 0 if window is None else (behind >= 0) & (behind < window)
+
+
+def _weighted_sums(pool: Tensor, lines: Tensor, weights: Tensor) -> Tensor:
+    return embedding_bag(lines, pool.flatten(0, 2), mode="sum", per_sample_weights=weights.reshape(lines.shape))
+
+
+def has_kernel(query: Tensor, values: Tensor, scoring: Scoring) -> bool:
+    if not query.is_cuda or query.dtype == torch.float32:
+        return False
+    sizes = query.shape[1], values.shape[1], query.shape[2], values.shape[3]
+    return kernel_agrees(query.device, query.dtype, *sizes, bool(scoring.softcap), scoring.sinks is not None)
 
 
 @cache
-def kernel_agrees(device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, head_size: int) -> bool:
-    """Try the kernel once for each shape of attention: not every machine has Triton, nor every card its types."""
-    attention, generator = TokenAttention(torch.tensor([0, 64, 149], device=device), 150), torch.Generator()
-    shapes = [(heads,), (kv_heads,), (kv_heads,), (kv_heads, 150), (kv_heads, 150)]
-    noise = [torch.randn(3, *shape, head_size, generator=generator) for shape in shapes]
+def kernel_agrees(
+    device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, size: int, value_size: int, *features: bool
+) -> bool:
+    """Try the kernel once for each kind of attention: not every machine has Triton, nor every card its types."""
+    has_softcap, has_sinks = features
+    generator = torch.Generator().manual_seed(0)
+    shapes = (3, heads, size), (15, kv_heads, size, BLOCK), (15, kv_heads, BLOCK, value_size), (heads,)
+    query, keys, values, sinks = (torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes)
+    table, positions = torch.randperm(15, generator=generator).view(3, 5), torch.tensor([0, 2 * BLOCK, 5 * BLOCK - 9])
+    attention = TokenAttention(table.to(device), positions.to(device))
     try:
-        results = []
-        for route in (attention.in_one_kernel, attention.masked):
-            tensors = [tensor.to(device, dtype, copy=True) for tensor in noise]
-            results.append((route(*tensors, scale=0.1), *tensors[3:]))
-        torch.testing.assert_close(*results, atol=0.02, rtol=0.02)
+        for window in (None, BLOCK + 7):
+            scoring = Scoring(1.2 * size**-0.5, window, 0.5 if has_softcap else None, sinks if has_sinks else None)
+            task = query, keys, values, scoring
+            torch.testing.assert_close(attention.in_one_kernel(*task), attention.gathered(*task), atol=0.02, rtol=0.02)
     except Exception as error:
         log.warning("The decoding kernel failed its check (%s); using plain attention.", brief(error))
         return False

@@ -63,7 +63,7 @@ def test_a_classifier_with_several_labels_gives_the_log_odds_of_one(tiny):
 @pytest.mark.parametrize("family", CAUSAL)
 def test_the_log_names_each_family_that_takes_the_plain_route(tiny, family, messages):
     network.announce_plain_route.cache_clear()
-    plain = family in ("bloom", "mistral", "mamba")
+    plain = family in ("bloom", "mamba")
     assert engine_of(ActorNetwork, tiny.causal(family)).module.pads == plain
     assert (f"{family} takes the plain route" in messages.text) == plain
 

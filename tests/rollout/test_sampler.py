@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from coati.rollout import Sampling
-from coati.rollout.sampler import sample
+from coati.rollout.sampler import compiled_distribution, distribution, sample
 from coati.seeding import derive
 
 DRAWS = 40_000
@@ -56,3 +56,18 @@ def test_a_certain_token_is_drawn_from_any_vocabulary(size, data):
     logits = torch.full((4, size), -torch.inf).index_fill(1, torch.tensor(certain), 0)
     draw = sample(logits, torch.arange(4), torch.arange(4), Sampling(1, frozenset()))
     assert draw.tokens.tolist() == [certain] * 4 and draw.entropies.tolist() == [0] * 4
+
+
+def test_entropies_stay_in_fp32_under_autocast():
+    logits, rows = noise(4, 999), torch.arange(4)
+    with torch.autocast("cpu", torch.bfloat16):
+        draw = sample(logits, rows, rows, Sampling(1, frozenset()))
+    torch.testing.assert_close(draw.entropies, torch.distributions.Categorical(logits=logits).entropy())
+
+
+def test_a_compiled_sampler_is_used_only_if_it_agrees(monkeypatch, messages):
+    monkeypatch.setattr(torch, "compile", lambda plain, **_: lambda logits: plain(logits))
+    assert compiled_distribution.__wrapped__(torch.device("cpu")) is not distribution
+    monkeypatch.setattr(torch, "compile", lambda plain, **_: lambda logits: plain(logits * 1.01))
+    assert compiled_distribution.__wrapped__(torch.device("cpu")) is distribution
+    assert "failed its check" in messages.text
