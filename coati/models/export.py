@@ -81,9 +81,9 @@ def _save_adapter(model: PeftModel, source: Source, folder: Path) -> None:
 
 
 def _cast(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
-    """Buffers stay as they are, and so do the weights that the family keeps in fp32, such as a router's bias."""
+    """In place, a tensor at a time. What the family keeps in fp32, such as a router's bias, stays so."""
     kept = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
-    for name, weight in model.named_parameters():
+    for name, weight in model.state_dict(keep_vars=True).items():
         if weight.is_floating_point() and not any(part in name for part in kept):
             weight.data = weight.data.to(dtype)
     for part in filter(None, (getattr(model.config, name) for name in model.config.sub_configs)):

@@ -1,32 +1,31 @@
 """Today's families go through every algorithm, with the losses and gradients of plain transformers and peft."""
 
 import json
+import re
 
 import pytest
 import torch
-import transformers
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import logsigmoid
 from torch.testing import assert_close
-from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
-from transformers.modeling_layers import GenericForSequenceClassification
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoConfig, AutoTokenizer
 
 import coati
 from coati.batch import Row
 from coati.cli import main
 from coati.models import ActorNetwork, Source, Tuning, export
-from tests.support import families
+from tests.support import families, models
 from tests.support.forks import on_ranks
 from tests.support.models import plain_log_probs
-from tests.support.runs import flags, read_rows, write_rows
+from tests.support.runs import ROOT, flags, read_rows, write_rows
 from tests.support.worker import with_small_tiles
 
 PAIRS = [
-    {"prompt": "Where is my order?", "chosen": "It left today, and is on its way.", "rejected": "No idea."},
-    {"prompt": "Hello", "chosen": "Good morning.", "rejected": "What do you want from me now?"},
+    {"instruction": "Where is my order?", "chosen": "It left today, and is on its way.", "rejected": "No idea."},
+    {"instruction": "Hello", "chosen": "Good morning.", "rejected": "What do you want from me now?"},
 ]
-ANSWERS = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in PAIRS]
+ANSWERS = [{"instruction": row["instruction"], "output": row["chosen"]} for row in PAIRS]
 ALWAYS = {("qwen3_5_mm", 2), ("gemma4_mm", 0), ("deepseek_v3", 2)}
 CELLS = [
     pytest.param(name, rank, marks=() if (name, rank) in ALWAYS else pytest.mark.extra)
@@ -40,16 +39,13 @@ def conversation(prompt, answer=None):
 
 
 def plain_classifier(folder):
-    """As docs/models.md loads a reward model."""
-    config = AutoConfig.from_pretrained(folder)
-    kind = AutoModelForSequenceClassification
-    if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
-        backbone = transformers.MODEL_MAPPING[type(config)]
-        family = next(base for base in backbone.__mro__ if base.__name__.endswith("PreTrainedModel"))
-        kind = type("RewardModel", (GenericForSequenceClassification, family), {"__module__": backbone.__module__})
-    model, report = kind.from_pretrained(folder, config=config, output_loading_info=True)
-    assert not any(report[key] for key in ("missing_keys", "unexpected_keys", "mismatched_keys")), report
-    return model.eval()
+    """As the manual loads a reward model."""
+    if type(AutoConfig.from_pretrained(folder)) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        return models.plain_classifier(folder)
+    exec(
+        re.search(r"```python(.*?)```", (ROOT / "docs/models.md").read_text(), re.S)[1], names := {"__name__": __name__}
+    )
+    return names["load_reward_model"](folder)
 
 
 class Cell:
@@ -74,7 +70,7 @@ class Cell:
         return Row.reply(context, whole[len(context) :])
 
     def sides(self):
-        return [[self.row(pair["prompt"], pair[side]) for pair in PAIRS] for side in ("chosen", "rejected")]
+        return [[self.row(pair["instruction"], pair[side]) for pair in PAIRS] for side in ("chosen", "rejected")]
 
     def sample(self, train, kind, **settings):
         """Two replies to one prompt, rewarded with 1 and 3. Returns each token's ratio and reward, and the rows."""
@@ -86,7 +82,7 @@ class Cell:
 
         sizes = {"num_episodes": 1, "num_update_steps": 1, "experience_batch_size": 2, "train_batch_size": 2}
         self.run(
-            train, kind, prompt_dataset=[{"prompt": "Hi"}], reward_fn=reward, max_new_tokens=8, **sizes, **settings
+            train, kind, prompt_dataset=[{"instruction": "Hi"}], reward_fn=reward, max_new_tokens=8, **sizes, **settings
         )
         context = self.tokenizer.apply_chat_template(conversation("Hi"), add_generation_prompt=True)["input_ids"]
         rows = [Row.reply(context, reply) for reply in replies]
@@ -112,7 +108,7 @@ def test_each_algorithm_has_the_loss_and_the_gradient_of_plain_transformers(tmp_
     cell.check(-torch.cat([plain_log_probs(cell.model, row) for row in cell.sides()[0]]).mean())
 
     cell.run(coati.train_reward_model, coati.RewardConfig, dataset=PAIRS)
-    texts = [conversation(pair["prompt"], pair[side]) for side in ("chosen", "rejected") for pair in PAIRS]
+    texts = [conversation(pair["instruction"], pair[side]) for side in ("chosen", "rejected") for pair in PAIRS]
     batch = cell.tokenizer.apply_chat_template(texts, padding=True, return_tensors="pt")
     chosen, rejected = cell.model(**batch).logits.view(2, -1)
     cell.check(-logsigmoid(chosen - rejected).mean())
@@ -183,7 +179,7 @@ def test_a_multimodal_model_is_exported_whole_and_its_towers_are_never_parameter
     plain, network = families.plain(name, start), ActorNetwork(Source.open(start, "--pretrain"), Tuning())
     text = {*plain.get_decoder().parameters(), plain.lm_head.weight}
     assert sum(map(torch.numel, network.parameters())) == sum(map(torch.numel, text))
-    doubled = ((key, 2 * weight) for key, weight in network.named_parameters())
+    doubled = [(key, 2 * weight) for key, weight in network.named_parameters()]
     export(network, doubled, tmp_path / "run", torch.bfloat16)
     after = load_file(tmp_path / "run/model.safetensors")
     assert after.keys() == before.keys() and {weight.dtype for weight in after.values()} == {torch.bfloat16}
