@@ -1,8 +1,10 @@
 """Which class of `transformers` holds a model, and where its heads are."""
 
+import copy
 from functools import cache
 from typing import Any
 
+import torch
 from transformers import (
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
     MODEL_MAPPING,
@@ -17,14 +19,19 @@ from transformers.modeling_layers import GenericForSequenceClassification
 from coati.models.towers import is_wrapper
 
 
-def language_model_class(config: PreTrainedConfig) -> Any:
+def language_model_class(config: PreTrainedConfig, given: type[PreTrainedModel] | None = None) -> Any:
+    """`given` is the class of a loaded model, which is kept if it has the right head."""
+    if given and given.can_generate() and given.config_class is type(config):
+        return given
     saved_as_text = any(name.endswith("ForCausalLM") for name in config.architectures or ())
     # Llama 4's wrapper has no backbone apart from its head.
     whole = is_wrapper(config) and not saved_as_text and config.model_type != "llama4"
     return AutoModelForImageTextToText if whole else AutoModelForCausalLM
 
 
-def classifier_class(config: PreTrainedConfig) -> Any:
+def classifier_class(config: PreTrainedConfig, given: type[PreTrainedModel] | None = None) -> Any:
+    if given and given.__name__.endswith("SequenceClassification"):
+        return given
     has_own = "AutoModelForSequenceClassification" in getattr(config, "auto_map", {})
     if has_own or type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or type(config) not in MODEL_MAPPING:
         return AutoModelForSequenceClassification
@@ -42,6 +49,14 @@ def _classifier_over(backbone: type[PreTrainedModel]) -> type[PreTrainedModel]:
     }
     name = backbone.__name__.removesuffix("Model") + "ForSequenceClassification"
     return type(name, (GenericForSequenceClassification, family), members)
+
+
+def from_config(kind: Any, config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
+    """A model with random weights in fp32. `kind` is a model's class or an auto class."""
+    config = copy.deepcopy(config)
+    if issubclass(kind, PreTrainedModel):
+        return kind._from_config(config, dtype=torch.float32)
+    return kind.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
 
 
 def head_names(model: PreTrainedModel) -> list[str]:

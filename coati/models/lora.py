@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,16 +21,8 @@ _KEEP_THE_BASE = (True, "gaussian", "orthogonal")  # values of init_lora_weights
 _SPLIT_THE_BASE = ("pissa", "olora")
 
 
-def add_lora(
-    model: PreTrainedModel, targets: Sequence[str] | str, rank: int, alpha: float, task: str | None, heads: list[str]
-) -> PeftModel:
-    """Freeze `model` except for `heads`, and add adapters that change nothing yet."""
-    names = targets if isinstance(targets, str) else list(targets)
-    return adapt(model, LoraConfig(r=rank, lora_alpha=alpha, target_modules=names), task, heads)
-
-
 def adapt(model: PreTrainedModel, config: LoraConfig, task: str | None, heads: list[str]) -> PeftModel:
-    """The same, as `config` says. That stays as it is."""
+    """Freeze `model` except for `heads`, and add a new adapter. `config` stays as it is."""
     config = copy.deepcopy(config)
     config.task_type, config.inference_mode, config.base_model_name_or_path = task, False, None
     config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or ()), *heads])) or None
@@ -84,17 +76,18 @@ def merge(adapted: PeftModel) -> PreTrainedModel:
     for layer in [layer.get_base_layer() for layer in model.modules() if isinstance(layer, BaseTunerLayer)]:
         if weights.count(id(getattr(layer, "weight", None))) > 1:  # an adapter changes only one of two tied layers
             layer.weight = nn.Parameter(layer.weight.detach().clone())
-    tied = getattr(model.config, "tie_word_embeddings", False)
+    if not getattr(model.config, "tie_word_embeddings", False):
+        return adapted.merge_and_unload()
     model.config.tie_word_embeddings = False  # or peft warns
     model = adapted.merge_and_unload()
     head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
-    if tied and head is not None and not head.weight.equal(embeddings.weight):
+    if head is not None and not head.weight.equal(embeddings.weight):
         model.config.get_text_config().tie_word_embeddings = False
         model.all_tied_weights_keys = {}
-    else:
-        model.config.tie_word_embeddings = tied
-        if tied and head is not None:
-            head.weight = embeddings.weight
+        return model
+    model.config.tie_word_embeddings = True
+    if head is not None:
+        head.weight = embeddings.weight
     return model
 
 

@@ -13,14 +13,20 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, Pre
 from coati.errors import UserError
 from coati.models import fingerprints
 from coati.models.adapters import Adapter
-from coati.models.architectures import classifier_class, head_names, language_model_class
+from coati.models.architectures import classifier_class, from_config, head_names, language_model_class
 from coati.models.colossalchat import StateDictFile
 from coati.models.families import Family, family_named, family_of
 from coati.models.lora import merge
 from coati.models.opening import Opened, explained, open_loaded, open_stored
 from coati.models.origins import InMemory, Stored
 from coati.models.towers import park_towers, restore_towers
-from coati.models.vocabulary import embeddings_needed, pad_apart_from_eos, resize_embeddings
+from coati.models.vocabulary import (
+    embeddings_needed,
+    pad_apart_from_eos,
+    resize_embeddings,
+    tokens_without_embeddings,
+    with_vocabulary,
+)
 from coati.seeding import seeded
 
 log = logging.getLogger(__name__)
@@ -89,7 +95,7 @@ class Source:
             return self
         if size > trained:
             log.info("%s: the embeddings grow from %d to %d, for the tokenizer's tokens.", self.label, trained, size)
-        config = self._config_with({}, vocab_size=size)
+        config = with_vocabulary(self.config, size)
         return replace(self, config=config, resized_from=stored, altered=self.altered or size > trained)
 
     @staticmethod
@@ -169,14 +175,17 @@ class Source:
 
     def as_first_released(self) -> "Source":
         """For a checkpoint of the first release, which resized nothing and took some text models out of wrappers."""
-        config = self._config_with({}, vocab_size=self.resized_from) if self.resized_from else self.config
-        return replace(self, config=config, resized_from=None, text_only=True)
+        return replace(self, config=with_vocabulary(self.config, self.resized_from), resized_from=None, text_only=True)
 
     def load(self, merged: bool = True) -> PreTrainedModel:
         """The model in fp32 on the CPU, the same on every call. Unless `merged`, its adapter is left off."""
         self._refuse_changes()
-        with explained(self.label), seeded(self.seed, "weights", self._seed_name):
-            model = self._from_config() if self.origin is None else self._load_origin(self.origin)
+        head = "AutoModelForSequenceClassification" if self.classifies else "AutoModelForCausalLM"
+        with explained(self.label), seeded(self.seed, "weights", head):
+            if self.origin is None:
+                model = from_config(self._kind, self.config, self.trust_remote_code)
+            else:
+                model = self._load_origin(self.origin)
             if self.adapter and self.adapter.embeddings:
                 resize_embeddings(model, self.adapter.embeddings)
             if self.adapter and merged:
@@ -187,46 +196,35 @@ class Source:
                 self.state_dict.load_into(model, backbone_only=self.classifies)
                 if self.classifies and hasattr(model, "score"):
                     model.score.weight.data = self.state_dict.value_head()[0]
-            if self.has_new_tokens and model.get_input_embeddings().num_embeddings < self._vocabulary:
-                resize_embeddings(model, self._vocabulary)
+            if self.has_new_tokens:  # a state-dict file may have brought them
+                size = self.config.get_text_config().vocab_size
+                resize_embeddings(model, max(size, model.get_input_embeddings().num_embeddings))
+        if unreadable := tokens_without_embeddings(self.tokenizer, model):
+            log.warning("%s has no embedding for %s, so no row may hold that.", self.label, ", ".join(unreadable[:3]))
         park_towers(model)
         return model
 
     def empty_model(self) -> PreTrainedModel:
         """The model on the meta device: all its shapes, and no weights."""
         with explained(self.label), torch.device("meta"):
-            model = self._from_config()
+            model = from_config(self._kind, self.config, self.trust_remote_code)
         park_towers(model)
         return model
 
     @property
-    def _vocabulary(self) -> int:
-        return self.config.get_text_config().vocab_size
-
-    @property
-    def _seed_name(self) -> str:
-        return "AutoModelForSequenceClassification" if self.classifies else "AutoModelForCausalLM"
-
-    @property
     def _kind(self) -> Any:
-        own = self.origin.kind if isinstance(self.origin, InMemory) else None
+        given = self.origin.kind if isinstance(self.origin, InMemory) else None
         if self.classifies:
-            return own if own and own.__name__.endswith("SequenceClassification") else classifier_class(self.config)
-        if own and own.can_generate() and own.config_class is type(self.config):
-            return own
-        return AutoModelForCausalLM if self.text_only else language_model_class(self.config)
-
-    def _from_config(self) -> PreTrainedModel:
-        config = copy.deepcopy(self.config)
-        if issubclass(self._kind, PreTrainedModel):
-            return self._kind._from_config(config, dtype=torch.float32)
-        return self._kind.from_config(config, dtype=torch.float32, trust_remote_code=self.trust_remote_code)
+            return classifier_class(self.config, given)
+        return AutoModelForCausalLM if self.text_only and not given else language_model_class(self.config, given)
 
     def _load_origin(self, origin: Stored | InMemory) -> PreTrainedModel:
-        config = self._config_with({}, **({"vocab_size": self.resized_from} if self.resized_from else {}))
+        config = with_vocabulary(self.config, self.resized_from)
         model, report = origin.load(self._kind, config, self.trust_remote_code)
         drawn = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
         self._refuse_random_weights(model, {key for key in drawn if not (self.adapter and self.adapter.brings(key))})
+        if self.resized_from:
+            model.config.get_text_config().pad_token_id = getattr(self.config.get_text_config(), "pad_token_id", None)
         return model
 
     def _fingerprints(self) -> tuple[str, ...]:

@@ -1,7 +1,9 @@
 """Keep a tokenizer and a model's embeddings in step."""
 
+import copy
+
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 
 def embeddings_needed(tokenizer: PreTrainedTokenizerBase) -> int:
@@ -12,6 +14,22 @@ def embeddings_needed(tokenizer: PreTrainedTokenizerBase) -> int:
     roles = ("image", "audio", "video", "unk", "mask", "sep", "cls")
     unused = {tokenizer.special_tokens_map.get(f"{role}_token") for role in roles} - {tokenizer.eos_token}
     return 1 + max(index for token, index in tokenizer.get_vocab().items() if token not in unused)
+
+
+def tokens_without_embeddings(tokenizer: PreTrainedTokenizerBase, model: PreTrainedModel) -> list[str]:
+    size = model.get_input_embeddings().num_embeddings
+    return [token for token, index in tokenizer.get_added_vocab().items() if index >= size]
+
+
+def with_vocabulary(config: PreTrainedConfig, size: int | None) -> PreTrainedConfig:
+    """A copy of `config`, for that many tokens if a `size` is given."""
+    config = copy.deepcopy(config)
+    text = config.get_text_config()
+    if size is not None:
+        text.vocab_size = size
+        if (getattr(text, "pad_token_id", None) or 0) >= size:  # torch refuses a padding index without an embedding
+            text.pad_token_id = None
+    return config
 
 
 @torch.no_grad()

@@ -18,8 +18,8 @@ from coati.models import ActorNetwork, CriticNetwork, Source, Tuning, export
 from coati.models.export import repoint_adapters
 from coati.models.lora import merged_weights
 from tests.support import families
-from tests.support.models import CPU, plain_lm, plain_log_probs, random_tokens
-from tests.support.runs import ANSWERS
+from tests.support.models import CPU, plain_classifier, plain_lm, plain_log_probs, random_tokens
+from tests.support.runs import ANSWERS, PAIRS
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")  # peft's, about tied layers
 
@@ -144,6 +144,21 @@ def test_added_tokens_get_embeddings_that_lora_trains(tmp_path, name):
     assert not exported.get_input_embeddings().weight[-1].equal(grown[-1])
     assert (exported.lm_head.weight is exported.get_input_embeddings().weight) == (name != "llama")
     assert_close(source.as_first_released().load().get_input_embeddings().weight, before)
+
+
+def test_a_reward_model_pads_with_an_added_token_and_its_adapter_is_continued(tiny, tmp_path):
+    tokenizer, folder = built_in_tokenizer(), shutil.copytree(tiny.causal("llama"), tmp_path / "start")
+    tokenizer.add_special_tokens({"pad_token": "<added>"})
+    tokenizer.save_pretrained(folder)
+    settings = {"dataset": PAIRS, "eval_dataset": PAIRS, "precision": "fp32", "max_steps": 1}
+    first = coati.train_reward_model(
+        coati.RewardConfig(pretrain=folder, lora_rank=2, lr=0.01, save_path=tmp_path / "a", **settings)
+    )
+    assert plain_classifier(first.path).config.pad_token_id == len(tokenizer) - 1
+    again = {"pretrain": first.path / "adapter", "continue_adapter": True, "lr": 0, "save_path": tmp_path / "b"}
+    second = coati.train_reward_model(coati.RewardConfig(**again, **settings))
+    assert second.metrics[0]["loss"] == pytest.approx(first.metrics[-1]["eval/loss"], abs=1e-5)
+    assert_close(plain_classifier(second.path).state_dict(), plain_classifier(first.path).state_dict())
 
 
 @pytest.mark.parametrize("trained_on", ["wrapper", "text model"])
