@@ -12,11 +12,15 @@ import random
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 from judge import JUDGE, judge
 from sentences import Sentences, first_words, from_dataset, from_files
 
 import coati
+from coati.models import Actor, Critic, RewardModel
+from coati.strategies import Strategy, create_strategy
+from coati.trainer import DPOTrainer, GRPOTrainer, PPOTrainer, RewardModelTrainer, SFTTrainer
 
 
 def parse_flags() -> argparse.Namespace:
@@ -45,14 +49,16 @@ def pairs(sentences: Sentences) -> list[dict[str, str]]:
     return [{"chosen": good, "rejected": bad} for good, bad in zip(*sentences, strict=False)]
 
 
-def reinforce(flags: argparse.Namespace, sentences: list[str], **settings: object) -> None:
-    settings |= {"prompt_dataset": [{"prompt": prompt} for prompt in first_words(sentences)], "max_new_tokens": 16}
+def reinforce(flags: argparse.Namespace, strategy: Strategy, sentences: list[str], **settings: Any) -> None:
+    actor, reward = Actor(flags.save_path / "sft"), RewardModel(flags.save_path / "reward")
+    prompts = [{"prompt": prompt} for prompt in first_words(sentences)]
     settings |= {"num_episodes": flags.num_episodes, "experience_batch_size": 32, "train_batch_size": 16}
-    settings |= {"num_update_steps": 1, "lr": 4e-5, "lr_scheduler": "linear"}
+    settings |= {"max_new_tokens": 16, "num_update_steps": 1, "lr": 4e-5, "lr_scheduler": "linear"}
     if flags.algorithm == "grpo":
-        coati.train_grpo(coati.GRPOConfig(group_size=4, kl_coef=0.1, **settings))
+        GRPOTrainer(strategy, actor, reward, coati.GRPOConfig(group_size=4, kl_coef=0.1, **settings)).fit(prompts)
     else:  # a fixed coefficient ends at a KL that varies with the reward model
-        coati.train_ppo(coati.PPOConfig(kl_coef=0.3, kl_target=8, kl_horizon=128, **settings))
+        config = coati.PPOConfig(kl_coef=0.3, kl_target=8, kl_horizon=128, **settings)
+        PPOTrainer(strategy, actor, Critic(flags.save_path / "reward"), reward, config).fit(prompts)
 
 
 def main(flags: argparse.Namespace) -> None:
@@ -61,29 +67,23 @@ def main(flags: argparse.Namespace) -> None:
     rng = random.Random(flags.seed)
     train = Sentences(*(rng.sample(kind, len(kind)) for kind in train))
     mixed = rng.sample(train.positive + train.negative, len(train.positive) + len(train.negative))
-    shared = {"seed": flags.seed, "precision": flags.precision, "resume": flags.resume}
+    strategy, shared = create_strategy(precision=flags.precision), {"seed": flags.seed, "resume": flags.resume}
     clock = [time.perf_counter()]
 
-    sft = coati.train_sft(
-        coati.SFTConfig(
-            pretrain=flags.pretrain,
-            dataset=[{"text": sentence} for sentence in mixed[: flags.sft_sentences]],
-            lr=1e-4,
-            save_path=flags.save_path / "sft",
-            **shared,
-        )
-    )
+    texts = [{"text": sentence} for sentence in mixed[: flags.sft_sentences]]
+    config = coati.SFTConfig(lr=1e-4, save_path=flags.save_path / "sft", **shared)
+    sft = SFTTrainer(strategy, Actor(flags.pretrain), config).fit(texts)
     clock.append(time.perf_counter())
-    on_pairs = {"pretrain": sft.path, "eval_dataset": pairs(held_out), "warmup_steps": 10, **shared}
     path, stages = flags.save_path / flags.algorithm, ("sft", "reward", flags.algorithm)
     if flags.algorithm == "dpo":
-        dataset, stages = pairs(train)[: flags.pairs // 2], ("sft", "dpo")
-        ranker = coati.train_dpo(coati.DPOConfig(dataset=dataset, lr=3e-5, save_path=path, **on_pairs))
+        config, stages = coati.DPOConfig(lr=3e-5, warmup_steps=10, save_path=path, **shared), ("sft", "dpo")
+        ranker = DPOTrainer(strategy, Actor(sft.path), config).fit(pairs(train)[: flags.pairs // 2], pairs(held_out))
     else:
-        dataset, rm_path = pairs(train)[: flags.pairs], flags.save_path / "reward"
-        ranker = coati.train_reward_model(coati.RewardConfig(dataset=dataset, lr=1e-4, save_path=rm_path, **on_pairs))
+        config = coati.RewardConfig(lr=1e-4, warmup_steps=10, save_path=flags.save_path / "reward", **shared)
+        trainer = RewardModelTrainer(strategy, RewardModel(sft.path), config)
+        ranker = trainer.fit(pairs(train)[: flags.pairs], pairs(held_out))
         clock.append(time.perf_counter())
-        reinforce(flags, mixed, pretrain=sft.path, rm_path=rm_path, save_path=path, **shared)
+        reinforce(flags, strategy, mixed, save_path=path, **shared)
     clock.append(time.perf_counter())
 
     prompts = first_words(held_out.positive)[:128] + first_words(held_out.negative)[:128]
