@@ -18,13 +18,17 @@ _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     "tool": "tool",
 }
-_TOOL_ROLES = {"function_call": "assistant", **dict.fromkeys(("observation", "function", "ipython"), "tool")}
+_WITH_TOOL_ROLES = {
+    **_ROLES,
+    "function_call": "assistant",
+    **dict.fromkeys(("observation", "function", "ipython"), "tool"),
+}
 _SPEAKER = re.compile(r"(?:^\s*|\r?\n\r?\n)(Human|Assistant): ?")
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*(["'])(role|content|from|value)\1""")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _CALL_KEYS = ("tool_calls", "function_call")
 _OWN_KEYS = {"role", "from", "content", "value", "weight", *_CALL_KEYS, *REASONING_KEYS}
-MEDIA_KEYS = ("image", "images", "image_url", "video", "videos", "audio", "audios")
+_MEDIA_KEYS = {"image", "images", "image_url", "video", "videos", "audio", "audios"}
 
 
 def conversation_of(record: Record, name: str, role: str, value: Any = None) -> Conversation:
@@ -89,59 +93,73 @@ def keys_of(item: Any) -> dict[str, Any]:
 
 
 def refuse_media(record: Record, where: str, fields: Mapping[str, Any]) -> None:
-    for key in MEDIA_KEYS:
-        value = fields.get(key)
+    for key in sorted(_MEDIA_KEYS & fields.keys()):
+        value = fields[key]
         if not is_missing(value) and not (isinstance(value, Sized) and not len(value)):
             raise _not_text(record, f"{where} has {key!r}")
 
 
 def _turn(record: Record, name: str, message: Any) -> Turn:
-    fields, is_whole = keys_of(message), record.version > 1
-    calls = next((found for key in _CALL_KEYS if isinstance(found := fields.get(key), Sized) and len(found)), None)
-    if calls is not None and not is_whole:
-        raise record.error(f"a message in {name!r} has tool calls, which --data_version 1 does not read.")
+    fields = keys_of(message)
     speaker, content = fields.get("role") or fields.get("from"), fields.get("content", fields.get("value"))
-    reasoning = next((fields[key] for key in REASONING_KEYS if isinstance(fields.get(key), str) and fields[key]), "")
-    if content is None and is_whole and (calls is not None or reasoning):
+    if record.version == 1:
+        if any(isinstance(calls := fields.get(key), str | list | dict) and calls for key in _CALL_KEYS):
+            raise record.error(f"a message in {name!r} has tool calls, which --data_version 1 does not read.")
+    elif content is None and not fields.keys().isdisjoint((*_CALL_KEYS, *REASONING_KEYS)):
         content = ""
     if speaker is None or content is None:
         problem = f"each message in {name!r} needs role and content (or from and value)."
         is_column = all(map(str.isdigit, fields))
         raise record.error(problem + ' If this is a whole column, save it by rows (orient="records").' * is_column)
-    speaker = text_of(record, "role", speaker)
-    role = (_ROLES | _TOOL_ROLES if is_whole else _ROLES).get(speaker.strip().lower())
+    speaker = text_of(record, "role", speaker).strip().lower()
+    role = (_ROLES if record.version == 1 else _WITH_TOOL_ROLES).get(speaker)
     if role is None:
         raise record.error(f"the role {speaker[:40]!r} in {name!r} is unknown. Use system, user, assistant or tool.")
     is_context = role == "assistant" and fields.get("weight") in (0, "0")
-    if not is_whole:
+    if record.version == 1:
         return Turn(role, _text_parts(record, name, content), is_context)
-
-    refuse_media(record, f"a message in {name!r}", fields)
-    if speaker.strip().lower() == "function_call":  # ShareGPT writes the call as the text
-        calls, content = content, ""
+    if speaker == "function_call":  # ShareGPT writes the call as the text
+        fields["tool_calls"], content = content, ""
     elif role == "tool" and not _is_text(content):
         content = json.dumps(checked_json(record, f"a tool's result in {name!r}", content), ensure_ascii=False)
-    elif isinstance(content, list):
-        thoughts = [keys_of(part).get("thinking", "") for part in content if keys_of(part).get("type") == "thinking"]
-        reasoning += "".join(_text_parts(record, name, thought) for thought in thoughts)
+    reasoning, text = _reasoning_and_text(record, name, fields, content)
+    return Turn(role, text, is_context, reasoning, _extra(record, name, fields))
+
+
+def _reasoning_and_text(record: Record, name: str, fields: dict[str, Any], content: Any) -> tuple[str, str]:
+    """Reasoning has a key of its own, or is a part of the content."""
+    thoughts = [fields[key] for key in REASONING_KEYS if isinstance(fields.get(key), str) and fields[key]][:1]
+    if isinstance(content, list):
+        thoughts += [keys_of(part).get("thinking", "") for part in content if keys_of(part).get("type") == "thinking"]
         content = [part for part in content if keys_of(part).get("type") != "thinking"]
-    extra = {key: value for key, value in fields.items() if key not in _OWN_KEYS and is_json(value)}
-    extra = extra and checked_json(record, f"a message in {name!r}", extra)
-    if calls is not None and (calls := calls_of(record, name, calls)):
-        extra["tool_calls"] = calls
-    return Turn(role, _text_parts(record, name, content), is_context, text_of(record, name, reasoning), extra)
+    return "".join(_text_parts(record, name, thought) for thought in thoughts), _text_parts(record, name, content)
+
+
+def _extra(record: Record, name: str, fields: dict[str, Any]) -> dict[str, Any]:
+    """A message's calls, and those of its other keys that a template can read."""
+    extra = {key: value for key, value in fields.items() if key not in _OWN_KEYS}
+    if extra:
+        refuse_media(record, f"a message in {name!r}", extra)
+        extra = {key: value for key, value in extra.items() if is_json(value) and not is_missing(value)}
+        checked_json(record, f"a message in {name!r}", extra)
+    for key in _CALL_KEYS:
+        if isinstance(given := fields.get(key), Sized) and len(given) and (calls := calls_of(record, name, given)):
+            return extra | {"tool_calls": calls}
+    return extra
 
 
 def _is_text(result: Any) -> bool:
     """A tool's result is text or a list of parts, or else data."""
     if isinstance(result, list):
         kinds = [keys_of(part).get("type", "text" * (keys_of(part).keys() == {"text"})) for part in result]
-        return bool(kinds) and all(kind in (*_TEXT_PARTS, *MEDIA_KEYS) for kind in kinds)
+        return bool(kinds) and all(kind in (*_TEXT_PARTS, *_MEDIA_KEYS) for kind in kinds)
     return not isinstance(result, Mapping | bool)
 
 
 def _text_parts(record: Record, name: str, content: Any) -> str:
-    return "".join(_part(record, name, part) for part in (content if isinstance(content, list) else [content]))
+    if not isinstance(content, list):
+        return _part(record, name, content)
+    return "".join(_part(record, name, part) for part in content)
 
 
 def _part(record: Record, name: str, part: Any) -> str:

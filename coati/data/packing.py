@@ -62,7 +62,7 @@ def unpack_integers(blob: bytes) -> list[list[int]]:
 
 
 def _plain(conversation: Conversation) -> Iterable[Any]:
-    turns = [turn[:2] if turn == Turn(*turn[:2]) else turn for turn in conversation.turns]
+    turns = [turn if any(turn[2:]) else turn[:2] for turn in conversation.turns]
     return turns, conversation.style, conversation.tools, conversation.template_kwargs
 
 

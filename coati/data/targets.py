@@ -61,12 +61,12 @@ def _after_prefill(template: ChatTemplate, before: Conversation, turn: Turn) -> 
 
 def _with_reasoning(template: ChatTemplate, before: Conversation, turn: Turn) -> Target:
     marks, note = template.marks, ""
-    reasoning, written, answer = marks.thought_of(turn)
+    reasoning, _, answer = marks.thought_of(turn)
     prompt = template.render(before, add_generation_prompt=True)
     if reasoning and marks.is_closed(prompt):
         before, prompt, note = _switched_on(template, before, prompt)
-    is_open, is_closed = marks.is_open(prompt), marks.is_closed(prompt)
-    if not (reasoning or is_open or is_closed):
+    has_mark = marks.is_open(prompt) or marks.is_closed(prompt)
+    if not reasoning and not has_mark:
         return Target(prompt, _turn_text(template, before, turn, prompt)[1])
 
     start, bare = _turn_text(template, before, turn._replace(content=answer, reasoning=""), prompt)
@@ -74,23 +74,30 @@ def _with_reasoning(template: ChatTemplate, before: Conversation, turn: Turn) ->
         return Target(prompt, bare)
     if reasoning:
         in_field = turn if turn.reasoning else turn._replace(content=answer, reasoning=reasoning)
-        for attempt in [in_field] if is_open or is_closed or in_field is turn else [turn, in_field]:
+        # After the prompt's own mark, a thought that stays in the content could be opened twice.
+        for attempt in [in_field] if has_mark or in_field is turn else [turn, in_field]:
             start, text = _turn_text(template, before, attempt, prompt)
             if text.count(reasoning) > bare.count(reasoning):
-                return Target(prompt[:start] if is_closed else prompt, marks.after_opening(prompt, text), note)
+                context = prompt[:start] if marks.is_closed(prompt) else prompt
+                return Target(context, marks.after_opening(prompt, text), note)
+    if turn.reasoning and marks.closing not in template.text:
+        note = f"have reasoning for which the template has no place, so it is trained in {marks.opening} tags"
+    return _with_thought_restored(template, turn, prompt, bare)._replace(note=note)
 
-    # The template leaves the thought out, so it is put back in.
+
+def _with_thought_restored(template: ChatTemplate, turn: Turn, prompt: str, bare: str) -> Target:
+    """`bare` is the template's text for the turn, which lacks the thought or does not agree with the prompt's."""
+    marks = template.marks
+    reasoning, written, _ = marks.thought_of(turn)
     empty_end, bare = marks.split_empty(bare)
-    if is_closed and not reasoning:
+    if marks.is_closed(prompt) and not reasoning:
         return Target(prompt, bare)
     if turn.reasoning or not written:
         written = marks.opening + reasoning + empty_end if empty_end else marks.around(reasoning)
-    if turn.reasoning and marks.closing not in template.text:
-        note = f"have reasoning for which the template has no place, so it is trained in {marks.opening} tags"
-    if is_closed:
+    if marks.is_closed(prompt):
         return _from_parting(prompt, marks.without_last(prompt) + written + bare)
     lead = template.lead if bare.startswith(template.lead) else ""
-    return Target(prompt, lead + marks.after_opening(prompt, written) + bare[len(lead) :], note)
+    return Target(prompt, lead + marks.after_opening(prompt, written) + bare[len(lead) :])
 
 
 def _switched_on(template: ChatTemplate, before: Conversation, prompt: str) -> tuple[Conversation, str, str]:

@@ -12,6 +12,8 @@ from coati.data.record import Record
 def tools_of(record: Record) -> tuple[dict[str, Any], ...]:
     """The row's JSON schemas. A column of that name may also hold something else, for a reward function."""
     tools = record.fields.get(record.first("tools") or "functions")
+    if tools is None:
+        return ()
     if isinstance(tools, str) and tools.lstrip().startswith(("[", "{")):
         tools = _json(record, "'tools'", tools)
     tools = _listed(tools.strip() or None if isinstance(tools, str) else tools)
@@ -48,7 +50,9 @@ def checked_json(record: Record, what: str, value: Any) -> Any:
     try:
         text = json.dumps(value, ensure_ascii=False, default=lambda array: array.tolist()).encode()
     except (TypeError, ValueError, AttributeError):
-        raise record.error(f"{what} holds a value that JSON cannot hold. Fix or remove that row.") from None
+        raise record.error(
+            f"{what} holds broken Unicode, or a value that is not JSON. Fix or remove that row."
+        ) from None
     return value if is_json(value) else json.loads(text)
 
 

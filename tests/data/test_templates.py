@@ -1,8 +1,12 @@
 """What is trained is what generation would see. The reference is `apply_chat_template`, on real templates."""
 
 import json
+from contextlib import suppress
+from functools import cache
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -343,3 +347,35 @@ def test_a_known_stop_token_is_preferred_as_the_end_of_a_turn():
     codec = Codec(tokenizer, frozenset([tokenizer.eos_token_id]))
     assert turns_of(codec, {"prompt": "Q", "completion": "A"})[0][1] == "A<|stop|></s>"
     assert codec.stop_tokens == {tokenizer.eos_token_id}
+
+
+WORDS = st.sampled_from(
+    ["", " ", "a", "<think>", "</think>", "<think>a</think>b", "\ud800", "{}", "[1]", "text", "thinking"]
+)
+KEYS = st.sampled_from(["type", "text", "thinking", "name", "arguments", "function", "id"])
+VALUES = st.recursive(
+    WORDS | st.none() | st.booleans() | st.integers(0, 1),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=3),
+    max_leaves=4,
+)
+MESSAGES = st.fixed_dictionaries(
+    {"role": st.sampled_from(["system", "user", "assistant", "assistant", "tool"]), "content": WORDS | VALUES},
+    optional={"thinking": WORDS | VALUES, "tool_calls": st.just([call("Oslo")]) | VALUES, "name": VALUES},
+)
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(MESSAGES, max_size=3), VALUES, st.sampled_from(["qwen3_5_nothink", "gemma4_v7", "deepseekv3", "smolvlm"])
+)
+def test_any_messages_are_trained_or_refused_with_a_reason(messages, tools, name):
+    codec = shared_codec(name)
+    with suppress(UserError):
+        rows = read([{"messages": [*messages, assistant("Yes")], "tools": tools}])
+        [sequences] = encode_answers(list(rows), codec, 9999, "--dataset")
+        assert all(row.tokens[-1] in codec.stop_tokens for row in sequences)
+
+
+@cache
+def shared_codec(name):
+    return codec_for(trl_template(name))
