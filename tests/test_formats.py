@@ -1,6 +1,7 @@
 """What a release stored opens in every later one."""
 
 import json
+import runpy
 import shutil
 from pathlib import Path
 
@@ -44,3 +45,30 @@ def test_finished_runs_are_recognised_and_reported(expected, messages):
     assert messages.text.count("has finished already") == 2
     main(["report", "reward", "ppo", "interrupted"])
     assert "interrupted" in Path("report.html").read_text()
+
+
+@pytest.fixture
+def program(expected):
+    shutil.copytree(ROOT / "tests/fixtures/first-release", ".", dirs_exist_ok=True)
+    return runpy.run_path("program.py")["train"], json.loads(Path("expected.json").read_text())
+
+
+def assert_same_lines(result, wanted):
+    for ours, theirs in zip(result.metrics, wanted, strict=True):
+        assert {key: ours[key] for key in theirs} == pytest.approx(theirs, rel=1e-3, abs=2e-5)
+
+
+@pytest.mark.parametrize("name", ["sft", "reward", "dpo", "grpo", "ppo"])
+def test_a_program_gives_the_numbers_that_the_first_release_gave(program, name):
+    train, wanted = program
+    older_rules = {"data_version": 1} if name == "sft" else {}  # that release split its first prompt wrongly
+    assert_same_lines(train(name, save_path="fresh", **older_rules), wanted[name])
+
+
+@pytest.mark.parametrize("name", ["sft", "reward", "dpo", "grpo"])
+def test_a_checkpoint_of_the_first_release_resumes_on_its_own_tokens(program, name, messages):
+    train, wanted = program
+    assert_same_lines(train(name), wanted[name])
+    assert "Resuming after step 2" in messages.text
+    assert_same_lines(train(name), wanted[name])
+    assert "has finished already" in messages.text

@@ -52,4 +52,6 @@ class Lines:
 
 def json_line(row: Mapping[str, Any]) -> str:
     """Strict JSON, which has no NaN: a number that is not finite becomes null."""
-    return json.dumps({k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()})
+    return json.dumps(
+        {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}, default=str
+    )

@@ -1,5 +1,6 @@
 """What surrounds any training loop: the folder, logs, checkpoints, signals and the export."""
 
+import json
 import logging
 import math
 from collections.abc import Mapping, Sequence
@@ -150,7 +151,8 @@ class Run:
         with self.world.sync_errors():
             if self.folder:
                 self.folder.claim()
-        state, keep = snapshot.state | {"trainer": trainer}, self.config.keep_checkpoints
+        state = json.loads(json.dumps(snapshot.state | {"trainer": trainer}, default=str))  # samples hold any extras
+        keep = self.config.keep_checkpoints
         path = save_checkpoint(self.engines, Checkpoints(self.path), snapshot.step, state, keep, self.tracker.flush)
         self.saved_step = self.saved_step if path is None else snapshot.step
         return path

@@ -8,7 +8,9 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from coati.config import TrainConfig
+from coati.config.options import each
 from coati.errors import UserError
+from coati.models import Model
 from coati.strategies import Strategy, StrategyOptions
 
 ConfigT = TypeVar("ConfigT", bound=TrainConfig)
@@ -49,6 +51,19 @@ def with_strategy(config: ConfigT, strategy: Strategy) -> ConfigT:
             raise UserError(f"{problem}. Leave {setting.name} out of one of them.")
         settings[setting.name] = given if own == setting.default else own
     return replace(config, **settings)
+
+
+def check_lora(config: TrainConfig, model: Model, role: str) -> None:
+    if (lora := model.lora) is None:
+        return
+    for name, given, own in (
+        ("lora_rank", config.lora_rank, lora.r),
+        ("lora_alpha", config.lora_alpha, lora.lora_alpha),
+        ("lora_targets", set(each(config.lora_targets)), lora.target_modules),
+    ):
+        if given and given != own:
+            problem = f"config.{name} is {given}, but the {role}'s LoraConfig has {own}"
+            raise UserError(f"{problem}. Leave {name} out of the config.")
 
 
 def _same(first: Any, second: Any) -> bool:

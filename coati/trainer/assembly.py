@@ -10,8 +10,6 @@ from typing import Any, NamedTuple
 import torch
 
 from coati.config import PPOConfig, RLConfig, SupervisedConfig, TrainConfig
-from coati.config.options import each
-from coati.errors import UserError
 from coati.models import Model, Network, RewardModel, Source, Tuning
 from coati.models.lengths import reply_lengths, row_length
 from coati.planner.jobs import TRAINED_ROLES, budget_that_fits, check_quantized
@@ -52,7 +50,7 @@ class Assembly:
         self.sources = {role: replace(_source_of(model, role), seed=config.seed) for role, model in models.items()}
         if as_first_released:
             self.sources = {role: source.as_first_released() for role, source in self.sources.items()}
-        self.tunings = {role: _tuning_of(models[role], role, config) for role in models if role in TRAINED_ROLES}
+        self.tunings = {role: Tuning.of(config, models[role].lora) for role in models if role in TRAINED_ROLES}
         check_quantized(config, models)
         self.workers: RemoteWorkers = {}  # those of each model that lives elsewhere
         self.exports: dict[str, Export] = {}  # by sub-folder
@@ -162,20 +160,6 @@ class Assembly:
 
 def _source_of(model: Model, role: str) -> Source:
     return model.source_for(training=role in TRAINED_ROLES) if isinstance(model, RewardModel) else model.source
-
-
-def _tuning_of(model: Model, role: str, config: TrainConfig) -> Tuning:
-    if (lora := model.lora) is not None:
-        targets = set(each(config.lora_targets))
-        for name, given, own in (
-            ("lora_rank", config.lora_rank, lora.r),
-            ("lora_alpha", config.lora_alpha, lora.lora_alpha),
-            ("lora_targets", targets, lora.target_modules),
-        ):
-            if given and given != own:
-                problem = f"config.{name} is {given}, but the {role}'s LoraConfig has {own}"
-                raise UserError(f"{problem}. Leave {name} out of the config.")
-    return Tuning.of(config, model.lora)
 
 
 def _hash_of(lora: Any) -> str:

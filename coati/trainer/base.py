@@ -18,7 +18,7 @@ from coati.models import Model
 from coati.runs.console import console
 from coati.runs.run import Result, Run, Snapshot, Stop
 from coati.strategies import Handle, StepStats, Strategy
-from coati.trainer.arguments import require_type, with_settings, with_strategy
+from coati.trainer.arguments import check_lora, require_type, with_settings, with_strategy
 from coati.trainer.assembly import Assembly, Rates
 from coati.trainer.callbacks import Callback, Callbacks
 from coati.trainer.stages import stage
@@ -55,6 +55,7 @@ class Trainer(ABC):
         (role, model), *_ = models.items()
         if "model_path" not in model.settings and config.plugin is not None:  # a command has imported it already
             import_file(config.plugin, f"--plugin {config.plugin}")
+        check_lora(config, model, role)
         model.source.expect_family(config.model, "--model")
         config = with_settings(config, {"pretrain": None, "model_path": None} | model.settings, f"the {role}")
         self.strategy, self.world, self.models = strategy, strategy.world, models

@@ -87,11 +87,11 @@ def test_a_signal_to_one_rank_stops_all_with_a_checkpoint(sft, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"lr": 0.5, "seed": 3}, "--lr is 0.5, but was 0.005; --seed is 3, but was 0"),
-        ({"batch_size": 4}, "--batch_size times --accumulation_steps is 4 over all ranks, but was 2"),
-        ({"lora_rank": 2}, "--lora_rank is 2, but was 0"),
+        ({"lr": 0.5, "seed": 3}, "lr is 0.5, but was 0.005; seed is 3, but was 0"),
+        ({"batch_size": 4}, "batch_size times accumulation_steps is 4 over all ranks, but was 2"),
+        ({"lora_rank": 2}, "lora_rank is 2, but was 0"),
         ({"dataset": ANSWERS[::-1]}, "the training rows, or their tokens, are not the same"),
-        ({"max_steps": 1}, "it is at step 2, but these flags end at 1"),
+        ({"max_steps": 1}, "it is at step 3, but these settings end at 1"),
     ],
 )
 def test_a_resume_with_conflicting_settings_names_them_and_changes_nothing(sft, tmp_path, change, message):
@@ -140,7 +140,7 @@ def train_and_expect(config, callbacks, error, message):
 
 def start_on_a_full_disk(config):
     limit_files(0)
-    train_and_expect(config, [], coati.UserError, "--save_path .* cannot be written")
+    train_and_expect(config, [], coati.UserError, "save_path .* cannot be written")
 
 
 def test_a_folder_that_cannot_be_written_fails_at_the_start(sft, tmp_path):
@@ -170,7 +170,7 @@ def test_lines_that_met_a_full_disk_are_written_once_there_is_room(sft, tmp_path
     ],
 )
 def test_a_damaged_newest_checkpoint_is_reported_and_the_one_before_is_used(sft, tmp_path, messages, name, damage):
-    crash(config := replace(sft, save_every=1), 4)
+    crash(config := replace(sft, save_every=1), 3)
     file = tmp_path / "run/checkpoints/step-000003" / name
     file.write_bytes(damage(file.read_bytes()))
     result = coati.train_sft(config)
@@ -180,7 +180,7 @@ def test_a_damaged_newest_checkpoint_is_reported_and_the_one_before_is_used(sft,
 
 def test_a_checkpoint_of_a_later_format_is_refused(sft, tmp_path):
     crash(replace(sft, save_every=1), 2)
-    (tmp_path / "run/checkpoints/step-000001/manifest.json").write_text('{"format_version": 2}')
+    (tmp_path / "run/checkpoints/step-000002/manifest.json").write_text('{"format_version": 2}')
     with pytest.raises(coati.UserError, match="from a later coati"):
         coati.train_sft(sft)
 
@@ -205,10 +205,10 @@ def test_a_non_finite_step_on_one_rank_is_skipped_by_all_and_ten_in_a_row_stop_t
 @pytest.mark.parametrize(
     ("owner", "method", "message"),
     [
-        (CriticNetwork, "__init__", "while loading the models .* --lora_rank"),
-        (Decoder, "run", "while generating .* --max_new_tokens"),
-        (ActorNetwork, "forward", "while scoring .* --micro_batch_tokens"),
-        (torch.Tensor, "backward", "while updating .* --grad_checkpoint"),
+        (CriticNetwork, "__init__", "while loading the models .* lora_rank"),
+        (Decoder, "run", "while generating .* max_new_tokens"),
+        (ActorNetwork, "forward", "while scoring .* micro_batch_tokens"),
+        (torch.Tensor, "backward", "while updating .* grad_checkpoint"),
     ],
 )
 def test_out_of_memory_names_the_stage_and_the_flags(ppo, monkeypatch, owner, method, message):

@@ -150,7 +150,7 @@ def test_a_run_with_no_finite_reward_fails_and_keeps_its_weights(ppo, tiny, tmp_
 def test_runaway_kl_stops_the_run_unless_the_penalty_is_off(ppo):
     settings = {"lr": 0.05, "max_kl": 2.0, "num_episodes": 4}
     result = ppo(**settings)
-    assert len(result.metrics) == 2 and result.metrics[-1]["optimizer_steps"] == 0 and "--max_kl" in result.stopped
+    assert len(result.metrics) == 2 and result.metrics[-1]["optimizer_steps"] == 0 and "max_kl" in result.stopped
     assert json.loads((result.path / "run.json").read_text())["status"] == "stopped"
     assert len(ppo(kl_coef=0.0, **settings).metrics) == 4
 
