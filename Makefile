@@ -2,13 +2,20 @@ PYTHON ?= python3
 MARKS ?= not extra
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+require_python = $(1) -c 'import sys; sys.version_info[:2] == (3, 11) or sys.exit(\
+	"The pinned versions need Python 3.11, not " + sys.version.split()[0] + ". Remove any .venv, and run: make PYTHON=python3.11")'
+QUICK := tests/objectives tests/trainer/test_ppo.py tests/trainer/test_grpo.py tests/trainer/test_dpo.py \
+	tests/trainer/test_supervised.py tests/models/test_forward.py tests/rollout/test_decoding.py tests/rollout/test_sampler.py \
+	tests/data/test_encoding.py tests/data/test_shapes.py tests/rewards/test_checks.py tests/cli/test_flags.py \
+	tests/test_architecture.py tests/test_batch.py tests/test_docs.py tests/test_formats.py
 
-.PHONY: install demo test test-all lint bench gpu vllm
+.PHONY: install demo test test-quick test-all lint bench gpu vllm
 
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt Makefile
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	@test -x $(BIN)/python || { $(call require_python,$(PYTHON)) && $(PYTHON) -m venv .venv; }
+	@$(call require_python,$(BIN)/python)
 	$(PIP) torch
 	$(PIP) --editable ".[accelerate,colossalai,deepspeed,math,quantization,ray,report,tensorboard,wandb,dev]"
 	$(PIP) --no-deps colossalai  # its own pins would downgrade torch and transformers
@@ -20,6 +27,9 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder -m "$(MARKS)" $(FLAGS)
+
+test-quick:
+	$(MAKE) test FLAGS="$(QUICK) $(FLAGS)"
 
 test-all:
 	$(MAKE) test MARKS=

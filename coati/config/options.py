@@ -94,7 +94,7 @@ def _checked_several(setting: Field[Any], values: tuple[Any, ...]) -> Any:
 def _checked(setting: Field[Any], value: Any) -> Any:
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
-    if isinstance(value, str) and value.startswith("~/") and setting.name not in ("input", "system"):
+    if isinstance(value, str) and value.startswith("~/") and setting.name not in ("input", "system", "stop"):
         value = os.path.expanduser(value)
     if wanted := _unmet(setting, value):
         raise UserError(f"{name_of(setting)} is {value!r:.200}, but must be {wanted}.")

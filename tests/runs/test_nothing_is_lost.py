@@ -172,7 +172,8 @@ def test_no_input_may_lie_in_the_folder_that_is_replaced(ppo, tmp_path):
 def test_an_adapter_that_is_moved_aside_names_its_own_base(tmp_path):
     for seed in (1, 2):
         coati.train_sft(coati.SFTConfig(model="gpt2", max_steps=1, lora_rank=2, seed=seed, save_path=tmp_path / "run"))
-    assert len(runs := list(tmp_path.iterdir())) == 2
+    runs = list(tmp_path.iterdir())
+    assert len(runs) == 2
     for run in runs:
         named = json.loads((run / "adapter/adapter_config.json").read_text())["base_model_name_or_path"]
         assert named == str(run / "base")
@@ -210,7 +211,8 @@ def test_a_kill_at_any_file_operation_leaves_a_whole_model_and_a_run_that_resume
     earlier = (coati.train_grpo(replace(config, seed=1)).path / "model.safetensors").read_bytes()
     on_ranks(1, train_and_photograph, config, root, album)
     wanted, new = outcome(root / "run"), (root / "run/model.safetensors").read_bytes()
-    assert len(photographs := sorted(album.iterdir())) > 60 and new != earlier
+    photographs = sorted(album.iterdir())
+    assert len(photographs) > 60 and new != earlier
     for number, photograph in enumerate(photographs):
         whole = {run: model_in(run) for run in photograph.glob("run*")}
         assert earlier in whole.values() or (overwrite and new in whole.values()), photograph

@@ -13,7 +13,7 @@ import coati
 from coati.batch import Row
 from coati.objectives.advantages import group_advantages
 from coati.rollout import NativeRollout
-from coati.rollout.cache import KVCache
+from coati.rollout.decoder import Decoder
 from tests.support.models import plain_lm, plain_log_probs, weight_gap
 from tests.support.runs import PROMPTS, count_vowels, read_rows
 
@@ -95,8 +95,10 @@ def test_groups_with_equal_rewards_leave_the_policy_as_it_was(grpo, tiny):
 
 
 def test_a_groups_prompt_is_read_once_and_its_replies_differ(grpo, rollouts, monkeypatch):
-    read, prefill = [], KVCache.prefill
-    monkeypatch.setattr(KVCache, "prefill", lambda self, batch, rows: read.extend(rows) or prefill(self, batch, rows))
+    read, prefill = [], Decoder._prefill
+    monkeypatch.setattr(
+        Decoder, "_prefill", lambda self, groups, **how: read.extend(groups) or prefill(self, groups, **how)
+    )
     grpo(num_episodes=1)
     assert len(read) == 2 and len(set(map(tuple, rollouts[0][1]))) == 6
 
