@@ -47,16 +47,6 @@ def export(fresh: Network, trained: Weights, folder: Path, dtype: torch.dtype = 
         save_file(fresh.value_head.state_dict(), folder / "value_head.safetensors")
 
 
-def repoint_adapters(folder: Path) -> None:
-    """After `folder` has moved, make the adapters in it name their own `base` again, which is all that peft reads."""
-    for file in folder.glob("**/adapter/adapter_config.json"):
-        base, settings = file.parent.parent / "base", json.loads(file.read_text("utf-8"))
-        if (base / "config.json").exists() and Path(settings["base_model_name_or_path"]).name == "base":
-            settings["base_model_name_or_path"] = str(base.resolve())
-            (partial := file.with_suffix(".partial")).write_text(json.dumps(settings, indent=2), "utf-8")
-            partial.replace(file)
-
-
 def _name_base(model: PeftModel, source: Source, folder: Path) -> None:
     """An adapter must name a base that exists. One that exists nowhere else is written to `base`."""
     config, origin = model.active_peft_config, source.origin

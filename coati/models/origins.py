@@ -69,7 +69,7 @@ class Stored:
         """Those in its safetensors files whose names match one of the regular expressions."""
         index = self.file("model.safetensors.index.json")
         names = set(json.loads(index.read_text("utf-8"))["weight_map"].values()) if index else {"model.safetensors"}
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for file in filter(None, map(self.file, sorted(names))):
             with safe_open(file, "pt") as stored:
                 wanted = [name for name in stored.keys() if any(re.search(each, name) for each in patterns)]  # noqa: SIM118

@@ -175,7 +175,8 @@ class Source:
 
     def as_first_released(self) -> "Source":
         """For a checkpoint of the first release, which resized nothing and took some text models out of wrappers."""
-        return replace(self, config=with_vocabulary(self.config, self.resized_from), resized_from=None, text_only=True)
+        first = replace(self, config=with_vocabulary(self.config, self.resized_from), resized_from=None, text_only=True)
+        return first.as_classifier(new_head=True) if self.new_head else first  # its pad token must have an embedding
 
     def load(self, merged: bool = True) -> PreTrainedModel:
         """The model in fp32 on the CPU, the same on every call. Unless `merged`, its adapter is left off."""

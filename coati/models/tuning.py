@@ -1,6 +1,7 @@
 """Which of a model's weights are trained, and how."""
 
 import logging
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -110,7 +111,7 @@ class Tuning:
 
     def _new_config(self, model: PreTrainedModel, source: Source, task: str | None) -> LoraConfig:
         rank = self.lora_rank or getattr(source.adapter and source.adapter.config, "r", 8)
-        targets = source.family.lora_targets
+        targets: Sequence[str] | str = source.family.lora_targets
         if self.lora_targets and task is not None:
             targets = checked_targets(model, self.lora_targets)
         elif self.lora_targets:  # a critic has no head to adapt, and may be of another family

@@ -15,8 +15,8 @@ from coati.batch import Row, TokenBatch
 from coati.embedded.tokenizer import built_in_tokenizer
 from coati.errors import UserError
 from coati.models import ActorNetwork, CriticNetwork, Source, Tuning, export
-from coati.models.export import repoint_adapters
 from coati.models.lora import merged_weights
+from coati.runs.replacing import rebase_adapters
 from tests.support import families
 from tests.support.models import CPU, plain_classifier, plain_lm, plain_log_probs, random_tokens
 from tests.support.runs import ANSWERS, PAIRS
@@ -247,6 +247,6 @@ def test_the_adapter_of_a_moved_run_finds_its_own_base(tiny, tmp_path):
             fingerprint = Source.open(tmp_path / "run/adapter", "--pretrain").fingerprint()
             moved = shutil.move(tmp_path / "run", tmp_path / "moved")
     assert_same(plain_lm(moved), Source.open(moved / "adapter", "--pretrain").load())
-    repoint_adapters(moved)
+    rebase_adapters(moved, tmp_path / "run", moved)
     assert_same(plain_lm(moved), peft.AutoPeftModelForCausalLM.from_pretrained(moved / "adapter"))
     assert Source.open(moved / "adapter", "--pretrain").fingerprint() == fingerprint

@@ -14,7 +14,7 @@ import coati
 from coati.batch import Row
 from coati.models import ActorNetwork, Source, Tuning, export
 from coati.strategies.spec import OptimizerConfig
-from coati.trainer.sft import LikelihoodLoss
+from tests.support.losses import LikelihoodLoss
 from tests.support.models import CLASSIFIERS, plain_classifier, plain_lm, random_tokens
 from tests.support.runs import ANSWERS, PAIRS, PROMPTS, engine_of
 
