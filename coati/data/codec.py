@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any, Literal
 
@@ -23,6 +23,7 @@ from coati.data.plain_text import plain_text
 from coati.data.responses import parsed_response
 from coati.data.targets import Target, plain_target, templated_target
 from coati.data.template import ChatTemplate, built_in_template
+from coati.data.thoughts import THINK
 from coati.data.tokenizing import LONG_TEXT, Tokenizing
 from coati.data.tool_format import parse_calls
 from coati.data.turn_ends import TurnEnds
@@ -206,6 +207,9 @@ class Codec:
         if message := parsed_response(self.tokenizer, prompt, self._without_end(reply), tools):
             return message
         text = self.reply_text(prompt, reply)
+        marks = self.template.marks if self.template and not self._legacy else None
+        if marks and marks.is_open(self.tokenizer.decode(prompt[-32:])) and marks.closing not in text:
+            return {"role": "assistant", "content": "", "reasoning_content": text}  # nothing else shows what it is
         return parse_calls(text) if tools else {"role": "assistant", "content": text}
 
     def _template_for(self, conversation: Conversation) -> ChatTemplate | None:
@@ -264,7 +268,16 @@ class Codec:
 
     def _text(self, tokens: list[int]) -> str:
         skip = not self.keep_special_tokens
+        if skip and not self._legacy:
+            marks = self.template.marks if self.template else THINK
+            kept = {token for token in self._special.keys() & tokens if marks.includes(self._special[token])}
+            if kept:  # without its marks, a thought would pass for the answer
+                tokens, skip = [token for token in tokens if token in kept or token not in self._special], False
         return self.tokenizer.decode(tokens, skip_special_tokens=skip, clean_up_tokenization_spaces=False)
+
+    @cached_property
+    def _special(self) -> dict[int, str]:
+        return {token: added.content for token, added in self.tokenizer.added_tokens_decoder.items() if added.special}
 
 
 def _trained(conversation: Conversation, since: int = 0) -> Iterator[int]:

@@ -23,6 +23,10 @@ class Marks(NamedTuple):
     def around(self, reasoning: str) -> str:
         return f"{self.opening}{self.inside}{reasoning}{self.inside}{self.closing}{self.after}"
 
+    def includes(self, token: str) -> bool:
+        """Also `<think>`, which any model may have been taught."""
+        return token in (self.closing, THINK.opening, THINK.closing) or self.opening.startswith(token)
+
     def thought_of(self, turn: Turn) -> Thought:
         """Reasoning stands in a field of its own, or at the start of the content."""
         if reasoning := turn.reasoning.strip():

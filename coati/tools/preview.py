@@ -71,7 +71,8 @@ def _encoded(rows: Mapped[Any], config: PreviewConfig, label: str) -> "tuple[Cod
     from coati.batch import Row
     from coati.data import encode_answers, encode_pairs, encode_prompts
     from coati.models import Source
-    from coati.recipes.builders import codec_of, within_context
+    from coati.models.lengths import within_context
+    from coati.trainer.builders import codec_of
 
     model = Source.open(str(config.pretrain), "--pretrain", trust_remote_code=config.trust_remote_code)
     model = model.as_classifier(new_head=True) if config.task == "reward" else model.as_language_model()

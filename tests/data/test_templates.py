@@ -14,6 +14,7 @@ from coati import UserError
 from coati.config.data import PreviewConfig
 from coati.data import Codec, Record, as_answer, as_pairs, as_prompt, encode_answers, encode_preferences, encode_prompts
 from coati.embedded.tokenizer import built_in_tokenizer
+from coati.rewards import final_number
 from tests.support.files import read
 from tests.support.templates import codec_for, trained_turns, trl_template
 
@@ -294,6 +295,26 @@ def test_rewards_can_see_special_tokens_but_never_the_end(keep, wanted):
     prompt = codec.tokenizer.apply_chat_template([user("Q")], add_generation_prompt=True)["input_ids"]
     reply = codec.tokenizer("<|go|>31<|go|>4<|stop|>", add_special_tokens=False)["input_ids"]
     assert codec.reply_text(prompt, reply) == wanted
+
+
+@pytest.mark.parametrize("are_special", [False, True])
+@pytest.mark.parametrize(
+    ("name", "text", "wanted", "reward"),
+    [
+        ("deepseek_r1_distill", "It is 12", assistant("", "It is 12"), 0),
+        ("deepseek_r1_distill", "1</think>2", assistant("1</think>2"), 0),
+        ("deepseek_r1_distill", "3<s></think>12", assistant("3</think>12"), 1),
+        ("qwen3", "<think>It is 12", assistant("<think>It is 12"), 0),
+    ],
+)
+def test_a_thought_never_passes_for_the_answer(name, text, wanted, reward, are_special):
+    codec = codec_for(trl_template(name))
+    codec.tokenizer.add_tokens(["<think>", "</think>"], special_tokens=are_special)
+    prompt = codec.tokenizer.apply_chat_template([user("Twice 6?")], add_generation_prompt=True)["input_ids"]
+    reply = codec.tokenizer(text, add_special_tokens=False)["input_ids"]
+    message = codec.reply_message(prompt, reply)
+    assert message == wanted and codec.reply_text(prompt, reply) == text.replace("<s>", "")
+    assert final_number(prompts=[[user("Twice 6?")]], completions=[[message]], answer=["12"]) == [reward]
 
 
 def test_a_reward_model_reads_a_reply_as_it_read_its_training_rows():
