@@ -11,9 +11,9 @@ from coati.distributed.huge_pages import ask_for_huge_pages
 from coati.errors import TrainingError, UserError
 
 if TYPE_CHECKING:
-    from coati.recipes.chatting import chat
     from coati.recipes.scoring import score
     from coati.recipes.training import train_dpo, train_grpo, train_ppo, train_reward_model, train_sft
+    from coati.tools.chat.dialogue import chat
     from coati.tools.demo import DemoResult, demo
     from coati.tools.ppo_loop import PPOLoop
     from coati.trainer import Callback, Result
@@ -46,7 +46,7 @@ __all__ = [
 
 _PACKAGES = ("models", "rewards", "strategies", "trainer")
 _HOMES = {
-    "chat": "recipes.chatting",
+    "chat": "tools.chat.dialogue",
     "score": "recipes.scoring",
     "PPOLoop": "tools.ppo_loop",
     **dict.fromkeys(("demo", "DemoResult"), "tools.demo"),

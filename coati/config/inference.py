@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from coati.config.common import LABEL, REWARD_MODEL, STATE_DICT, ComputeConfig, Location
+from coati.config.common import LABEL, REWARD_MODEL, STATE_DICT, ComputeConfig, LoadedModel, Location
 from coati.config.data import DATA, DataOptions, Dataset
 from coati.config.options import option, required
 from coati.config.sampling import SamplingConfig
@@ -14,8 +14,8 @@ from coati.errors import UserError
 class ScoreConfig(DataOptions, ComputeConfig):
     """Score texts or pairs with a reward model: a JSON line for each row."""
 
-    rm_path: Location = required(REWARD_MODEL)
-    rm_pretrain: Location | None = option(None, "the model under a state-dict --rm_path")
+    rm_path: Location | LoadedModel = required(REWARD_MODEL)
+    rm_pretrain: Location | LoadedModel | None = option(None, "the model under a state-dict --rm_path")
     dataset: Dataset = required(DATA)
     rm_label: str | None = option(None, LABEL)
     batch_size: int = option(64, "rows scored at a time", least=1)
@@ -26,15 +26,17 @@ class ScoreConfig(DataOptions, ComputeConfig):
 class ChatConfig(TemplateOptions, SamplingConfig, ComputeConfig):
     """Talk to a model, or to two side by side. With --input, print one reply."""
 
-    pretrain: Location = required("a hub name, a model folder or an adapter folder")
+    pretrain: Location | LoadedModel = required("a hub name, a model folder or an adapter folder")
     input: str | None = option(None, "the prompt (default: a dialogue, read from the terminal or a pipe)")
     system: str | None = option(None, "a system prompt")
     model_path: Location | None = option(None, STATE_DICT)
     model: str | None = option(None, "the model's family; inferred from --pretrain")
     seed: int = option(0, "decides the sampling")
-    compare: Location | None = option(None, "a second model, whose replies are shown beside the first one's")
-    rm_path: Location | None = option(None, f"score each reply with {REWARD_MODEL}")
-    rm_pretrain: Location | None = option(None, "the model under a state-dict --rm_path")
+    compare: Location | LoadedModel | None = option(
+        None, "a second model, whose replies are shown beside the first one's"
+    )
+    rm_path: Location | LoadedModel | None = option(None, f"score each reply with {REWARD_MODEL}")
+    rm_pretrain: Location | LoadedModel | None = option(None, "the model under a state-dict --rm_path")
     rm_label: str | None = option(None, LABEL)
 
     def __post_init__(self) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from coati.config.common import FAMILY, LABEL, REWARD_MODEL, Location, TrainConfig
+from coati.config.common import FAMILY, LABEL, REWARD_MODEL, LoadedModel, Location, TrainConfig
 from coati.config.options import option, secret
 from coati.config.quantization import WIDTHS
 
@@ -12,9 +12,13 @@ RewardFunction = Callable[..., Sequence[float | None]]
 
 @dataclass(frozen=True, kw_only=True)
 class RewardOptions(TrainConfig):
-    rm_path: Location | Sequence[Location] | None = option(None, f"{REWARD_MODEL}; several rewards add up")
+    rm_path: Location | LoadedModel | Sequence[Location | LoadedModel] | None = option(
+        None, f"{REWARD_MODEL}; several rewards add up"
+    )
     rm_label: str | Sequence[str] | None = option(None, LABEL)
-    rm_pretrain: Location | None = option(None, "the model under a state-dict --rm_path; alone, under a random head")
+    rm_pretrain: Location | LoadedModel | None = option(
+        None, "the model under a state-dict --rm_path; alone, under a random head"
+    )
     rm_model: str | None = option(None, f"the reward model's family: {FAMILY}")
     rm_quantize: str | None = option(None, "hold the reward models' weights in fewer bits", choices=WIDTHS)
     reward_fn: str | RewardFunction | Sequence[str | RewardFunction] | None = option(

@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from coati.config.common import LABEL, REWARD_MODEL, ComputeConfig, Location
+from coati.config.common import LABEL, REWARD_MODEL, ComputeConfig, LoadedModel, Location
 from coati.config.options import option, required
 
 
@@ -8,8 +8,8 @@ from coati.config.options import option, required
 class ServeConfig(ComputeConfig):
     """Serve a reward model over HTTP, for --reward_url or for OpenRLHF."""
 
-    rm_path: Location = required(REWARD_MODEL)
-    rm_pretrain: Location | None = option(None, "the model under a state-dict --rm_path")
+    rm_path: Location | LoadedModel = required(REWARD_MODEL)
+    rm_pretrain: Location | LoadedModel | None = option(None, "the model under a state-dict --rm_path")
     rm_label: str | None = option(None, LABEL)
     max_len: int | None = option(None, "most tokens in a text (default: as in training, else the context)", least=2)
     host: str = option("127.0.0.1", "the address to listen on; anyone who can reach it may use the server")

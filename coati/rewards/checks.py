@@ -114,7 +114,7 @@ def _same_expression(reply: str, gold: str) -> bool | None:
 def _expression_in(text: str) -> list[Any]:
     """Left to search a whole text, math-verify would take the 2 out of an unmarked `2\\sqrt{3}`."""
     from math_verify import LatexExtractionConfig, parse
-    from sympy import Rational  # type: ignore[import-untyped]
+    from sympy import Rational
 
     answer, is_boxed = marked_answer(text) or (text, False)
     is_prose = not is_boxed and re.search(r"(?<![\\{A-Za-z])[A-Za-z]{2,}(?![A-Za-z(])", answer)

@@ -5,7 +5,7 @@ from jinja2 import TemplateError
 
 from coati.batch import Row
 from coati.data import Codec, Conversation
-from coati.data.codec import fit
+from coati.data.fitting import fit
 from coati.distributed.workers import Pending
 from coati.errors import UserError, brief
 from coati.rewards.base import Reward, conversation_of

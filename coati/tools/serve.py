@@ -16,9 +16,11 @@ from coati.config.serving import ServeConfig
 from coati.data import Conversation
 from coati.distributed.world import World
 from coati.errors import UserError, brief
-from coati.recipes.builders import model_reward, open_reward_model, start_strategy, trained_max_len, within_context
+from coati.models.lengths import within_context
+from coati.recipes.builders import open_reward_model, start_strategy
 from coati.rewards import ModelReward, protocol
 from coati.runs.console import console
+from coati.trainer.builders import model_reward, trained_max_len
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from transformers import AutoTokenizer, GenerationConfig
 
 import coati
 from coati.cli import main
-from coati.recipes.chatting import Dialogue, Exchange
 from coati.rollout import NativeRollout, Reply, Sampling
+from coati.tools.chat.dialogue import Dialogue, Exchange
 from coati.tools.chat.views import Columns, Stream
 from tests.support.models import plain_classifier, plain_lm
 from tests.support.runs import flags
@@ -201,6 +201,19 @@ def test_a_reply_cannot_drive_the_terminal(capsys):
     view.show(0, reply[:4])
     view.finish(Exchange("", [reply], [0.5]))
     assert capsys.readouterr().out == "a\ufffd]0;title\ufffd\tb\n\ufffd2J\n[reward 0.500]\n"
+
+
+def test_a_loaded_model_replies_as_its_folder_does(tiny):
+    folder = tiny.causal("gpt2")
+    by_name, loaded = (coati.ChatConfig(pretrain=model, input="Hi", **GREEDY) for model in (folder, plain_lm(folder)))
+    assert coati.chat(loaded) == coati.chat(by_name) != ""
+
+
+def test_with_input_a_terminal_gets_no_escape_code_and_a_pipe_the_exact_reply(tiny, talk, monkeypatch):
+    monkeypatch.setattr(Dialogue, "say", lambda self, message: Exchange(message, ["a\x1b[2J"], []))
+    for at_terminal, shown in ((False, "a\x1b[2J\n"), (True, "a\ufffd[2J\n")):
+        monkeypatch.setattr(sys.stdout, "isatty", lambda answer=at_terminal: answer)
+        assert talk("", pretrain=tiny.causal("gpt2"), input="Hi").out == shown
 
 
 def test_mistakes_are_named_before_the_first_message(tiny, templated, talk, capsys):

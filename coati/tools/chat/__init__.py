@@ -11,8 +11,8 @@ from contextlib import suppress
 from coati.config import ChatConfig
 from coati.distributed.terminal import print_result
 from coati.distributed.world import World
-from coati.recipes.chatting import Dialogue, Exchange
 from coati.runs.console import console
+from coati.tools.chat.dialogue import Dialogue, Exchange
 from coati.tools.chat.views import Columns, Stream
 
 __all__ = ["talk"]

@@ -9,7 +9,7 @@ from itertools import zip_longest
 
 from coati.data.codec import common_start
 from coati.distributed.terminal import harmless
-from coati.recipes.chatting import Exchange
+from coati.tools.chat.dialogue import Exchange
 
 _GAP = " | "
 

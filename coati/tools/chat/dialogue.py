@@ -9,24 +9,17 @@ from jinja2 import TemplateError
 
 from coati.config import ChatConfig
 from coati.data import Conversation, Turn
-from coati.data.codec import fit
+from coati.data.fitting import fit
 from coati.distributed.world import World
 from coati.errors import UserError, brief
 from coati.models import ActorNetwork, Source
-from coati.recipes.builders import (
-    codec_of,
-    model_reward,
-    open_reward_model,
-    spec_of,
-    start_strategy,
-    trained_max_len,
-    with_state_dict,
-    within_context,
-)
+from coati.models.lengths import within_context
+from coati.recipes.builders import open_reward_model, open_source, start_strategy, with_state_dict
 from coati.rewards import ModelReward
 from coati.rollout import NativeRollout, Sampling
 from coati.runs.console import console
 from coati.seeding import derive
+from coati.trainer.builders import codec_of, model_reward, spec_of, trained_max_len
 
 log = logging.getLogger(__name__)
 
@@ -55,13 +48,13 @@ class Dialogue:
         strategy = start_strategy(config, World.alone())
         # All that can be checked comes before the first weights are read.
         self.speakers = [_Speaker(config, source) for source in _sources(config)]
-        judge = open_reward_model(config, config.rm_path, base=config.rm_pretrain) if config.rm_path else None
+        scorer = open_reward_model(config, config.rm_path, base=config.rm_pretrain) if config.rm_path else None
         self.rollouts = [
             NativeRollout(strategy.prepare(spec_of(ActorNetwork, speaker.source))) for speaker in self.speakers
         ]
         self.reward: ModelReward | None = None
-        if judge is not None:
-            self.reward = model_reward(strategy, judge, config.rm_label, trained_max_len(config.rm_path, judge))
+        if scorer is not None:
+            self.reward = model_reward(strategy, scorer, config.rm_label, trained_max_len(config.rm_path, scorer))
 
     def say(self, message: str, show: Callable[[int, str], None] | None = None) -> Exchange:
         """`show` gets a model's number and its reply so far. An exchange that is interrupted is not remembered."""
@@ -77,12 +70,12 @@ class Dialogue:
 
 
 def _sources(config: ChatConfig) -> list[Source]:
-    first = Source.open(config.pretrain, "--pretrain", trust_remote_code=config.trust_remote_code)
+    first = open_source(config, config.pretrain, "--pretrain")
     first = first.expect_family(config.model, "--model").as_language_model()
     first = with_state_dict(config, first, config.model_path, "--model_path")
     if config.compare is None:
         return [first]
-    second = Source.open(config.compare, "--compare", trust_remote_code=config.trust_remote_code)
+    second = open_source(config, config.compare, "--compare")
     return [first, second.as_language_model()]
 
 
