@@ -20,7 +20,7 @@ from coati.embedded.tokenizer import built_in_tokenizer
 from coati.errors import Interrupted
 from coati.rewards import FunctionReward, RewardContext, RewardError, Trajectory, WeightedSum, final_number, waiting
 from coati.rewards.build import functions_and_servers, reward_files
-from tests.support.runs import torchrun
+from tests.support.runs import count_vowels, outcome, torchrun
 
 ASKED = [{"role": "user", "content": "Half of 1?"}]
 REPLIES = {r"<think>Hm.</think> \boxed{\frac{1}{2}}": [7, 8, 7, 8, 7], r"\boxed{2}": [9, 8]}
@@ -233,3 +233,18 @@ def test_a_reply_cut_off_in_reasoning_that_the_template_opened_is_not_paid():
 def test_reward_files():
     config = coati.PPOConfig(reward_fn=["a/b.py:f", "final_number", sleeps, "a/b.py:g", "c.py:f"])
     assert reward_files(config) == [Path("a/b.py"), Path("c.py")]
+
+
+def test_a_signal_during_a_hang_saves_and_the_run_resumes_exactly(ppo, tmp_path, impatient):
+    hangs = [True]
+
+    def vowels(prompts, completions, trainer_state):
+        if trainer_state.global_step == 1 and hangs and hangs.pop():
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(600)
+        return count_vowels(prompts, completions)
+
+    with pytest.raises(SystemExit, match="143"):
+        ppo(reward_fn=vowels, save_path=tmp_path)
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-000001"]
+    assert outcome(ppo(reward_fn=vowels, save_path=tmp_path, resume=True).path) == outcome(ppo(reward_fn=vowels).path)

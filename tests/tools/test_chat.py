@@ -124,7 +124,7 @@ def test_each_token_is_shown_before_the_next_is_computed_and_none_after_the_end(
     stopping = Sampling(NEW_TOKENS, frozenset(tokens[-1:]), temperature=0)
     assert rollout.stream([5, 6], 0, stopping, events.append).tokens == tokens
     assert events == ["forward", tokens[:1], "forward", tokens[:2], "forward", tokens]
-    rollout.graphs.enabled, rollout.graphs.capture, shown = True, lambda step: step, []  # decodes past the end
+    rollout.graphs.enabled, rollout.graphs._record, shown = True, lambda step: step, []  # decodes past the end
     assert rollout.stream([5, 6], 0, stopping, shown.append).tokens == shown[-1] == tokens
 
 
