@@ -10,8 +10,10 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NoReturn
 
+from coati.cli.command import Command, Launcher
 from coati.cli.commands import COMMANDS
 from coati.cli.parser import parse
+from coati.config.options import Options
 from coati.distributed.slurm import is_one_of_several
 from coati.distributed.terminal import harmless, print_result, say
 from coati.errors import CoatiError, UserError, naming_flags
@@ -45,7 +47,7 @@ def _main(arguments: Sequence[str]) -> None:
             error.on_all_ranks = True
             raise
         with _guard(getattr(config, "distributed_timeout", None)):
-            output = COMMANDS[command].run(config)
+            output = _run(COMMANDS[command], config)
     except CoatiError as error:
         _fail(error)
     except OSError as error:
@@ -57,6 +59,12 @@ def _main(arguments: Sequence[str]) -> None:
         sys.exit(130)
     if output is not None and os.environ.get("RANK", "0") == "0":
         print_result(output)
+
+
+def _run(command: Command, config: Options) -> str | None:
+    if isinstance(command, Launcher):
+        return command.run(config, lambda arguments: parse(arguments)[1])
+    return command.run(config)
 
 
 def _guard(timeout: float | None) -> AbstractContextManager[None]:

@@ -1,5 +1,8 @@
-from coati.cli.command import Command
+from collections.abc import Callable, Sequence
+
+from coati.cli.command import Command, Launcher
 from coati.config.experiments import ReportConfig, SweepConfig
+from coati.config.options import Options
 
 
 def _report(config: ReportConfig) -> str:
@@ -8,11 +11,10 @@ def _report(config: ReportConfig) -> str:
     return str(report(config))
 
 
-def _sweep(config: SweepConfig) -> str:
-    from coati.cli.parser import parse
+def _sweep(config: SweepConfig, parse: Callable[[Sequence[str]], Options]) -> str:
     from coati.tools.sweep import sweep
 
-    return sweep(config, lambda arguments: parse(arguments)[1])
+    return sweep(config, parse)
 
 
-COMMANDS = {"report": Command(ReportConfig, _report), "sweep": Command(SweepConfig, _sweep)}
+COMMANDS = {"report": Command(ReportConfig, _report), "sweep": Launcher(SweepConfig, _sweep)}
