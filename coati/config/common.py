@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from coati.config.data import DataOptions, Dataset
 from coati.config.lora import LoraOptions
@@ -82,7 +82,9 @@ class DemoConfig(RunConfig):
 class TrainConfig(TemplateOptions, LoraOptions, DataOptions, RunConfig):
     model: str | None = option(None, f"{FAMILY}; inferred from --pretrain, and alone it builds a tiny random model")
     model_path: Location | None = option(None, STATE_DICT)
-    lr: float | None = option(None, "peak learning rate (default: by stage, higher for LoRA and tiny models)", least=0)
+    lr: float | Literal["auto"] | None = option(
+        None, "peak learning rate, or auto to follow the model's width (default: by stage, higher for LoRA)", least=0
+    )
     lr_scheduler: str = option("cosine", "how the rate decays after the warm-up", choices=SCHEDULES)
     warmup_steps: int = option(0, "optimizer steps over which the rate rises", least=0)
     weight_decay: float = option(0.0, "AdamW's decay, on matrices only", least=0)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, Field, dataclass, field, fields
 from pathlib import Path
 from types import UnionType
-from typing import Any, Union, get_args, get_origin
+from typing import Any, Literal, Union, get_args, get_origin
 
 from coati.errors import SETTINGS, UserError
 
@@ -48,6 +48,11 @@ def kind_of(setting: Field[Any]) -> type:
     """What a flag's text is converted to."""
     kinds = get_args(setting.type) or (setting.type,)
     return next((kind for kind in (bool, int, float) if kind in kinds), str)
+
+
+def words_of(setting: Field[Any]) -> list[str]:
+    """What a numeric setting takes besides numbers, such as "auto"."""
+    return [word for kind in get_args(setting.type) if get_origin(kind) is Literal for word in get_args(kind)]
 
 
 def takes_several(setting: Field[Any]) -> bool:
@@ -111,10 +116,12 @@ def _unmet(setting: Field[Any], value: Any) -> str | None:
         return _unmet_type(setting.type, value)
     if kind is bool:
         return None if isinstance(value, bool) else "True or False"
+    if isinstance(value, str) and value in words_of(setting):
+        return None
     if kind is int and (isinstance(value, bool) or not isinstance(value, int)):
         return "a whole number"
     if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
-        return "a finite number"
+        return " or ".join(["a finite number", *words_of(setting)])
     if rules["least"] is not None and value < rules["least"]:
         return f"at least {rules['least']}"
     if rules["above"] is not None and value <= rules["above"]:

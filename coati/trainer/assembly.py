@@ -24,6 +24,8 @@ from coati.trainer.builders import spec_of
 log = logging.getLogger(__name__)
 
 TINY_WIDTH = 256
+# --lr auto is the default rate times (AUTO_WIDTH / width) ^ AUTO_EXPONENT. For SFT with LoRA that is Tinker's rule.
+AUTO_WIDTH, AUTO_EXPONENT = 6500, 0.78
 WORTH_COMPILING_SECONDS = 900  # compiling takes a minute or two, and saves about a quarter of a GPU's time
 
 
@@ -33,6 +35,13 @@ class Rates(NamedTuple):
     full: float
     lora: float
     tiny: float  # for all the weights of a tiny model
+
+    def rate(self, width: int, adapts: bool, auto: bool) -> float:
+        """For a model of this hidden size. With `auto`, a narrower model gets a higher rate."""
+        if width <= TINY_WIDTH:
+            return min(1e-2, self.tiny * 5) if adapts else self.tiny
+        rate = self.lora if adapts else self.full
+        return float(f"{rate * (AUTO_WIDTH / width) ** AUTO_EXPONENT:.2g}") if auto else rate
 
 
 class Assembly:
@@ -70,13 +79,14 @@ class Assembly:
         config, strategy = self.config, self.strategy
         chosen: dict[str, Any] = {"strategy": strategy.name, "precision": strategy.precision}
         chosen |= {"offload": strategy.compute.offload, "compile": self.compiled}
-        chosen["lr"] = self._default_rate(rates, self.main_role) if config.lr is None else config.lr
+        is_open = config.lr in (None, "auto")
+        chosen["lr"] = self._rate(rates, self.main_role) if is_open else config.lr
         if isinstance(config, SupervisedConfig):
             chosen["max_len"] = row_length(config.max_len, self.source)
         if isinstance(config, RLConfig):
             chosen["max_input_len"], chosen["max_new_tokens"] = reply_lengths(config, self.source)
         if isinstance(config, PPOConfig) and config.critic_lr is None:
-            chosen["critic_lr"] = 5 * self._default_rate(rates, "critic") if config.lr is None else config.lr
+            chosen["critic_lr"] = 5 * self._rate(rates, "critic") if is_open else config.lr
         return replace(config, **chosen)
 
     def fit_in_memory(self, config: TrainConfig) -> TrainConfig:
@@ -149,13 +159,12 @@ class Assembly:
         if isinstance(self.models[self.main_role].settings.get("pretrain"), torch.nn.Module):
             log.info("A copy was trained, so the model that you passed is as it was. Load the result from %s.", path)
 
-    def _default_rate(self, rates: Rates, role: str) -> float:
-        full, lora = rates.full, rates.lora
-        if self.source.config.get_text_config().hidden_size <= TINY_WIDTH:
-            full, lora = rates.tiny, min(1e-2, rates.tiny * 5)
+    def _rate(self, rates: Rates, role: str) -> float:
+        is_auto = self.config.lr == "auto"
+        width = self.sources[role if is_auto else self.main_role].config.get_text_config().hidden_size
         is_stale = isinstance(self.config, RLConfig) and self.config.overlap
         # With stale replies, the policy takes twice as many steps before it sees what they did.
-        return (lora if self.adapts(role) else full) / (2 if is_stale else 1)
+        return rates.rate(width, self.adapts(role), is_auto) / (2 if is_stale else 1)
 
 
 def _source_of(model: Model, role: str) -> Source:
