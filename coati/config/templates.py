@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import date
 from typing import Any
 
 from coati.config.options import Options, option
@@ -35,6 +36,7 @@ class TemplateOptions(Options):
     chat_template_kwargs: str | Mapping[str, Any] | None = option(
         None, 'variables for the chat template, as JSON: {"enable_thinking": false}; they are saved with the model'
     )
+    template_date: str | None = option(None, "YYYY-MM-DD, for a template that prints it (default: the run's first day)")
     keep_special_tokens: bool = option(False, "leave special tokens in the text of replies, but for the last one")
 
     def __post_init__(self) -> None:
@@ -46,3 +48,9 @@ class TemplateOptions(Options):
                 raise UserError(f"--chat_template_kwargs {error}. Write it like this: {example}") from None
             object.__setattr__(self, "chat_template_kwargs", text)
         super().__post_init__()
+        try:
+            date.fromisoformat(self.template_date or "2000-01-01")
+        except ValueError:
+            raise UserError(
+                f"--template_date is {self.template_date!r}, but must be a day such as 2025-01-31."
+            ) from None

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from datetime import date
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any, Literal
@@ -55,6 +56,7 @@ class Codec:
         self.keep_special_tokens: bool = getattr(options, "keep_special_tokens", False)
         self._given_kwargs = template_kwargs(getattr(options, "chat_template_kwargs", None) or {})
         self.kwargs = {**_saved_kwargs(tokenizer), **self._given_kwargs}
+        self.date: str | None = getattr(options, "template_date", None)
         self.notes: set[str] = set()  # what `answers` has done beyond the template, for its caller to log
 
         bare, wrapped = self._tokens("a"), tokenizer("a")["input_ids"]
@@ -77,7 +79,8 @@ class Codec:
         if not self.tokenizer.chat_template:
             return None
         if self._template is None or self._template.source != self.tokenizer.chat_template:
-            self._template, self._ends = ChatTemplate(self.tokenizer, self.kwargs), None
+            clock = {"strftime_now": date.fromisoformat(self.date).strftime} if self.date else {}
+            self._template, self._ends = ChatTemplate(self.tokenizer, self.kwargs | clock), None
         return self._template
 
     @property
@@ -120,7 +123,7 @@ class Codec:
         tokenizer = self.tokenizer
         if not isinstance(backend := getattr(tokenizer, "backend_tokenizer", None), tokenizers.Tokenizer):
             return None
-        versions = self.version, transformers.__version__, tokenizers.__version__
+        versions = self.version, self.date, transformers.__version__, tokenizers.__version__
         settings = tokenizer.chat_template, self.kwargs, tokenizer.special_tokens_map, tokenizer.split_special_tokens
         ends = self.opening, self.closing, sorted(self.stop_tokens)
         return repr((type(tokenizer), versions, settings, ends)) + backend.to_str()

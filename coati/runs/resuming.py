@@ -68,7 +68,7 @@ class EarlierRun:
 
     def _adopt(self, state: Mapping[str, Any], world: World) -> None:
         before = state["settings"]
-        self.config = self._with_data_version(before)
+        self.config = self._with_encoding(before)
         now = settings_of(self.config)
         self.ranks = batch_ranks(now, before, world.size, state["batch_ranks"])
         if self.ranks != world.size:
@@ -80,13 +80,15 @@ class EarlierRun:
     def _adopt_finished(self) -> None:
         """Its rows are recognised only by the rules that it read them with."""
         if self._is_complete() and not self._other_command(self.record):
-            config = self._with_data_version(self.record["settings"])
+            config = self._with_encoding(self.record["settings"])
             now = settings_of(config)
             if ends_alike(now, self.record["settings"]) and not self._changed_settings(_given(now), self.record):
                 self.config = config
 
-    def _with_data_version(self, before: Mapping[str, Any]) -> TrainConfig:
-        return replace(self.config, data_version=min(self.config.data_version, before.get("data_version", 1)))
+    def _with_encoding(self, before: Mapping[str, Any]) -> TrainConfig:
+        version = min(self.config.data_version, before.get("data_version", 1))
+        day = self.config.template_date or before.get("template_date")
+        return replace(self.config, data_version=version, template_date=day)
 
     def _is_complete(self) -> bool:
         return self.record.get("status") in ("finished", "stopped")

@@ -4,6 +4,7 @@ import hashlib
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
+from datetime import date
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -81,6 +82,8 @@ class Assembly:
         chosen |= {"offload": strategy.compute.offload, "compile": self.compiled}
         is_open = config.lr in (None, "auto")
         chosen["lr"] = self._rate(rates, self.main_role) if is_open else config.lr
+        if config.template_date is None and "strftime_now" in str(self.source.tokenizer.chat_template):
+            chosen["template_date"] = date.today().isoformat()  # or a resume on another day would get other tokens
         if isinstance(config, SupervisedConfig):
             chosen["max_len"] = row_length(config.max_len, self.source)
         if isinstance(config, RLConfig):

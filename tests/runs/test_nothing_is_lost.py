@@ -6,11 +6,14 @@ import shutil
 import signal
 import sys
 from dataclasses import replace
+from datetime import date
 from itertools import count
+from types import SimpleNamespace
 
 import pytest
 
 import coati
+from coati.trainer import assembly
 from tests.support.forks import Ranks, on_ranks
 from tests.support.runs import ANSWERS, PROMPTS, count_vowels, outcome, write_rows
 
@@ -233,3 +236,17 @@ def rising(prompts, completions, trainer_state):
 def model_in(folder):
     is_whole = all((folder / name).exists() for name in ("model.safetensors", "config.json", "tokenizer.json"))
     return (folder / "model.safetensors").read_bytes() if is_whole else None
+
+
+def test_a_template_that_prints_the_date_resumes_on_another_day(sft, start, tmp_path, monkeypatch):
+    dated = "{{ strftime_now('%d %b %Y') }}{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    (start / "chat_template.jinja").write_text(dated + "{% if add_generation_prompt %}assistant:{% endif %}")
+    with monkeypatch.context() as earlier, pytest.raises(ZeroDivisionError):
+        earlier.setattr(assembly, "date", SimpleNamespace(today=lambda: date(2001, 2, 3)))
+        coati.train_sft(sft, [At(2, divmod, 1, 0)])
+    then, now = (
+        replace(sft, template_date="2001-02-03", save_path=tmp_path / "a"),
+        replace(sft, save_path=tmp_path / "b"),
+    )
+    resumed, wanted, other = (outcome(coati.train_sft(config).path) for config in (sft, then, now))
+    assert resumed == wanted != other
