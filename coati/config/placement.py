@@ -10,7 +10,7 @@ from coati.config.files import read_yaml
 from coati.config.options import Options, option
 from coati.errors import UserError
 
-ROLES = ("actor", "critic", "reference", "reward", "rollout")
+ROLES = ("actor", "critic", "reference", "teacher", "reward", "rollout")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,10 +78,11 @@ def read_placement(config: PlacementOptions, has_critic: bool) -> list[WorkerGro
     named = [model for group in groups for model in group.models]
     if "actor" not in named or len(set(named)) < len(named):
         raise UserError(f"{label} must name the actor, and no model twice.")
+    unused = {"critic": not has_critic, "teacher": not hasattr(config, "teacher")}
     placed = []
     for group in sorted(groups, key=lambda group: "actor" not in group.models):
         others = [role for role in ROLES if role not in named and "actor" in group.models]
-        models = tuple(model for model in (*group.models, *others) if has_critic or model != "critic")
+        models = tuple(model for model in (*group.models, *others) if not unused.get(model))
         if "rollout" in models and "actor" not in models and len(models) > 1:
             raise UserError(f"{label}: rollout must have a group of its own, or be in the actor's.")
         if "rollout" in models and group.per_node % config.tensor_parallel:

@@ -41,10 +41,12 @@ class RemoteStrategy:
     name: str | None
     options: StrategyOptions
     role: str
+    timeout: float | None = None  # --distributed_timeout
     engines: list[RemoteEngine] = field(default_factory=list)
 
     def prepare(self, model: ModelSpec, optimizer: OptimizerConfig | None = None) -> RemoteEngine:
         key = f"{self.role} {len(self.engines)}"
+        _on_all(self.world, self.workers, _set_timeout, self.timeout)()
         _on_all(self.world, self.workers, _prepare, key, self.name, self.options, model, optimizer)()
         self.engines.append(RemoteEngine(self.world, self.workers, key))
         return self.engines[-1]
@@ -70,6 +72,10 @@ def _as_a_rank(state: WorkerState, work: Callable[..., T], *arguments: Any) -> T
         state["world"] = World.join()
     result = work(state, *arguments)
     return result if state["world"].is_main else None
+
+
+def _set_timeout(state: WorkerState, timeout: float | None) -> None:
+    state["world"] = World.join(timeout)
 
 
 def _prepare(state: WorkerState, key: str, name: str | None, options: StrategyOptions, *model: Any) -> None:

@@ -36,7 +36,7 @@ def test_the_actors_group_is_first_and_takes_what_is_left(tmp_path):
         ("[{models: [critic], gpus: 2}]", "must name the actor"),
         ("[{models: [actor], gpus: 2}, {models: [actor], gpus: 2}]", "no model twice"),
         ("[{models: [actor], gpus: 2}, {models: [reward, rollout], gpus: 2}]", "rollout must have a group of its own"),
-        ("[{models: [actor], gpus: 3}]", "--tensor_parallel 2 does not divide"),
+        ("[{models: [actor], gpus: 3}]", "tensor_parallel 2 does not divide"),
     ],
 )
 def test_a_mistake_in_the_file_is_named(tmp_path, text, message):
@@ -50,7 +50,7 @@ def test_a_mistake_in_the_file_is_named(tmp_path, text, message):
         ({"tensor_parallel": 2}, "is for vLLM"),
         ({"rollout_gpus": (1, 1)}, "must be different GPUs"),
         ({"rollout_gpus": (1,), "placement": "a"}, "does not go with"),
-        ({"max_restarts": 1, "placement": "a"}, "needs --placement, --resume and --save_path"),
+        ({"max_restarts": 1, "placement": "a"}, "needs placement, resume and save_path"),
     ],
 )
 def test_flags_that_do_not_go_together_are_refused(settings, message):
