@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -13,6 +13,17 @@ from coati.batch import Row
 from coati.data import EncodedPrompt
 
 _EMPTY = partial(torch.empty, 0)
+
+CallError = Literal["malformed", "unknown tool", "exception", "time-out", "too long"]
+CutOff = Literal["max_new_tokens", "max_turns", "max_seq_len", "template"]
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    text: str  # what the policy is told
+    seconds: float = 0.0
+    error: CallError | None = None
 
 
 @dataclass(eq=False)
@@ -33,6 +44,13 @@ class Trajectory:
     entropies: Tensor = field(default_factory=_EMPTY)
     sampler_log_probs: Tensor | None = None  # where another engine, or older weights, drew the tokens
     reference_log_probs: Tensor | None = None
+
+    is_multi_turn: bool = False  # it was played with tools or an environment, however many turns it took
+    calls: list[ToolCall] = field(default_factory=list)
+    turn_rewards: list[float] = field(default_factory=list)  # an environment's, if it gives any; `reward` includes them
+    environment: Any = None  # its instance, while rewards are computed
+    cut_off: CutOff | None = None  # the limit that it last met
+    fault: str | None = None  # how its environment broke; it then has no reward, and may have no rows
 
     reward: float = math.nan  # as the rewards gave it
     reward_parts: dict[str, float] = field(default_factory=dict)  # where several add up: each before its weight

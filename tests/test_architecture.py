@@ -14,6 +14,7 @@ FLOORS = [
     {"data", "models", "objectives", "strategies"},
     {"trajectory", "planner"},
     {"rewards", "rollout", "runs"},
+    {"agents"},
     {"trainer"},
     {"recipes"},
     {"tools"},

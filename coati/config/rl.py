@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from coati.config.agents import EnvironmentOptions
 from coati.config.common import SCHEDULES
 from coati.config.data import DATA, Dataset
 from coati.config.options import option
@@ -12,11 +13,11 @@ from coati.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)
-class RLConfig(PlacementOptions, SamplingConfig, RewardOptions):
+class RLConfig(PlacementOptions, SamplingConfig, EnvironmentOptions, RewardOptions):
     lr_scheduler: str = option("constant", "how the rate decays after the warm-up", choices=SCHEDULES)
     prompt_dataset: Dataset | None = option(None, f"{DATA} (default: the embedded prompts)")
     max_input_len: int | None = option(None, "a longer prompt loses its oldest text (default: up to 512)", least=1)
-    max_seq_len: int | None = option(None, "most tokens in a prompt and its reply together", least=2)
+    max_seq_len: int | None = option(None, "most tokens in a prompt and its reply, or all its turns, together", least=2)
 
     normalize_rewards: bool = option(False, "standardize rewards by their running mean and deviation")
     reward_scale: float = option(1.0, "then multiply them by this", above=0)
@@ -47,6 +48,8 @@ class RLConfig(PlacementOptions, SamplingConfig, RewardOptions):
             raise UserError(
                 "--reference False leaves nothing to measure KL from. Set --kl_coef 0 too, or leave it out."
             )
+        if self.overlap and self.is_multi_turn:
+            raise UserError("--overlap generates single replies only. With tools or an environment, leave it out.")
 
 
 @dataclass(frozen=True, kw_only=True)

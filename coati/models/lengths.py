@@ -4,6 +4,8 @@ from coati.config import RLConfig
 from coati.errors import UserError
 from coati.models.source import Source
 
+MULTI_TURN_TOKENS = 4096
+
 
 def within_context(length: int, flag: str, source: Source) -> int:
     if source.context is not None and length > source.context:
@@ -14,6 +16,15 @@ def within_context(length: int, flag: str, source: Source) -> int:
 def row_length(max_len: int | None, source: Source) -> int:
     """The most tokens in a row of supervised training."""
     return within_context(max_len or min(1024, source.context or 1024), "--max_len", source)
+
+
+def sample_length(config: RLConfig, source: Source) -> int:
+    """The most tokens in a prompt and all that follows it."""
+    prompt, reply = reply_lengths(config, source)
+    if not config.is_multi_turn:
+        return prompt + reply
+    length = max(MULTI_TURN_TOKENS, prompt + 2 * reply)
+    return config.max_seq_len or min(length, source.context or length)
 
 
 def reply_lengths(config: RLConfig, source: Source) -> tuple[int, int]:

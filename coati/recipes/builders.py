@@ -97,7 +97,7 @@ class ModelBuilder:
                 source.expect_family(config.rm_model, "--rm_model"), label=getattr(given, "label", None)
             )
             models.append(model.standing_for(pretrain=given, **shared))
-        has_other_rewards = config.reward_fn or config.reward_url
+        has_other_rewards = config.reward_fn or config.reward_url or config.has_environment
         if models or not (config.rm_pretrain or config.rm_model or (config.pretrain is None and not has_other_rewards)):
             return models
         return [RewardModel(self._implied_reward_model(config)).standing_for(**shared)]

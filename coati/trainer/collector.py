@@ -1,7 +1,7 @@
 """Generate trajectories and score them. Each rank does its part, and then every rank knows the whole."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from coati.agents import Player
 from coati.batch import Row
 from coati.data import Codec, EncodedPrompt
 from coati.distributed.workers import Pending
@@ -35,13 +36,24 @@ class Collector:
     context: RewardContext
     reference: TokenScorer | None
     policy: TokenScorer  # is asked only if the rollout has no exact log-probs
+    player: Player | None = None  # with tools or an environment
 
-    def collect(self, prompts: Sequence[EncodedPrompt], seed: int) -> list[Trajectory]:
+    def collect(self, prompts: Sequence[EncodedPrompt], seed: int, group_size: int = 1) -> list[Trajectory]:
         """A trajectory for each prompt, in their order, whatever the number of ranks."""
-        return self.score(prompts, self.start(prompts, seed, 1)(), 1)
+        return self.score(prompts, self.generate(prompts, seed, group_size))
+
+    def generate(
+        self, prompts: Sequence[EncodedPrompt], seed: int, group_size: int, started: Pending[list[Reply]] | None = None
+    ) -> list[Trajectory]:
+        """This rank's trajectories, to be scored before more are generated. `started` is what `start` gave."""
+        mine = {index: prompts[index] for index in self._mine(prompts, group_size)}
+        if self.player:
+            return self.player.play(self.rollout, self.sampling, mine, seed, group_size)
+        replies = (started or self.start(prompts, seed, group_size))()
+        return [self.trajectory(index, prompt, replies[index]) for index, prompt in mine.items()]
 
     def start(self, prompts: Sequence[EncodedPrompt], seed: int, group_size: int) -> Pending[list[Reply]]:
-        """Every prompt's reply, on every rank."""
+        """Every prompt's single reply, on every rank."""
         mine = self._mine(prompts, group_size)
         own = self.rollout.start([prompts[i].tokens for i in mine], [derive(seed, i) for i in mine], self.sampling)
 
@@ -52,12 +64,12 @@ class Collector:
 
         return replies
 
-    def score(self, prompts: Sequence[EncodedPrompt], replies: list[Reply], group_size: int) -> list[Trajectory]:
+    def score(self, prompts: Sequence[EncodedPrompt], own: list[Trajectory]) -> list[Trajectory]:
+        """What `generate` gave -> the scored trajectories of all ranks."""
         assert self.reward is not None
-        own = [self.trajectory(index, prompts[index], replies[index]) for index in self._mine(prompts, group_size)]
-        trajectories = self.complete(own, self.reward.start_scores(own))
+        trajectories = self.complete(own, self.reward.start_scores(_intact(own)))
         for trajectory in trajectories:
-            trajectory.source = prompts[trajectory.index]
+            trajectory.source = _with_columns(trajectory.source, prompts[trajectory.index].prompt.columns)
         return trajectories
 
     def trajectory(self, index: int, prompt: EncodedPrompt, reply: Reply) -> Trajectory:
@@ -73,8 +85,9 @@ class Collector:
             entropies=torch.tensor(reply.entropies),
         )
 
-    def complete(self, own: list[Trajectory], scores: Pending[list[Score]]) -> list[Trajectory]:
+    def complete(self, played: list[Trajectory], scores: Pending[list[Score]]) -> list[Trajectory]:
         """Add rewards and the models' log-probs, and give all ranks' trajectories. Remote models work side by side."""
+        own = _intact(played)
         rows, temperature = [row for trajectory in own for row in trajectory.rows], self.sampling.temperature
         reference = self.reference and self.reference(rows, temperature)
         if not self.rollout.has_exact_log_probs:
@@ -87,7 +100,7 @@ class Collector:
         if reference:
             for trajectory, log_probs in zip(own, by_trajectory(reference(), own), strict=True):
                 trajectory.reference_log_probs = log_probs
-        parts = self.world.gather(list(map(portable, own)))
+        parts = self.world.gather(list(map(portable, played)))
         return sorted((trajectory for part in parts for trajectory in part), key=lambda trajectory: trajectory.index)
 
     def logged_metrics(self) -> dict[str, float]:
@@ -105,19 +118,31 @@ class Collector:
 
 
 def portable(trajectory: Trajectory) -> Trajectory:
-    """For another process: without its row's columns, which may hold any object."""
-    source = trajectory.source
-    return replace(trajectory, source=replace(source, prompt=replace(source.prompt, columns={})))
+    """For another process: without its environment and its row's columns, which may hold any object."""
+    return replace(trajectory, source=_with_columns(trajectory.source, {}), environment=None)
+
+
+def _with_columns(source: EncodedPrompt, columns: Mapping[str, Any]) -> EncodedPrompt:
+    return replace(source, prompt=replace(source.prompt, columns=columns))
+
+
+def _intact(trajectories: Sequence[Trajectory]) -> list[Trajectory]:
+    return [trajectory for trajectory in trajectories if not trajectory.fault]
 
 
 def shown(trajectory: Trajectory) -> dict[str, Any]:
     """A line of samples.jsonl."""
     own = {"prompt": trajectory.prompt, "completion": trajectory.text, "reward": trajectory.reward}
+    if trajectory.is_multi_turn:
+        own["messages"] = trajectory.messages
+        own |= {name: value for name in ("turn_rewards", "cut_off", "fault") if (value := getattr(trajectory, name))}
     return own | {name: value for name, value in trajectory.extras.items() if name not in (*own, "step")}
 
 
-def summarize(trajectories: Sequence[Trajectory]) -> dict[str, float]:
-    first, finite = trajectories[0], [trajectory for trajectory in trajectories if trajectory.is_finite]
+def summarize(played: Sequence[Trajectory]) -> dict[str, float]:
+    """Means over the samples, and counts of those that were left out."""
+    trajectories = _intact(played)
+    first, finite = (trajectories or played)[0], [trajectory for trajectory in trajectories if trajectory.is_finite]
     rewards = [trajectory.reward for trajectory in finite]
     columns: dict[str, Sequence[float]] = {"reward": rewards}
     if first.reference_log_probs is not None:
@@ -125,6 +150,10 @@ def summarize(trajectories: Sequence[Trajectory]) -> dict[str, float]:
     columns["entropy"] = [entropy for trajectory in finite for entropy in trajectory.entropies.tolist()]
     columns["response_length"] = [trajectory.length for trajectory in trajectories]
     columns["eos_rate"] = [trajectory.ended for trajectory in trajectories]
+    if first.is_multi_turn:
+        columns["turns"] = [len(trajectory.turn_lengths) for trajectory in trajectories]
+        columns["tool_calls"] = [len(trajectory.calls) for trajectory in trajectories]
+        columns["tool_errors"] = [sum(bool(call.error) for call in trajectory.calls) for trajectory in trajectories]
     if first.sampler_log_probs is not None:
         columns["rollout_gap"] = [gap for trajectory in finite for gap in trajectory.sampler_gaps.abs().tolist()]
     for name in first.reward_parts:
@@ -133,4 +162,6 @@ def summarize(trajectories: Sequence[Trajectory]) -> dict[str, float]:
     metrics = {key: fmean(values) if values else math.nan for key, values in columns.items()}
     with suppress(StatisticsError):  # it is undefined where either is constant
         metrics["reward_length_correlation"] = correlation(rewards, [trajectory.length for trajectory in finite])
+    if first.is_multi_turn:
+        metrics["dropped_samples"] = len(played) - len(trajectories)
     return {**metrics, "non_finite_samples": len(trajectories) - len(finite)}

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate
 from statistics import fmean
 from typing import Any
 
@@ -77,9 +78,16 @@ class PPOTrainer(RLTrainer):
         return actor_metrics(actor_steps) | _critic_metrics([steps[1] for steps in both], trajectories)
 
     def token_rewards(self, trajectory: Trajectory) -> Tensor:
-        """[length]: the KL penalty on each token, and the score on the last."""
+        """[length]: the KL penalty on each token, a turn's reward on its last, and the rest of the score last."""
         log_probs, reference = trajectory.log_probs, trajectory.reference_log_probs
-        return token_rewards(trajectory.score, log_probs, log_probs if reference is None else reference, self.kl.coef)
+        shape = self.shape
+        factor = shape.scale / ((shape.squared_error / shape.count) ** 0.5 + 1e-8) if shape.normalize else shape.scale
+        earlier = [factor * reward for reward in trajectory.turn_rewards[:-1]]
+        rest = trajectory.score - sum(earlier)
+        rewards = token_rewards(rest, log_probs, log_probs if reference is None else reference, self.kl.coef)
+        for end, reward in zip(accumulate(trajectory.turn_lengths), earlier, strict=False):
+            rewards[end - 1] += reward
+        return rewards
 
     def advantages(self, trajectories: Sequence[Trajectory]) -> list[Tensor]:
         """Each trajectory has its `values` and `returns` by now."""

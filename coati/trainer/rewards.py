@@ -62,7 +62,7 @@ def with_rewards(config: RLConfig, rewards: Sequence[Any]) -> RLConfig:
 
 
 def check_rewards(config: RLConfig, rewards: Sequence[Any]) -> None:
-    if not rewards:
+    if not rewards and not config.has_environment:
         algorithm = type(config).__name__.removesuffix("Config")
         cure = "Give --rm_path DIR (from `coati reward`), --reward_fn FILE.py:NAME or --reward_url URL"
         raise UserError(f"{algorithm} needs a reward. {cure}.")
@@ -92,7 +92,8 @@ class RewardBuilder:
         self.labels = _labels(config, self.models, assembly.sources)
         self.others = list(functions_and_servers(config, assembly.source.tokenizer, columns, context))
 
-    def build(self) -> Reward:
+    def build(self, environment: Reward | None = None) -> Reward:
+        """An environment's own reward is added with the weight 1."""
         config, roles = self.config, iter(self.models)
         strategy = copy.copy(self.assembly.strategy_for("reward"))  # --rm_quantize counts here, and not --quantize
         strategy.options = replace(strategy.options, quantize=config.rm_quantize)
@@ -105,9 +106,11 @@ class RewardBuilder:
                 self._model_reward(next(roles), strategy) if is_model else next(unused[_is_url(item, config)])
             )
             named[_unused_name(name, named)] = reward
+        if environment:
+            named[_unused_name("environment", named)] = environment
         if len(named) == 1 and config.reward_weights is None:
             return next(iter(named.values()))
-        weights = each(config.reward_weights) or (1.0,) * len(named)
+        weights = (*each(config.reward_weights), *[1.0] * len(named))[: len(named)]
         log.info("The reward is %s.", " + ".join(f"{w:g} * {name}" for w, name in zip(weights, named, strict=True)))
         return WeightedSum(named, weights)
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from coati.agents import Player, agent_files
 from coati.batch import Row, TokenBatch
 from coati.config import Dataset, RLConfig
 from coati.data import Codec, EncodedPrompt
@@ -20,6 +21,7 @@ from coati.data.splits import PromptData, column_names, encoded_prompts, prompt_
 from coati.distributed.workers import Pending
 from coati.errors import UserError
 from coati.models import Actor, ActorNetwork, Model
+from coati.models.lengths import sample_length
 from coati.objectives.losses import kl_loss, policy_loss
 from coati.objectives.shaping import KLController, RewardShaper
 from coati.rewards import RewardContext
@@ -101,13 +103,13 @@ class RLTrainer(Trainer):
         prompts = self.prompts_of(episode)
         self._tell_rewards(len(prompts))
         with watch("generate"):
-            replies = (self.ahead or self.collector.start(prompts, self.seed_of(episode), self.group_size))()
+            own = self.collector.generate(prompts, self.seed_of(episode), self.group_size, self.ahead)
             self.ahead = None
             if self.config.overlap and episode < self.total_steps:
                 following = self.prompts_of(episode + 1)
                 self.ahead = self.collector.start(following, self.seed_of(episode + 1), self.group_size)
         with watch("score"):
-            trajectories = self.collector.score(prompts, replies, self.group_size)
+            trajectories = self.collector.score(prompts, own)
         return self.learn(trajectories, watch)
 
     def learn(self, trajectories: list[Trajectory], watch: Stopwatch) -> Report:
@@ -115,7 +117,7 @@ class RLTrainer(Trainer):
         metrics = self.collector.logged_metrics() | summarize(trajectories)
         metrics |= {"kl_coef": self.kl.coef} if self.config.reference else {}
         metrics |= self.metrics_without_update()
-        if lost := len(trajectories) - len(finite):
+        if lost := metrics["non_finite_samples"]:
             log.warning("Episode %d: left out %d samples with a non-finite reward or log-prob.", self.step + 1, lost)
         self.stop = self._reason_to_stop(metrics)
         if self.stop is None and finite:
@@ -213,7 +215,7 @@ class RLTrainer(Trainer):
         if is_same_policy and (gap := metrics.get("rollout_gap", 0)) > MOST_ROLLOUT_GAP:
             problem = f"The rollout engine is {gap:.1f} nats a token from the actor, so it does not run the same model"
             return Stop(f"{problem}. Use --rollout native.", failed=True)
-        if config.kl_coef > 0 and (kl := metrics["kl"]) > config.max_kl:
+        if config.kl_coef > 0 and (kl := metrics.get("kl", 0.0)) > config.max_kl:
             cure = "Raise --kl_coef or lower --lr; or raise --max_kl if this much is meant"
             return Stop(f"KL ran away: {kl:.1f} nats a sequence is above --max_kl {config.max_kl:g}. {cure}.")
         return None
@@ -239,27 +241,37 @@ class RLTrainer(Trainer):
         assembly.workers = self.workers or {}
         check_rollout(config, self.world, assembly.workers)
         self.codec = codec_of(assembly.source, config)
+        self._context, self._player = RewardContext(self.world), None
+        if config.is_multi_turn:
+            length = sample_length(config, assembly.source)
+            self._player = Player(config, self.codec, length, self.run.resources, {})
+            if not (self.rewards or self._player.reward) and self.needs_reward:
+                raise UserError("--environment_factory has no get_reward method. Add one, or give --reward_fn.")
         self.data, self.total_steps = self.encode(self.codec), config.num_episodes
         self.sampling = Sampling.of(config, self.codec, config.max_new_tokens)
         assembly.use_stop_tokens(self.codec.stop_tokens)
-        self._context = RewardContext(self.world)
         self._reward_builder = RewardBuilder(config, self.rewards, assembly, column_names(self.data), self._context)
         return [self.data.prompts, self.data.ptx]
 
     def encode(self, codec: Codec) -> PromptData:
         config = self.config
+        if self._player:
+            return self._player.prompts(config)
         return encoded_prompts(config, prompt_rows(config), codec, config.max_input_len, config.max_new_tokens)
 
     def load_models(self) -> dict[str, Handle]:
         config, assembly = self.config, self.assembly
-        reward = self._reward_builder.build() if self.rewards else None
+        player = self._player
+        own_reward = player.reward if player else None
+        reward = self._reward_builder.build(own_reward) if self.rewards or own_reward else None
         self.engine: TrainingEngine = assembly.prepare("actor", ActorNetwork, config.lr, self.optimizer_steps)
         reference = self._load_reference() if config.reference else None
-        spec, length = assembly.exports[""].spec, config.max_input_len + config.max_new_tokens
+        spec, length = assembly.exports[""].spec, sample_length(config, assembly.source)
         place = assembly.workers, self.run.resources, init_worker
         rollout = start_rollout(config, assembly.strategy, spec, self.engine, length, *place)
+        models = reference, self.engine.start_infer
         self.collector = Collector(
-            self.world, self.codec, rollout, self.sampling, reward, self._context, reference, self.engine.start_infer
+            self.world, self.codec, rollout, self.sampling, reward, self._context, *models, player
         )
         self.kl = KLController(config.kl_coef, config.kl_target, config.kl_horizon)
         self.shape = RewardShaper(
@@ -279,7 +291,7 @@ class RLTrainer(Trainer):
         return len(self.data.held_out) > 0
 
     def inputs(self) -> list[tuple[str, Path]]:
-        return [(f"--reward_fn {path}", path) for path in reward_files(self.config)]
+        return [(f"--reward_fn {path}", path) for path in reward_files(self.config)] + agent_files(self.config)
 
     def state(self) -> dict[str, Any]:
         own = {"kl_coef": self.kl.coef, "rewards": asdict(self.shape), "smoothed": self.smoothed}

@@ -35,6 +35,7 @@ def _rules(config: TrainConfig, assembly: Assembly, has_held_out_rows: bool) -> 
     yield config.pretrain_dataset is None, ("ptx_coef", "ptx_batch_size"), "without --pretrain_dataset"
     if config.pretrain_dataset is not None and not config.ptx_coef:
         log.warning("--pretrain_dataset has no effect with --ptx_coef 0.")
+    yield not config.is_multi_turn, ("max_turns", "tool_timeout"), "without --tools or an environment"
     yield not config.reward_url, ("reward_retries",), "without --reward_url"
     yield not any(role.startswith("reward") for role in assembly.models), ("rm_label",), "without a reward model"
     is_exact = config.rollout == "native" and not (config.overlap or config.rollout_gpus or config.placement)

@@ -49,6 +49,8 @@ class PPOLoop:
         require_type(config, PPOConfig, "config")
         if config.placement or config.overlap:
             raise UserError("A hand-written loop takes neither placement nor overlap. Use train_ppo for those.")
+        if config.is_multi_turn:
+            raise UserError("A hand-written loop takes neither tools nor an environment. Use train_ppo for those.")
         self._world = world = World.join()
         with console(world), world.sync_errors():
             strategy = start_strategy(config, world)

@@ -1,0 +1,165 @@
+"""The user's environments: made as they are needed, used again, and each closed once."""
+
+import inspect
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from typing import Any
+
+from coati.agents.calls import Fault, Lane, TimedOut, call, in_thread
+from coati.config.agents import Factory, Tool
+from coati.config.plugins import located
+from coati.errors import UserError
+from coati.rewards import Reward
+from coati.trajectory import Trajectory
+
+log = logging.getLogger(__name__)
+log.setLevel(logging.WARNING)  # on every rank: each has its own environments
+
+NOT_TOOLS = ("reset", "get_reward", "close")
+
+
+class Broken(Exception):
+    """An environment has failed, which drops its sample."""
+
+
+class Environment:
+    """One instance. All its code runs on one thread, as a database connection or a browser needs."""
+
+    def __init__(self, name: str, factory: Factory, timeout: float) -> None:
+        self.name, self.factory, self.timeout = name, factory, timeout
+        self.instance: Any = None
+        self.is_reusable = True
+        self._lane = Lane()
+
+    def open(self) -> None:
+        """Without a time limit, because it may have to start a container."""
+        if self.instance is None:
+            self._checked("()", lambda _: setattr(self, "instance", self.factory()), is_timed=False)
+
+    def call(self, work: Callable[[Any], Any], is_timed: bool = True) -> Any:
+        """`work(instance)`"""
+        try:
+            return call(lambda: work(self.instance), self.timeout if is_timed else None, self._lane.start)
+        except TimedOut:  # that call may yet change the instance, so no later sample gets it
+            self._lane.close()
+            self._lane, self.is_reusable = Lane(), False
+            raise
+
+    def has(self, method: str) -> bool:
+        return callable(getattr(self.instance, method, None))
+
+    @property
+    def tools(self) -> list[Tool]:
+        methods = inspect.getmembers(type(self.instance), inspect.isfunction)  # of the class: no property is run
+        return [getattr(self.instance, name) for name, _ in methods if name[0] != "_" and name not in NOT_TOOLS]
+
+    def reset(self, row: Mapping[str, Any], seed: int) -> str:
+        """It gets the columns that it takes, and a `seed` if it names one and the row has none."""
+        self.open()
+        named = inspect.signature(self.instance.reset).parameters
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in named.values())
+        arguments = {"seed": seed} if "seed" in named else {}
+        arguments |= {name: _own_copy(value) for name, value in row.items() if takes_all or name in named}
+        observation = self._checked(".reset", lambda instance: instance.reset(**arguments))
+        if not isinstance(observation, str | None):
+            raise self._broken(f".reset must return a text or None, not {observation!r:.80}")
+        return observation or ""
+
+    def step(self, reply: str) -> tuple[str, float, bool]:
+        result = self._checked(".step", lambda instance: instance.step(reply))
+        with suppress(TypeError, ValueError, OverflowError):
+            observation, reward, done = result
+            if (done or isinstance(observation, str)) and math.isfinite(reward):
+                return "" if done else observation, float(reward), bool(done)
+        raise self._broken(f".step must return (text, finite reward, done), not {result!r:.80}")
+
+    def final_reward(self) -> float | None:
+        reward = self._checked(".get_reward", lambda instance: instance.get_reward())
+        try:
+            return None if reward is None else float(reward)
+        except (TypeError, ValueError, OverflowError, RuntimeError):
+            raise self._broken(f".get_reward must return a number, not {reward!r:.80}") from None
+
+    def close(self) -> None:
+        if self._lane.is_busy and self.instance is not None:  # the run is ending in the middle of a call
+            self._lane.close()
+            self._lane = Lane()
+        try:
+            self._checked(".close", lambda instance: self.has("close") and instance.close())
+        except Broken as error:
+            log.warning("%s.", error)
+        self._lane.close()
+
+    def _checked(self, method: str, work: Callable[[Any], Any], is_timed: bool = True) -> Any:
+        try:
+            return self.call(work, is_timed)
+        except TimedOut:
+            raise self._broken(f"{method} gave no result within --tool_timeout {self.timeout:g}") from None
+        except Fault as fault:
+            raise self._broken(f"{method} raised {located(fault.__cause__ or fault)}") from None
+
+    def _broken(self, problem: str) -> Broken:
+        self.is_reusable = False
+        return Broken(self.name + problem)
+
+
+class Environments:
+    """Each sample has an instance to itself, from `reset` until it has been scored."""
+
+    def __init__(self, factories: Mapping[str, Factory], flag: str, timeout: float) -> None:
+        self.factories, self.flag, self.timeout = factories, flag, timeout
+        self._all: list[Environment] = []
+
+    def probe(self, name: str, methods: Sequence[str]) -> Environment:
+        """The first instance of a kind, which must have these methods."""
+        environment = self._new(name)
+        try:
+            environment.open()
+        except Broken as error:
+            raise UserError(f"{self.flag}: {error}. It must be made without arguments.") from None
+        for method in methods:
+            if not environment.has(method):
+                cure = "Add one" if method == "reset" else "Add one, or give TRL's kind as --environment_factory"
+                raise UserError(f"{self.flag} {name} has no {method} method. {cure}.")
+        return environment
+
+    def name_for(self, columns: Mapping[str, Any]) -> str:
+        if len(self.factories) == 1:
+            return next(iter(self.factories))
+        if not isinstance(name := columns.get("environment"), str) or name not in self.factories:
+            known = ", ".join(map(str, self.factories))
+            raise UserError(f"A row's environment is {name!r:.80}, but must be one of those of {self.flag}: {known}.")
+        return name
+
+    def deal(self, names: Sequence[str]) -> list[Environment]:
+        """An instance for each name. Those dealt before are taken back."""
+        self._close([each for each in self._all if not each.is_reusable])
+        free = {name: [each for each in self._all if each.name == name] for name in self.factories}
+        return [free[name].pop(0) if free[name] else self._new(name) for name in names]
+
+    def close(self) -> None:
+        self._close(list(self._all))
+
+    def _new(self, name: str) -> Environment:
+        self._all.append(Environment(name, self.factories[name], self.timeout))
+        return self._all[-1]
+
+    def _close(self, environments: list[Environment]) -> None:
+        self._all = [each for each in self._all if each not in environments]
+        for closing in [in_thread(each.close) for each in environments]:
+            closing.result()
+
+
+class EnvironmentReward(Reward):
+    """The sum of what `step` and `get_reward` gave."""
+
+    def __call__(self, completions: Sequence[Trajectory]) -> list[float | None]:
+        return [sum(each.turn_rewards) if each.turn_rewards else None for each in completions]
+
+
+def _own_copy(value: Any) -> Any:
+    """A group's samples share their row, and an environment may change what it is given."""
+    return deepcopy(value) if isinstance(value, list | dict) else value

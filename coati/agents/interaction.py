@@ -1,0 +1,179 @@
+"""One sample, from its prompt to its last turn."""
+
+import logging
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+import torch
+from jinja2 import TemplateError
+
+from coati.agents.calls import finished, in_thread
+from coati.agents.context import Context, ContextBuilder
+from coati.agents.environments import Broken, Environment
+from coati.agents.parsing import read_turn, result_turns
+from coati.agents.tools import Toolbox, failed, too_long
+from coati.batch import Row
+from coati.data import Conversation, EncodedPrompt, Turn
+from coati.distributed.workers import Pending
+from coati.errors import UserError, brief
+from coati.rollout.base import Reply, Request
+from coati.seeding import derive
+from coati.trajectory import CutOff, ToolCall, Trajectory
+
+log = logging.getLogger(__name__)
+
+MOST_CHARACTERS = 32  # for each token of room: a longer text is taken not to fit, and is not tokenized
+MALFORMED = "The tool call is malformed."
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_new_tokens: int  # in a turn
+    max_seq_len: int  # in a turn's context and reply together
+    max_turns: int | None
+
+
+class Interaction:
+    """The user's code runs on other threads. All else, and so all that is recorded, happens on the caller's."""
+
+    def __init__(
+        self,
+        trajectory: Trajectory,
+        seed: int,
+        builder: ContextBuilder,
+        limits: Limits,
+        toolbox: Toolbox,
+        game: Environment | None,
+    ) -> None:
+        """`game` is an environment with `step`. `seed` is that of all samples."""
+        self.trajectory, self.seed, self.builder, self.limits = trajectory, seed, builder, limits
+        self.toolbox, self.game = toolbox, game
+
+    def begin(self, observation: str) -> Request:
+        """As in TRL, the first observation is added to the last question."""
+        source = self.trajectory.source
+        conversation = _observed(source.seen, self.builder.quoted(_valid(observation)))
+        conversation = replace(conversation, tools=self.toolbox.schemas or conversation.tools)
+        try:
+            self.context = self.builder.first(conversation)
+        except TemplateError as error:
+            raise UserError(f"The chat template refuses a prompt with its tools: {brief(error)}.") from None
+        if (length := len(self.context.tokens)) >= self.limits.max_seq_len:
+            problem = f"A prompt has {length} tokens with its tools and first observation"
+            raise UserError(f"{problem}, which leaves no room in --max_seq_len {self.limits.max_seq_len}. Raise it.")
+        self.trajectory.source = _with_observation(source, _valid(observation), self.context.tokens)
+        return self._request()
+
+    def respond(self, reply: Reply) -> Pending[Request | None] | None:
+        """Record a turn, and start what answers it."""
+        trajectory = self.trajectory
+        turn, malformed = read_turn(self.builder, self.context, reply.tokens, self.toolbox.schemas)
+        self._record(reply, turn)
+        is_last = len(trajectory.turn_lengths) == self.limits.max_turns
+        if (turn.tool_calls or malformed) and reply.ended:
+            if is_last:
+                self._cut_off("max_turns")
+                return None
+            results = in_thread(partial(self.toolbox.run, turn.tool_calls))
+            return partial(self._after_tools, reply, turn, results, malformed)
+        if self.game:
+            return partial(self._after_step, reply, turn, in_thread(partial(self.game.step, turn.content)), is_last)
+        return None
+
+    def _after_tools(
+        self, reply: Reply, turn: Turn, running: Future[list[ToolCall]], malformed: bool
+    ) -> Request | None:
+        results = [replace(result, text=_valid(result.text)) for result in finished(running)]
+        results += [failed("unknown", "malformed", MALFORMED)] * malformed
+        # Results that do not fit give way to an error, the longest first.
+        for index in sorted(range(len(results)), key=lambda index: -len(results[index].text)):
+            if (outcome := self._following(reply, turn, result_turns(turn, results))) != "max_seq_len":
+                break
+            if not results[index].error and len(too_long(results[index]).text) < len(results[index].text):
+                results[index] = too_long(results[index])
+        else:
+            outcome = self._following(reply, turn, result_turns(turn, results))
+        self.trajectory.calls += results
+        return self._go_on(outcome, result_turns(turn, results))
+
+    def _after_step(
+        self, reply: Reply, turn: Turn, running: Future[tuple[str, float, bool]], is_last: bool
+    ) -> Request | None:
+        try:
+            observation, self.trajectory.turn_rewards[-1], done = finished(running)
+        except Broken as error:
+            self.trajectory.fault = str(error)
+            return None
+        if done:
+            return None
+        answers = [Turn("user", _valid(observation))]
+        return self._go_on("max_turns" if is_last else self._following(reply, turn, answers), answers)
+
+    def _following(self, reply: Reply, turn: Turn, answers: list[Turn]) -> Context | CutOff:
+        if sum(answer.characters for answer in answers) > MOST_CHARACTERS * self.limits.max_seq_len:
+            return "max_seq_len"
+        try:
+            context = self.builder.following(self.context, reply.tokens, turn, answers)
+        except TemplateError as error:  # some refuse two calls in one turn
+            _warn_once(f"The chat template refuses a turn, which ends its sample: {brief(error)}.")
+            return "template"
+        return context if len(context.tokens) < self.limits.max_seq_len else "max_seq_len"
+
+    def _go_on(self, outcome: Context | CutOff, answers: list[Turn]) -> Request | None:
+        if not isinstance(outcome, Context):
+            self._cut_off(outcome)
+            return None
+        self.context = outcome
+        self.trajectory.messages += [answer.message for answer in answers]
+        return self._request()
+
+    def _request(self) -> Request:
+        """The first turn has the noise that a single reply would."""
+        tokens, turns, index = self.context.tokens, len(self.trajectory.turn_lengths), self.trajectory.index
+        seed = derive(self.seed, index, turns) if turns else derive(self.seed, index)
+        return Request(tokens, seed, min(self.limits.max_new_tokens, self.limits.max_seq_len - len(tokens)))
+
+    def _record(self, reply: Reply, turn: Turn) -> None:
+        trajectory, prompt, rows = self.trajectory, self.context.tokens, self.trajectory.rows
+        row = Row.reply(prompt, reply.tokens)
+        earlier = rows.pop().trained if rows and prompt[: len(rows[-1].tokens)] == rows[-1].tokens else ()
+        rows.append(Row(row.tokens, [*earlier, *row.trained]))
+        trajectory.text = self.builder.codec.reply_text(prompt, reply.tokens)
+        trajectory.messages.append(turn.message)
+        trajectory.turn_lengths.append(len(reply.tokens))
+        trajectory.turn_rewards += [0.0] if self.game else []
+        trajectory.log_probs = torch.cat([trajectory.log_probs, torch.tensor(reply.log_probs)])
+        trajectory.entropies = torch.cat([trajectory.entropies, torch.tensor(reply.entropies)])
+        if not reply.ended:
+            self._cut_off("max_new_tokens" if len(reply.tokens) == self.limits.max_new_tokens else "max_seq_len")
+
+    def _cut_off(self, reason: CutOff) -> None:
+        self.trajectory.ended, self.trajectory.cut_off = False, reason
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
+
+
+def _valid(text: str) -> str:
+    """A tokenizer refuses lone surrogates, as in a file name that is not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _observed(conversation: Conversation, observation: str) -> Conversation:
+    turns = list(conversation.turns)
+    last = -2 if conversation.is_prefilled and len(turns) > 1 else -1
+    turns[last] = turns[last]._replace(content=turns[last].content + observation)
+    return conversation.with_turns(*turns)
+
+
+def _with_observation(source: EncodedPrompt, observation: str, tokens: list[int]) -> EncodedPrompt:
+    """The prompt as rewards and logs get it."""
+    prompt = source.prompt
+    if observation:
+        conversation = _observed(prompt.conversation, observation)
+        original = prompt.original + observation if isinstance(prompt.original, str) else conversation.messages
+        prompt = replace(prompt, conversation=conversation, original=original)
+    return EncodedPrompt(prompt, _observed(source.seen, observation), tokens)
