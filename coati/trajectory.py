@@ -44,6 +44,7 @@ class Trajectory:
     entropies: Tensor = field(default_factory=_EMPTY)
     sampler_log_probs: Tensor | None = None  # where another engine, or older weights, drew the tokens
     reference_log_probs: Tensor | None = None
+    teacher_log_probs: Tensor | None = None  # in distillation
 
     is_multi_turn: bool = False  # it was played with tools or an environment, however many turns it took
     calls: list[ToolCall] = field(default_factory=list)

@@ -3,6 +3,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 from coati.data import Conversation, Turn
@@ -23,11 +24,13 @@ class RewardContext:
     """What a run tells its rewards, and what they tell it."""
 
     world: World
+    has_environments: bool = False  # then functions get `environments`, as in TRL
     step: int = 0  # finished episodes
     total_steps: int = 0
     epoch: float = 0.0  # passes over the prompts so far
     metrics: dict[str, list[float]] = field(default_factory=dict)  # on this rank; the run logs the means
     extras: dict[str, list[Any]] = field(default_factory=dict)  # a value for each sample of this rank's last call
+    imported: dict[str, ModuleType] = field(default_factory=dict)  # the user's files, each run once
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from types import ModuleType
 
 from transformers import PreTrainedTokenizerBase
 
@@ -18,10 +17,9 @@ def functions_and_servers(
     config: RewardOptions, tokenizer: PreTrainedTokenizerBase, columns: Iterable[str], context: RewardContext
 ) -> Iterator[tuple[str, Reward]]:
     """Each with its name, in the order of --reward_weights. It holds no collective."""
-    imported: dict[str, ModuleType] = {}
     columns = list(columns)
     for function in each(config.reward_fn):
-        reward = FunctionReward(function, columns, context, config.reward_timeout, imported)
+        reward = FunctionReward(function, columns, context, config.reward_timeout, context.imported)
         reads_conclusion = reward.function in (final_number, math_answer)
         yield reward.name, ConclusionReward(reward, tokenizer) if reads_conclusion else reward
     for url in each(config.reward_url):

@@ -27,7 +27,7 @@ Extras = dict[str, list[Any]]
 _SIGNATURE = "fn(prompts, completions, **other_columns)"
 _LISTS: dict[str, Callable[[Trajectory], Any]] = {
     "prompts": lambda sample: sample.prompt,
-    "completions": lambda sample: sample.text if isinstance(sample.prompt, str) else deepcopy(sample.messages),
+    "completions": lambda sample: sample.text if _is_text(sample) else deepcopy(sample.messages),
     "completion_ids": lambda sample: sample.completion_ids,
 }
 _ONLY_BY_NAME = ("trainer_state", "log_metric", "log_extra")  # a function may rely on **kwargs holding only lists
@@ -57,7 +57,7 @@ class FunctionReward(Reward):
             require_inputs(self.name, columns)
         self.function, self.context = function, context
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-        self.names, self.positional = self._parameters(columns)
+        self.names, self.positional = self._parameters([*columns, *["environments"] * context.has_environments])
         self.waiter = Waiter(context.world, self.label, timeout)
 
     def __call__(self, completions: Sequence[Trajectory]) -> list[float | None]:
@@ -89,6 +89,8 @@ class FunctionReward(Reward):
         context = self.context
         if name in _LISTS:
             return list(map(_LISTS[name], completions))
+        if name == "environments" and context.has_environments:
+            return [completion.environment for completion in completions]
         if name == "log_metric":
             return lambda name, value: context.metrics.setdefault(name, []).append(float(value))
         if name == "log_extra":
@@ -168,6 +170,10 @@ class ConclusionReward(Reward):
         opening = str(self.tokenizer.decode(completion.source.tokens[-16:])).rstrip()
         text = "<think>" * opening.endswith("<think>") + str(self.tokenizer.decode(completion.completion_ids))
         return text.rfind("<think>") > text.rfind("</think>")
+
+
+def _is_text(sample: Trajectory) -> bool:
+    return isinstance(sample.prompt, str) and not sample.is_multi_turn
 
 
 def _mismatch(signature: inspect.Signature, positional: int, names: list[str]) -> str | None:

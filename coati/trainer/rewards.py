@@ -72,7 +72,7 @@ def check_rewards(config: RLConfig, rewards: Sequence[Any]) -> None:
     if weights and len(weights) != len(rewards):
         cure = "Give one for each: first the models, then the functions, then the URLs"
         raise UserError(f"--reward_weights has {len(weights)} weights for {len(rewards)} rewards. {cure}.")
-    if weights and not any(weights):
+    if weights and not any(weights) and not config.has_environment:
         raise UserError("--reward_weights are all 0, which leaves nothing to learn. Change one.")
 
 
