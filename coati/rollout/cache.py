@@ -63,7 +63,7 @@ class KVCache:
         for keys, values in self.pools:
             keys[targets], values[targets] = keys[sources], values[sources]
 
-    def attend(self, blocks: Tensor, positions: Tensor, read: Read | None, fresh: Attend | None = None) -> Attend:
+    def attend(self, blocks: Tensor, positions: Tensor, read: Read, fresh: Attend | None = None) -> Attend:
         """The attention of one forward pass over T tokens, which it stores in `blocks` [T], by their `positions` [T].
 
         The queries then `read` the cache; or, where it held nothing of their rows before, attend by `fresh`.
@@ -78,9 +78,8 @@ class KVCache:
                 values[blocks, :, offsets] = _by_token(value, keys.dtype)
             if fresh:
                 return fresh(query, key, value, scoring)
-            assert read
             output = read(_by_token(query, keys.dtype), keys, values, scoring)
-            return output.to(value.dtype).unflatten(0, (query.shape[0], query.shape[2]))
+            return output.to(value.dtype).view(query.shape[0], query.shape[2], *output.shape[1:])
 
         return attend
 

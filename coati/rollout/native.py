@@ -34,6 +34,7 @@ class NativeRollout(Rollout):
         self.engine, self.world, self.device = engine, engine.world, engine.world.device
         self.graphs = Graphs(enabled=self.device.type == "cuda")
         self.cache: KVCache | None = None
+        self.last_cache_size = 1
         self.lasting_weights: dict[str, Tensor] = {}
         self.needs_generate: bool | None = None  # on the plain route, once that has been tried
 
@@ -82,11 +83,15 @@ class NativeRollout(Rollout):
         scheduler = Scheduler(rows, respond, blocks, self._most_rows(actor))
         if graphs.enabled:
             graphs.begin((addresses(actor), sampling.temperature, sampling.top_k, sampling.top_p))
+            if (size := min(self.last_cache_size, blocks.limit)) > cache.size:  # each growth would cost new graphs
+                graphs.clear()
+                cache.resize(size)
         weigh = compiled_distribution(self.device) if graphs.enabled and is_compiled(actor) else distribution
         budget = self.engine.compute.micro_batch_tokens
         try:
             Decoder(actor, cache, graphs, scheduler, sampling, self.device, budget, weigh).run()
         finally:
+            self.last_cache_size = cache.size
             if cache.nbytes + sum(each.nbytes for each in self.lasting_weights.values()) > self._lasting_bytes(graphs):
                 self.graphs.clear()
                 self.lasting_weights.clear()

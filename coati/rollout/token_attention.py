@@ -18,13 +18,16 @@ log = logging.getLogger(__name__)
 MOST_QUERIES = 256  # of one row at a time, which bounds the scores of a long prefill
 
 
-class Visits(NamedTuple):
-    """The V pairs of a row and a block that it reads."""
+class Bags(NamedTuple):
+    """Weighted sums of a pool's lines, as `embedding_bag` takes them."""
 
-    rows: Tensor  # [V]
-    hidden: Tensor  # [V, 1, BLOCK]: the block's tokens that the row does not see
-    key_lines: Tensor  # [V * heads, D]: indices into the keys, viewed as lines of BLOCK numbers
-    value_lines: Tensor  # [V * heads, BLOCK]: indices into the values, viewed as a line for each token
+    lines: Tensor  # those of all sums, end to end
+    starts: Tensor  # where each sum's lines start
+    weight_rows: Tensor  # the rows of a matrix that, end to end, are the lines' weights
+
+    def __call__(self, pool: Tensor, weights: Tensor) -> Tensor:
+        chosen = weights.index_select(0, self.weight_rows).view(-1)
+        return embedding_bag(self.lines, pool.flatten(0, 2), self.starts, mode="sum", per_sample_weights=chosen)
 
 
 class TokenAttention:
@@ -33,7 +36,7 @@ class TokenAttention:
     def __init__(self, table: Tensor, positions: Tensor, may_wait: bool = True) -> None:
         """Without `may_wait`, no shape depends on the tensors' values, as a CUDA graph needs."""
         self.table, self.positions, self.may_wait = table, positions, may_wait
-        self._visits: dict[tuple[object, ...], Visits] = {}
+        self._plans: dict[tuple[object, ...], tuple[Bags, Tensor, Bags]] = {}  # made once for all layers of a kind
 
     def __call__(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         if has_kernel(query, values, scoring):
@@ -54,33 +57,33 @@ class TokenAttention:
 
     def in_place(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         """The CPU's route. Both products are weighted sums of the pool's lines: `embedding_bag` copies none."""
-        count, heads, size = query.shape
-        if (kind := (scoring.window, heads, keys.shape[1:])) not in self._visits:
-            self._visits[kind] = self._plan(scoring.window, heads, keys.shape[1], size)
-        rows, hidden, key_lines, value_lines = self._visits[kind]
-
-        queries = (query * (size**-0.5 if scoring.scale is None else scoring.scale)).index_select(0, rows)
-        scores = _weighted_sums(keys, key_lines, queries).view(-1, heads, BLOCK)
+        rows, heads, size = query.shape
+        if (kind := (scoring.window, heads, keys.shape[1:])) not in self._plans:
+            self._plans[kind] = self._plan(scoring.window, heads, keys.shape[1], size)
+        score, mask, mix = self._plans[kind]
+        scores, scale = score(keys, query.reshape(-1, size)).view(rows, heads, -1), scoring.scale or size**-0.5
         if scoring.softcap:
-            scores.div_(scoring.softcap).tanh_().mul_(scoring.softcap)
-        scores.masked_fill_(hidden, -math.inf)
-        # A softmax over all the visits of a row.
-        sinks = query.new_full((heads,), -math.inf) if scoring.sinks is None else scoring.sinks.to(query.dtype)
-        top = sinks.expand(count, heads).scatter_reduce(0, rows[:, None].expand(-1, heads), scores.amax(2), "amax")
-        shares = scores.sub_(top.index_select(0, rows)[..., None]).exp_()
-        total = (sinks - top).exp_().index_add_(0, rows, shares.sum(2))
-        mixed = _weighted_sums(values, value_lines, shares).view(len(rows), heads, -1)
-        return mixed.new_zeros(count, *mixed.shape[1:]).index_add_(0, rows, mixed).div_(total[..., None])
+            scores, scale = scores.mul_(scale / scoring.softcap).tanh_(), scoring.softcap
+        scores = torch.add(mask, scores, alpha=scale)
+        output = mix(values, scores.softmax(2).view(-1, BLOCK)).view(rows, heads, -1)
+        if scoring.sinks is None:
+            return output
+        return output * (scores.logsumexp(2) - scoring.sinks).sigmoid()[..., None]  # the share that the sinks leave
 
-    def _plan(self, window: int | None, heads: int, kv_heads: int, size: int) -> Visits:
-        visible = _visible(self.positions, self.table.shape[1], window).unflatten(1, (-1, BLOCK))
-        rows, columns = visible.any(2).nonzero().unbind(1)
-        # In this order a shared block comes from memory once, for all the rows that read it.
-        blocks, order = self.table[rows, columns].sort(stable=True)
-        rows, columns = rows[order], columns[order]
-        parts = (blocks[:, None] * kv_heads + torch.arange(heads) // (heads // kv_heads)).view(-1, 1).int()
-        key_lines, value_lines = (parts * lines + torch.arange(lines, dtype=torch.int32) for lines in (size, BLOCK))
-        return Visits(rows, ~visible[rows, columns][:, None], key_lines, value_lines)
+    def _plan(self, window: int | None, heads: int, kv_heads: int, size: int) -> tuple[Bags, Tensor, Bags]:
+        """Sums that give the scores [B * heads * width, BLOCK], their mask, and sums that give the output.
+
+        A block that a row does not see is not read.
+        """
+        rows, width = self.table.shape
+        visible = _visible(self.positions, width, window)
+        is_read = visible.view(rows, 1, width, BLOCK).any(3).expand(-1, heads, -1).flatten()
+        read, before = is_read.nonzero()[:, 0], is_read.cumsum(0).int() - is_read.int()
+        parts = self.table[:, None] * kv_heads + torch.arange(heads)[:, None] // (heads // kv_heads)
+        parts = parts.view(-1, 1)[read].int()
+        key_lines, value_lines = (torch.arange(n, dtype=torch.int32).add(parts * n).view(-1) for n in (size, BLOCK))
+        score, mix = Bags(key_lines, before * size, read // width), Bags(value_lines, before[::width] * BLOCK, read)
+        return score, torch.where(visible[:, None], 0, -math.inf), mix
 
 
 class SpanAttention:
@@ -112,7 +115,8 @@ def _gathered(
     keys, values = keys[table].permute(0, 2, 1, 4, 3).flatten(2, 3), values[table].transpose(1, 2).flatten(2, 3)
     query, visible = query.transpose(1, 2), _visible(positions, table.shape[1], scoring.window)
     if not scoring.is_plain_softmax:
-        return written_out(query, keys, values, visible[:, None, None].float().log(), scoring).transpose(1, 2)
+        mask = torch.where(visible[:, None, None], 0, -math.inf)
+        return written_out(query, keys, values, mask, scoring).transpose(1, 2)
     # Heads that share keys pose as more queries of one head, so the keys are not repeated.
     grouped = query.reshape(*keys.shape[:2], -1, query.shape[3])
     visible = visible.repeat(1, query.shape[1] // keys.shape[1], 1)[:, None]
@@ -124,10 +128,6 @@ def _visible(positions: Tensor, blocks: int, window: int | None) -> Tensor:
     """[...] -> [..., blocks * BLOCK]"""
     behind = positions[..., None] - torch.arange(blocks * BLOCK, device=positions.device)
     return behind >= 0 if window is None else (behind >= 0) & (behind < window)
-
-
-def _weighted_sums(pool: Tensor, lines: Tensor, weights: Tensor) -> Tensor:
-    return embedding_bag(lines, pool.flatten(0, 2), mode="sum", per_sample_weights=weights.reshape(lines.shape))
 
 
 def has_kernel(query: Tensor, values: Tensor, scoring: Scoring) -> bool:

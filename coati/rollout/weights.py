@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from coati.models import ActorNetwork
 from coati.models.heads import VocabularyHead
 
-LEAST_WEIGHTS = 2**18  # in a smaller layer, the call to oneDNN costs more than it saves
+LEAST_WEIGHTS = 2**19  # in a smaller layer, the call to oneDNN costs more than it saves
 FEW_ROWS = range(3, 65)
 
 

@@ -138,8 +138,11 @@ def test_todays_families_decode_with_the_log_probs_of_transformers(family, tmp_p
     """Windows are shorter than the rows, and the prompts take several passes."""
     folder = families.build(family, tmp_path, initializer_range=0.2)
     rollout, prompts = NativeRollout(engine_of(ActorNetwork, folder, budget=100)), [*PROMPTS[:6], PROMPTS[1]]
-    replies = rollout.generate(prompts, range(7), Sampling(20, MANY_STOPS | {10, 11, 12}))  # those mark images
-    assert_exact(families.plain(family, folder), prompts, replies)
+    model = families.plain(family, folder)
+    settings = model.config.to_dict().items()
+    images = {token for name, token in settings if name.endswith(("token_id", "token_index")) and token}
+    replies = rollout.generate(prompts, range(7), Sampling(20, MANY_STOPS | images))  # a wrapper reads no such token
+    assert_exact(model, prompts, replies)
     assert rollout.engine.module.pads == family.startswith(("qwen3_5", "qwen3_next", "lfm2"))
     assert not rollout.needs_generate, messages.text
 
