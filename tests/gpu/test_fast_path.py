@@ -36,13 +36,20 @@ def test_greedy_tokens_and_log_probs_agree_with_transformers(tiny, messages, fam
         best = plain(torch.tensor([row.tokens])).logits[0, row.trained[0] - 1 : -1].log_softmax(-1).amax(-1)
         for got in (torch.tensor(reply.log_probs), scored, best):  # a greedy token may differ only in a near tie
             torch.testing.assert_close(got, wanted, atol=tolerance, rtol=0)
+    recorded = dict(rollout.graphs.recorded)
+    again = rollout.generate(PROMPTS, range(len(PROMPTS)), Sampling(24, frozenset(), temperature=0))
+    assert [reply.tokens for reply in again] == [reply.tokens for reply in replies]
+    assert recorded and rollout.graphs.recorded == recorded, "graphs last from one rollout to the next"
     assert rollout.graphs.enabled and "failed" not in messages.text
 
 
 @pytest.mark.parametrize("size", [64, 128])
 def test_both_kernels_pass_their_checks(size):
     assert attention.kernel_agrees(World.alone().device, torch.bfloat16, size, True)
-    assert token_attention.kernel_agrees(World.alone().device, torch.bfloat16, 32, 8, size)
+    for softcap_and_sinks in ((False, False), (True, True)):
+        assert token_attention.kernel_agrees(
+            World.alone().device, torch.bfloat16, 32, 8, size, size, *softcap_and_sinks
+        )
 
 
 @pytest.mark.parametrize("compiled", [False, True])
