@@ -6,13 +6,23 @@ The names in `__all__` are public: here, and in `trainer`, `models`, `strategies
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from coati.config import ChatConfig, DemoConfig, DPOConfig, GRPOConfig, PPOConfig, RewardConfig, ScoreConfig, SFTConfig
+from coati.config import (
+    ChatConfig,
+    DemoConfig,
+    DPOConfig,
+    GRPOConfig,
+    KTOConfig,
+    PPOConfig,
+    RewardConfig,
+    ScoreConfig,
+    SFTConfig,
+)
 from coati.distributed.huge_pages import ask_for_huge_pages
 from coati.errors import TrainingError, UserError
 
 if TYPE_CHECKING:
     from coati.recipes.scoring import score
-    from coati.recipes.training import train_dpo, train_grpo, train_ppo, train_reward_model, train_sft
+    from coati.recipes.training import train_dpo, train_grpo, train_kto, train_ppo, train_reward_model, train_sft
     from coati.tools.chat.dialogue import chat
     from coati.tools.demo import DemoResult, demo
     from coati.tools.ppo_loop import PPOLoop
@@ -26,6 +36,7 @@ __all__ = [
     "DemoConfig",
     "DemoResult",
     "GRPOConfig",
+    "KTOConfig",
     "PPOConfig",
     "PPOLoop",
     "Result",
@@ -39,6 +50,7 @@ __all__ = [
     "score",
     "train_dpo",
     "train_grpo",
+    "train_kto",
     "train_ppo",
     "train_reward_model",
     "train_sft",

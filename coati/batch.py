@@ -39,6 +39,7 @@ class TokenBatch(Generic[RowT]):
     rows: Sequence[RowT]
     device: torch.device
     temperature: float = 1.0
+    with_entropy: bool = False  # an actor then gives [N, 2]: log-probabilities and entropies
 
     @cached_property
     def lengths(self) -> list[int]:

@@ -62,6 +62,7 @@ COMMANDS = {
     "reward": Command(coati.RewardConfig, _recipe("train_reward_model")),
     "ppo": Command(coati.PPOConfig, _recipe("train_ppo")),
     "dpo": Command(coati.DPOConfig, _recipe("train_dpo")),
+    "kto": Command(coati.KTOConfig, _recipe("train_kto")),
     "grpo": Command(coati.GRPOConfig, _recipe("train_grpo")),
     "score": Command(coati.ScoreConfig, _score),
     "chat": Command(coati.ChatConfig, _chat),

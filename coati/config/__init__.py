@@ -4,7 +4,7 @@ from coati.config.common import ComputeConfig, DemoConfig, RunConfig, TrainConfi
 from coati.config.data import Dataset
 from coati.config.inference import ChatConfig, ScoreConfig
 from coati.config.rl import GRPOConfig, PPOConfig, RLConfig
-from coati.config.supervised import DPOConfig, RewardConfig, SFTConfig, SupervisedConfig
+from coati.config.supervised import DPOConfig, KTOConfig, RewardConfig, SFTConfig, SupervisedConfig
 
 __all__ = [
     "ChatConfig",
@@ -13,6 +13,7 @@ __all__ = [
     "Dataset",
     "DemoConfig",
     "GRPOConfig",
+    "KTOConfig",
     "PPOConfig",
     "RLConfig",
     "RewardConfig",

@@ -5,7 +5,7 @@ from dataclasses import dataclass, make_dataclass
 from coati.config.common import TrainConfig
 from coati.config.options import option
 from coati.config.rl import GRPOConfig, PPOConfig
-from coati.config.supervised import DPOConfig, RewardConfig, SFTConfig
+from coati.config.supervised import DPOConfig, KTOConfig, RewardConfig, SFTConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,5 +20,12 @@ def _planned(command: str, kind: type[TrainConfig]) -> type[TrainConfig]:
     return make_dataclass(kind.__name__, [], bases=(kind, PlanOptions), namespace=about, frozen=True, kw_only=True)
 
 
-_TRAINERS = {"sft": SFTConfig, "reward": RewardConfig, "dpo": DPOConfig, "ppo": PPOConfig, "grpo": GRPOConfig}
+_TRAINERS = {
+    "sft": SFTConfig,
+    "reward": RewardConfig,
+    "dpo": DPOConfig,
+    "kto": KTOConfig,
+    "ppo": PPOConfig,
+    "grpo": GRPOConfig,
+}
 PLAN_CONFIGS = {command: _planned(command, kind) for command, kind in _TRAINERS.items()}

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from coati.config.data import DataOptions
 from coati.data import layouts, limits
 from coati.data.columns import canonical, mapped_columns, mapped_values, parse_mapping
+from coati.data.feedback import as_feedback
 from coati.data.formats import file_rows
 from coati.data.packing import RowPacker
 from coati.data.ranked import best_score
@@ -26,6 +27,7 @@ NAMED_COLUMNS = 30
 
 _TASKS: dict[Callable[..., Any], layouts.Task] = {
     as_answer: "answers",
+    as_feedback: "answers",
     as_pairs: "pairs",
     as_prompt: "prompts",
     as_texts: "texts",

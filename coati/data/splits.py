@@ -12,8 +12,9 @@ import numpy as np
 from coati.batch import Row
 from coati.config import Dataset, RLConfig, SupervisedConfig, TrainConfig
 from coati.data.codec import Codec
-from coati.data.conversation import Conversation, Pair, Prompt
+from coati.data.conversation import Conversation, Pair, Prompt, Texts
 from coati.data.encode import EncodedPrompt, encode_answers, encode_prompts
+from coati.data.feedback import as_feedback
 from coati.data.readers import read_rows
 from coati.data.record import Record
 from coati.data.shapes import as_answer, as_pairs, as_prompt
@@ -58,6 +59,13 @@ def pair_rows(config: SupervisedConfig) -> tuple[Sequence[Pair], Sequence[Pair]]
         kept = TEST_ROWS[0] if held_out else min(TEST_ROWS[0], len(train) - min(TEST_ROWS[1], len(train) // 5))
         return train[:kept], (held_out or train[kept:])[: TEST_ROWS[1]]
     return (train, held_out) if held_out else _held_apart(train)
+
+
+def feedback_rows(config: SupervisedConfig) -> tuple[Sequence[Texts], Sequence[Texts]]:
+    """Training and held-out answers with labels."""
+    source = _open(config.dataset, "--dataset", config, helpdesk.pair_rows)
+    embedded = partial(helpdesk.pair_rows, held_out=True) if config.dataset is None else None
+    return _training(source, as_feedback, config), _held_out(config.eval_dataset, as_feedback, config, embedded)
 
 
 def prompt_rows(config: RLConfig, embedded: bool = True) -> Rows:

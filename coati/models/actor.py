@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from coati.batch import Row, TokenBatch, trial_batch
+from coati.models.entropy import TiledWithEntropy, with_entropy
 from coati.models.experts import BalancingLoss, expert_matrices
 from coati.models.heads import LogitTransform, VocabularyHead
 from coati.models.lora import adapters_off
@@ -40,16 +41,19 @@ class ActorNetwork(Network):
         self.tune(tuning, "CAUSAL_LM", heads=[])
 
     def forward(self, batch: TokenBatch[Row]) -> Tensor:
-        """The log-probability of each trained token at the batch's temperature: [N], fp32."""
+        """Each trained token's log-probability at the batch's temperature: [N], fp32; or with entropies, [N, 2]."""
         targets, before = batch.tokens[batch.trained], batch.trained - 1
         head = self.transformer.get_output_embeddings()
         if not self.head_is_separate:
             logits = self._all_logits(batch)[before]
         elif isinstance(head, VocabularyHead | ModulesToSaveWrapper):
             hidden = self.family.before_head(self.transformer, self.hidden_states(batch, before))
-            return head(hidden, targets, self.logit_transform.at(batch.temperature))
+            function = TiledWithEntropy if batch.with_entropy else None
+            return head(hidden, targets, self.logit_transform.at(batch.temperature), function)
         else:  # an adapter adds to the head's logits, so they must be whole
             logits = self.logits(self.hidden_states(batch, before))
+        if batch.with_entropy:
+            return with_entropy(logits.float() / batch.temperature, targets)
         return -nn.functional.cross_entropy(logits.float() / batch.temperature, targets, reduction="none")
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -70,11 +70,23 @@ class LogitTransform:
 class VocabularyHead(nn.Linear):
     fusing_backend: str | None = None  # compiles the passes over each tile of logits into one
 
-    def forward(self, hidden: Tensor, targets: Tensor | None = None, transform: LogitTransform | None = None) -> Tensor:
-        """[N, H] -> raw logits [N, V]; or, given `targets` [N], only their log-probabilities [N], in fp32."""
+    def forward(
+        self,
+        hidden: Tensor,
+        targets: Tensor | None = None,
+        transform: LogitTransform | None = None,
+        function: type[torch.autograd.Function] | None = None,
+    ) -> Tensor:
+        """[N, H] -> raw logits [N, V]; or, given `targets` [N], only their log-probabilities [N], in fp32.
+
+        Another `function` may go through the tiles, to give more than those.
+        """
+        if function is not None:
+            return _apply(function, hidden, self.weight, self.bias, targets, transform)
         if targets is not None:
             passes = _fused_passes(self.fusing_backend, hidden.device) if self.fusing_backend else _PLAIN_PASSES
-            return _log_probs(hidden, self.weight, self.bias, targets, transform or LogitTransform(), passes)
+            rest = targets, transform or LogitTransform(), passes, KEPT_LOGITS * torch.is_grad_enabled()
+            return _apply(_TiledLogProbs, hidden, self.weight, self.bias, *rest)
         if _suits_onednn(hidden, self.weight):
             return torch.ops.mkldnn._linear_pointwise(hidden, self.weight, self.bias, "none", [], "")
         return super().forward(hidden)
@@ -87,16 +99,15 @@ def _suits_onednn(hidden: Tensor, weight: Tensor) -> bool:
     return is_plain and is_fp32 and weight.numel() >= 2**22 and torch.backends.mkldnn.is_available()
 
 
-def _log_probs(hidden: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+def _apply(function: Any, hidden: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+    def _tiled(hidden: Tensor, *rest: Any) -> Tensor:
+        kind = hidden.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
+        return function.apply(hidden.to(dtype), *rest)
+
     if has_torch_function((weight,)):  # Gemini's parameters gather themselves when a torch function meets them
         return handle_torch_function(_tiled, (weight,), hidden, weight, *rest)
     return _tiled(hidden, weight, *rest)
-
-
-def _tiled(hidden: Tensor, *rest: Any) -> Tensor:
-    kind = hidden.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
-    return _TiledLogProbs.apply(hidden.to(dtype), *rest, KEPT_LOGITS * torch.is_grad_enabled())
 
 
 def _exponentiate(raw: Tensor, transform: LogitTransform, keep: bool) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
@@ -170,8 +181,8 @@ class _TiledLogProbs(torch.autograd.Function):
         ctx.transform, ctx.passes, ctx.kept = transform, passes, {}
         picked, totals = hidden.new_zeros(len(hidden), 1), []
         for tile in ctx.tiles:
-            raw = _raw_logits(hidden, weight, bias, tile)
-            columns, inside = _places(targets, tile.start, raw.shape[1])
+            raw = raw_logits(hidden, weight, bias, tile)
+            columns, inside = target_columns(targets, tile.start, raw.shape[1])
             picked = torch.where(inside, raw.gather(1, columns), picked)
             is_kept = len(hidden) * min(tile.stop, len(weight)) <= keep
             total, ctx.kept[tile.start] = passes.exponentiate(raw, transform, is_kept)
@@ -199,9 +210,9 @@ class _TiledLogProbs(torch.autograd.Function):
                 shares, top = kept
                 to_logits = shares.mul_((top - total).exp_().mul_(-scale)).to(hidden.dtype)
             else:
-                raw = _raw_logits(hidden, weight, bias, tile)
+                raw = raw_logits(hidden, weight, bias, tile)
                 to_logits = ctx.passes.differentiate(raw, ctx.transform, total, -scale)
-            columns, inside = _places(targets, tile.start, to_logits.shape[1])
+            columns, inside = target_columns(targets, tile.start, to_logits.shape[1])
             to_logits.scatter_(1, columns, torch.where(inside, at_target, to_logits.gather(1, columns)))
             if to_bias is not None:
                 to_bias[tile] = to_logits.sum(0, dtype=torch.float32)
@@ -211,13 +222,13 @@ class _TiledLogProbs(torch.autograd.Function):
         return to_hidden, to_weight, to_bias, None, None, None, None
 
 
-def _raw_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, tile: slice) -> Tensor:
+def raw_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, tile: slice) -> Tensor:
     """[N, tile]"""
     bias = None if bias is None else bias[tile].to(hidden.dtype)
     return nn.functional.linear(hidden, weight[tile].to(hidden.dtype), bias)
 
 
-def _places(targets: Tensor, start: int, width: int) -> tuple[Tensor, Tensor]:
+def target_columns(targets: Tensor, start: int, width: int) -> tuple[Tensor, Tensor]:
     """Each target's column in a tile, and whether it is in that tile at all. Both [N, 1]."""
     offsets = targets[:, None] - start
     columns = offsets.clamp(0, width - 1)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from coati.config import DPOConfig, GRPOConfig, PPOConfig, RewardConfig, RLConfig, SFTConfig, TrainConfig
+from coati.config import DPOConfig, GRPOConfig, KTOConfig, PPOConfig, RewardConfig, RLConfig, SFTConfig, TrainConfig
 from coati.config.options import each
 from coati.config.paths import check_paths
 from coati.distributed.world import World
@@ -15,6 +15,7 @@ from coati.trainer import (
     Callback,
     DPOTrainer,
     GRPOTrainer,
+    KTOTrainer,
     PPOTrainer,
     Result,
     RewardModelTrainer,
@@ -40,6 +41,11 @@ def train_reward_model(config: RewardConfig, callbacks: Sequence[Callback] = ())
 def train_dpo(config: DPOConfig, callbacks: Sequence[Callback] = ()) -> Result:
     """Tune a language model on preference pairs, with no reward model. Under torchrun, call it on every rank."""
     return build_trainer(DPOTrainer, config, callbacks).fit()
+
+
+def train_kto(config: KTOConfig, callbacks: Sequence[Callback] = ()) -> Result:
+    """Tune a language model on answers with a thumbs-up or thumbs-down. Under torchrun, call it on every rank."""
+    return build_trainer(KTOTrainer, config, callbacks).fit()
 
 
 def train_ppo(config: PPOConfig, callbacks: Sequence[Callback] = ()) -> Result:

@@ -2,10 +2,11 @@
 
 from coati.runs.run import Result
 from coati.trainer.base import Trainer
-from coati.trainer.batches import PairBatch, TrajectoryBatch
+from coati.trainer.batches import FeedbackBatch, PairBatch, TrajectoryBatch
 from coati.trainer.callbacks import Callback
 from coati.trainer.dpo import DPOTrainer
 from coati.trainer.grpo import GRPOTrainer
+from coati.trainer.kto import KTOTrainer
 from coati.trainer.ppo import PPOTrainer
 from coati.trainer.reward_model import RewardModelTrainer
 from coati.trainer.rl import RLTrainer
@@ -15,7 +16,9 @@ from coati.trajectory import Trajectory
 __all__ = [
     "Callback",
     "DPOTrainer",
+    "FeedbackBatch",
     "GRPOTrainer",
+    "KTOTrainer",
     "PPOTrainer",
     "PairBatch",
     "RLTrainer",

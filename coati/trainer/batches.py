@@ -18,8 +18,17 @@ class PairBatch:
 
     chosen_lengths: Tensor  # trained tokens in DPO; all tokens for a reward model
     rejected_lengths: Tensor
-    reference_chosen: Tensor | None = None  # DPO: the starting policy's log-probability of the whole answer
+    reference_chosen: Tensor | None = None  # DPO, IPO: the starting policy's log-probability of the whole answer
     reference_rejected: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class FeedbackBatch:
+    """B answers, each with a thumbs-up or thumbs-down. Each tensor is [B]."""
+
+    desirable: Tensor
+    reference: Tensor  # the starting policy's log-probability of the whole answer
+    reference_point: float  # KTO's estimate of the KL, over the whole batch of all ranks
 
 
 @dataclass(frozen=True, eq=False)

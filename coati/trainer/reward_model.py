@@ -9,7 +9,7 @@ from coati.config import RewardConfig
 from coati.data import Codec, encode_pairs
 from coati.data.splits import pair_rows
 from coati.models import RewardModel, RewardNetwork
-from coati.objectives.losses import pairwise_loss
+from coati.objectives.preferences import pairwise_loss
 from coati.strategies import Loss
 from coati.trainer.arguments import require_shape
 from coati.trainer.assembly import Rates

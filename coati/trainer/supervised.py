@@ -1,4 +1,4 @@
-"""The loop that SFT, the reward model and DPO share."""
+"""The loop that SFT, the reward model, DPO and KTO share."""
 
 import math
 from abc import abstractmethod
@@ -83,8 +83,13 @@ class SupervisedTrainer(Trainer):
         """What the loss is a mean over."""
         return len(examples)
 
-    def example(self, index: int) -> Example:
-        return self.examples[index]
+    def examples_at(self, indices: Sequence[int]) -> list[Example]:
+        """A step's examples, as the loss needs them. All ranks call this together."""
+        return [self.examples[index] for index in indices]
+
+    def held_out_examples(self) -> list[Example]:
+        """The same for an evaluation."""
+        return list(self.held_out)
 
     def load_data(self) -> Sequence[Sequence[Any]]:
         codec = codec_of(self.assembly.source, self.config)
@@ -100,7 +105,7 @@ class SupervisedTrainer(Trainer):
         return {"model": self.engine}
 
     def train_step(self) -> Report:
-        watch, examples = Stopwatch(), [self.example(index) for index in self.batching.indices(self.step + 1)]
+        watch, examples = Stopwatch(), self.examples_at(self.batching.indices(self.step + 1))
         mine, size = self.engine.share(examples), self.config.batch_size
         batches = [part for i in range(0, len(mine), size) for part in self.engine.micro_batches(mine[i : i + size])]
         with watch("update"):
@@ -113,7 +118,7 @@ class SupervisedTrainer(Trainer):
         self.callbacks.call("on_step", self.step, report.metrics)
 
     def evaluate(self) -> Report:
-        if not (examples := list(self.held_out)):
+        if not (examples := self.held_out_examples()):
             return Report()
         batches = self.engine.micro_batches(self.engine.share(examples))
         return Report(self.engine.evaluate(batches, partial(self.loss, self.count_items(examples))))

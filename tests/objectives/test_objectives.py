@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from coati.objectives.advantages import gae, token_rewards, whiten
-from coati.objectives.losses import pairwise_loss, policy_loss, value_loss
+from coati.objectives.losses import policy_loss, value_loss
+from coati.objectives.preferences import pairwise_loss
 from coati.objectives.shaping import KLController, RewardShaper
 
 numbers = st.floats(-5, 5)

@@ -1,5 +1,6 @@
 import copy
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -52,6 +53,32 @@ def test_dpo_equals_the_papers_formulas_in_a_plain_loop(dpo, tiny, loss_fn, smoo
         wanted = {"loss": loss.item(), "grad_norm": norm.item(), "margin": 0.3 * h.mean().item()}
         assert {key: line[key] for key in wanted} == pytest.approx(wanted, rel=1e-3, abs=1e-5)
     assert weight_gap(plain_lm(result.path), policy, reference) < 1e-3
+
+
+@pytest.mark.parametrize("loss_fn", ["simpo", "orpo"])
+def test_losses_without_a_reference_equal_the_papers_formulas(dpo, tiny, passes, loss_fn):
+    result = dpo(loss_fn=loss_fn, beta=0.7, micro_batch_tokens=40)
+    assert all(trains for _, trains in passes)
+    policy, tokenizer = plain_lm(tiny.causal("llama")), AutoTokenizer.from_pretrained(tiny.causal("llama"))
+    start, optimizer = copy.deepcopy(policy), torch.optim.Adam(policy.parameters(), eps=1e-6)
+    for line in result.metrics:
+        good, bad = (
+            torch.stack([answer_log_probs(policy, tokenizer, pair["prompt"], pair[side]).mean() for pair in PAIRS])
+            for side in ("chosen", "rejected")
+        )
+        orpo = -good - 0.7 * logsigmoid(good.exp().logit() - bad.exp().logit())
+        loss = (orpo if loss_fn == "orpo" else -logsigmoid(0.7 * good - 0.7 * bad - 0.5)).mean()
+        optimizer.zero_grad()
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
+        optimizer.step()
+        assert (line["loss"], line["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-3)
+    assert weight_gap(plain_lm(result.path), policy, start) < 1e-3
+
+
+def test_simpo_has_its_own_beta_unless_one_is_given():
+    assert (coati.DPOConfig().beta, replace(coati.DPOConfig(), loss_fn="simpo").beta) == (0.1, 2)
+    assert coati.DPOConfig(loss_fn="simpo", beta=0.1).beta == 0.1
 
 
 @pytest.mark.parametrize("lora_rank", [0, 4])

@@ -1,0 +1,70 @@
+"""Each token's entropy with its gradient, for an entropy bonus. Like the log-probs, it never holds all logits."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from coati.models.heads import LogitTransform, raw_logits, target_columns, tile_width
+
+
+def with_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """Whole logits [N, V] and targets [N] -> their log-probabilities and the entropies, [N, 2]."""
+    log_probs = logits.log_softmax(1).clamp(min=-1e30)
+    return torch.cat([log_probs.gather(1, targets[:, None]), -(log_probs.exp() * log_probs).sum(1, keepdim=True)], 1)
+
+
+class TiledWithEntropy(torch.autograd.Function):
+    """The same from hidden states [N, H] and the head's weights. The backward pass makes each tile again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
+    ) -> Tensor:
+        picked, totals, means = hidden.new_zeros(len(hidden), 1, dtype=torch.float32), [], []
+        for tile, logits, _ in _tiles(hidden, weight, bias, transform):
+            columns, inside = target_columns(targets, tile.start, logits.shape[1])
+            picked = torch.where(inside, logits.gather(1, columns), picked)
+            totals.append(logits.logsumexp(1))
+            means.append((logits.softmax(1) * logits).sum(1))
+        tile_totals = torch.stack(totals, 1)
+        total = tile_totals.logsumexp(1, keepdim=True)
+        entropy = (tile_totals.softmax(1) * (total - torch.stack(means, 1))).sum(1, keepdim=True)
+        ctx.transform = transform
+        ctx.save_for_backward(hidden, weight, bias, targets, total, entropy)
+        return torch.cat([picked - total, entropy], 1)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        with torch._C.DisableTorchFunctionSubclass():  # or Gemini would take each tile for a use of its own
+            saved: list[Any] = [tensor if tensor is None else tensor.detach() for tensor in ctx.saved_tensors]
+        hidden, weight, bias, targets, total, entropy = saved
+        of_log_prob, of_entropy = (gradients[0] * ctx.transform.steepest).split(1, dim=1)
+        to_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        to_weight = hidden.new_empty(weight.shape, dtype=weight.dtype) if ctx.needs_input_grad[1] else None
+        to_bias = hidden.new_empty(len(weight), dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        for tile, logits, slope in _tiles(hidden, weight, bias, ctx.transform):
+            # d log p(target) / d logits = one_hot(target) - p, and d entropy / d logits = -p (log p + entropy)
+            log_probs = logits - total
+            to_logits = -log_probs.exp() * (of_log_prob + of_entropy * (log_probs + entropy))
+            columns, inside = target_columns(targets, tile.start, logits.shape[1])
+            to_logits.scatter_add_(1, columns, of_log_prob * inside)
+            to_logits = (to_logits if slope is None else to_logits * slope).to(hidden.dtype)
+            to_hidden += to_logits @ weight[tile].to(hidden.dtype)
+            if to_weight is not None:
+                to_weight[tile] = to_logits.T @ hidden
+            if to_bias is not None:
+                to_bias[tile] = to_logits.sum(0, dtype=torch.float32)
+        return to_hidden, to_weight, to_bias, None, None
+
+
+def _tiles(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, transform: LogitTransform
+) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
+    """Each part of the vocabulary, with its logits [N, tile] and, under a cap, their slopes."""
+    width = tile_width(4 * len(hidden), hidden.device)  # about four tensors of a tile's size live at once
+    for start in range(0, len(weight), width):
+        tile = slice(start, start + width)
+        logits, slope = transform.in_place(raw_logits(hidden, weight, bias, tile))
+        yield tile, logits.clamp_(min=-1e30), slope

@@ -1,0 +1,132 @@
+"""KTO: each answer has a thumbs-up or a thumbs-down, and needs no rival."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from coati.batch import Row, TokenBatch
+from coati.config import KTOConfig
+from coati.data import Codec
+from coati.data.feedback import answer_of, encode_feedback
+from coati.data.splits import feedback_rows
+from coati.errors import UserError
+from coati.objectives.preferences import kto_loss
+from coati.seeding import derive
+from coati.strategies import Loss
+from coati.trainer.arguments import require_shape
+from coati.trainer.assembly import Rates
+from coati.trainer.batches import FeedbackBatch
+from coati.trainer.references import ReferencedTrainer
+from coati.trainer.supervised import Example
+
+log = logging.getLogger(__name__)
+
+MOST_IMBALANCE = 2  # between the total weights of the two labels, before a warning
+
+
+@dataclass(frozen=True, eq=False)
+class Answer:
+    desirable: bool
+    reference: float  # the starting policy's log-probability
+    reference_point: float  # of its batch
+
+
+@dataclass(frozen=True, eq=False)
+class AnswerRow(Row):
+    answer: Answer  # has several rows only where the template rewrites history
+
+
+class KTOTrainer(ReferencedTrainer):
+    """Kahneman-Tversky optimization (Ethayarajh et al., 2024).
+
+    Gains and losses count from a reference point: the batch's mean log-ratio of answers to other prompts than theirs.
+    """
+
+    command, config_class, default_rates = "kto", KTOConfig, Rates(1e-6, 1e-5, 1e-4)
+
+    def answer_losses(self, log_probs: Tensor, batch: FeedbackBatch) -> Tensor:
+        """The policy's log-probability of each whole answer [B] -> its loss [B]."""
+        config = self.config
+        losses = kto_loss(log_probs - batch.reference, batch.desirable, batch.reference_point, config.beta)
+        return losses * torch.where(batch.desirable, config.desirable_weight, config.undesirable_weight)
+
+    def loss(self, total: int, outputs: Tensor, batch: TokenBatch[AnswerRow]) -> Loss:
+        lengths = {
+            answer: sum(len(row.trained) for row in rows)
+            for answer, rows in groupby(batch.rows, lambda row: row.answer)
+        }
+        sums = torch.stack([part.double().sum() for part in outputs.split(list(lengths.values()))])
+        answers = FeedbackBatch(
+            batch.index([answer.desirable for answer in lengths]).bool(),
+            sums.new_tensor([answer.reference for answer in lengths]),
+            batch.rows[0].answer.reference_point,
+        )
+        losses = require_shape(self.answer_losses(sums, answers), sums, "answer_losses")
+        gains = self.config.beta * (sums - answers.reference - answers.reference_point)
+        margins = torch.where(answers.desirable, gains, -gains)
+        each = {"margin": margins, "accuracy": (margins > 1e-4).double()}  # at the start, all are rounding
+        each["reference_point"] = torch.full_like(sums, answers.reference_point)
+        return Loss(losses.sum() / total, {key: value.sum() / total for key, value in each.items()})
+
+    def texts_to_score(self, examples: Sequence[Example], index: int) -> tuple[Example, Example]:
+        """The answer, and its prompt with the answer of another example, which the seed picks once for the run."""
+        other = (index + 1 + derive(self.config.seed, "mismatch", index) % (len(examples) - 1)) % len(examples)
+        return examples[index], [mismatched(examples[index][0], examples[other][0], self.config.max_len)]
+
+    def examples_at(self, indices: Sequence[int]) -> list[Example]:
+        return self._labelled(self.examples, self.desirable, self.references, indices)
+
+    def held_out_examples(self) -> list[Example]:
+        indices = range(len(self.held_out))
+        return self._labelled(self.held_out, self.held_out_desirable, self.held_out_references, indices)
+
+    def _labelled(
+        self, examples: Sequence[Example], desirable: list[bool], references: np.ndarray, indices: Sequence[int]
+    ) -> list[Example]:
+        if not indices:
+            return []
+        mine = indices[self.world.rank :: self.world.size]
+        log_probs = self.log_probs_of([self.texts_to_score(examples, index)[1] for index in mine])
+        own = [log_prob - references[index, 1].item() for index, log_prob in zip(mine, log_probs, strict=True)]
+        point = max(fmean(log_ratio for part in self.world.gather(own) for log_ratio in part), 0.0)
+        answers = {index: Answer(desirable[index], references[index, 0].item(), point) for index in indices}
+        return [[AnswerRow(row.tokens, row.trained, answers[index]) for row in examples[index]] for index in indices]
+
+    def encode(self, codec: Codec) -> tuple[Sequence[Example], Sequence[Example]]:
+        config = self.config
+        train, held_out = feedback_rows(config)
+        codec.choose_template(config.template, map(answer_of, train))
+        examples, self.desirable = encode_feedback(train, codec, config.max_len, "--dataset")
+        others, self.held_out_desirable = encode_feedback(held_out, codec, config.max_len, "--eval_dataset")
+        for flag, rows in (("--dataset", examples), ("--eval_dataset", others)):
+            if len(rows) == 1:
+                raise UserError(f"{flag} has one answer, but KTO pairs each prompt with another's too. Give more.")
+        self._warn_of_imbalance()
+        return examples, others
+
+    def load_data(self) -> Sequence[Sequence[Any]]:
+        data = super().load_data()
+        return [*data, [Row(list(map(int, self.desirable)), ())]]  # a resumed run must find the same labels too
+
+    def _warn_of_imbalance(self) -> None:
+        config, up, down = self.config, self.desirable.count(True), self.desirable.count(False)
+        lighter, heavier = sorted((up * config.desirable_weight, down * config.undesirable_weight))
+        if not (up and down):
+            log.warning("All answers have the same label. KTO learns more from both kinds.")
+        elif heavier > MOST_IMBALANCE * lighter:
+            cure = f"--desirable_weight {down / up:.3g} with --undesirable_weight 1 evens them out"
+            log.warning("%d answers are desirable and %d are not, so one kind outweighs the other. %s.", up, down, cure)
+
+
+def mismatched(asked: Row, answered: Row, max_len: int) -> Row:
+    """The prompt of one row, with the answer of the other."""
+    start, other_start = asked.trained[0], answered.trained[0]
+    tokens = (asked.tokens[:start] + answered.tokens[other_start:])[:max_len]
+    return Row(tokens, [moved for index in answered.trained if (moved := index - other_start + start) < max_len])
