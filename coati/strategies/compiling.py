@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
@@ -19,14 +20,10 @@ GRADIENT_TOLERANCE = 0.1  # of its norm: fused kernels round half precision at o
 
 def compile_blocks(module: nn.Module) -> None:
     from torch._dynamo import config
-    from torch._functorch import config as autograd_config
 
     # All models of a family share the code of a block, and each needs it for training, scoring and decoding.
     config.recompile_limit = max(config.recompile_limit, 64)
     config.optimize_ddp = False  # a block is small enough for DDP to reduce beside it
-    # A graph that is first needed later, and fails to compile, runs uncompiled with torch's warning.
-    config.suppress_errors = True
-    autograd_config.force_non_lazy_backward_lowering = True  # in the backward pass it would be too late for that
     for block in blocks(module):
         block.forward = torch.compile(block.forward, dynamic=True, backend=BACKEND)  # an engine's hooks stay outside
 
@@ -38,13 +35,10 @@ def compile_checked(
 
     `trial()` scores a batch, and `forward()` does so with gradients.
     """
-    from torch._dynamo import config
-
     outputs, gradient, failure = trial(), _first_gradient(module, forward), None
     compile_blocks(module)
     try:
-        with config.patch(suppress_errors=False):
-            new_outputs, new_gradient = trial(), _first_gradient(module, forward)
+        new_outputs, new_gradient = trial(), _first_gradient(module, forward)
         torch.testing.assert_close(new_outputs, outputs, rtol=0.05, atol=0.1)
         if not (new_gradient - gradient).norm() <= GRADIENT_TOLERANCE * gradient.norm():
             failure = "they gave other gradients"
@@ -54,7 +48,23 @@ def compile_checked(
         log.warning("The compiled blocks failed their check (%s); going on without compiling.", failure)
         for block in blocks(module):
             del block.forward
-    return not failure
+        return False
+    survive_later_failures(module)
+    return True
+
+
+def survive_later_failures(module: nn.Module) -> None:
+    """A graph that is first needed after the check, and fails to compile, runs uncompiled with torch's warning."""
+    from torch._dynamo import config
+    from torch._functorch import config as autograd_config
+
+    def run(compiled: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        # Its backward is compiled at once: during the backward pass it would be too late to do without.
+        with config.patch(suppress_errors=True), autograd_config.patch(force_non_lazy_backward_lowering=True):
+            return compiled(*arguments, **options)
+
+    for block in blocks(module):
+        block.forward = update_wrapper(partial(run, block.forward), block.forward)
 
 
 def _first_gradient(module: nn.Module, forward: Callable[[], Tensor] | None) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from coati.strategies.compiling import compile_blocks
+from coati.strategies.compiling import compile_blocks, survive_later_failures
 from coati.strategies.engine import Engine
 from coati.strategies.loading import Skeleton, move_buffers
 from coati.strategies.training import TrainingEngine
@@ -74,6 +74,7 @@ class ShardedTrainingEngine(ShardedEngine, TrainingEngine, ABC):
     def compile(self) -> bool:
         if compiled := super().compile():
             compile_blocks(self._copy)
+            survive_later_failures(self._copy)
         return compiled
 
     @cached_property

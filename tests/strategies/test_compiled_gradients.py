@@ -6,6 +6,7 @@ from torch import nn
 
 from coati.batch import Row, trial_batch
 from coati.distributed.world import World
+from coati.rollout.weights import is_compiled
 from coati.strategies import Loss, StrategyOptions, compiling, create_strategy
 from coati.strategies.spec import ModelSpec, OptimizerConfig
 
@@ -79,6 +80,8 @@ def test_a_graph_that_fails_after_the_check_runs_uncompiled(engine, monkeypatch)
         return graph.forward
 
     assert compile_with(backend, checked := engine(), monkeypatch)
+    assert is_compiled(checked.module)
     late.append(None)
     torch._dynamo.reset()
     assert grad_norm(checked) == pytest.approx(grad_norm(engine()), rel=1e-5) and len(late) > 1
+    assert not torch._dynamo.config.suppress_errors, "a program's own compiling is left as it was"
