@@ -19,7 +19,7 @@ from coati.models.families import Family, family_named, family_of
 from coati.models.lora import merge
 from coati.models.opening import Opened, explained, open_loaded, open_stored
 from coati.models.origins import InMemory, Stored
-from coati.models.towers import park_towers, restore_towers
+from coati.models.towers import is_wrapper, park_towers, restore_towers
 from coati.models.vocabulary import (
     embeddings_needed,
     pad_apart_from_eos,
@@ -200,6 +200,8 @@ class Source:
             if self.has_new_tokens:  # a state-dict file may have brought them
                 size = self.config.get_text_config().vocab_size
                 resize_embeddings(model, max(size, model.get_input_embeddings().num_embeddings))
+        if is_wrapper(self.config) and not is_wrapper(model.config):
+            log.warning("Only the text model of %s is loaded, so an export of it will not read images.", self.label)
         if unreadable := tokens_without_embeddings(self.tokenizer, model):
             log.warning("%s has no embedding for %s, so no row may hold that.", self.label, ", ".join(unreadable[:3]))
         park_towers(model)
