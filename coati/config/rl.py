@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from coati.config.agents import EnvironmentOptions
-from coati.config.common import SCHEDULES
+from coati.config.common import SCHEDULES, TrainConfig
 from coati.config.data import DATA, Dataset
 from coati.config.options import option
 from coati.config.placement import PlacementOptions
@@ -13,7 +13,7 @@ from coati.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)
-class RLConfig(PlacementOptions, SamplingConfig, EnvironmentOptions, RewardOptions):
+class RLConfig(PlacementOptions, SamplingConfig, EnvironmentOptions, RewardOptions, TrainConfig):
     lr_scheduler: str = option("constant", "how the rate decays after the warm-up", choices=SCHEDULES)
     prompt_dataset: Dataset | None = option(None, f"{DATA} (default: the embedded prompts)")
     max_input_len: int | None = option(None, "a longer prompt loses its oldest text (default: up to 512)", least=1)

@@ -241,10 +241,11 @@ class RLTrainer(Trainer):
         assembly.workers = self.workers or {}
         check_rollout(config, self.world, assembly.workers)
         self.codec = codec_of(assembly.source, config)
-        self._context, self._player = RewardContext(self.world), None
+        self._context = RewardContext(self.world, config.has_environment, total_steps=config.num_episodes)
+        self._player = None
         if config.is_multi_turn:
             length = sample_length(config, assembly.source)
-            self._player = Player(config, self.codec, length, self.run.resources, {})
+            self._player = Player(config, self.codec, length, self.run.resources, self._context.imported)
             if not (self.rewards or self._player.reward) and self.needs_reward:
                 raise UserError("--environment_factory has no get_reward method. Add one, or give --reward_fn.")
         self.data, self.total_steps = self.encode(self.codec), config.num_episodes
