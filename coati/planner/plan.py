@@ -4,11 +4,15 @@ import math
 from dataclasses import dataclass, field, replace
 
 from coati.distributed.world import World
+from coati.models.network import may_share_prefixes
 from coati.planner import footprints
+from coati.planner.limits import BLOCK, CPU_CACHE_BYTES, GROWTH, LASTING_SHARE, MOST_LOGITS, ROOMY_SHARE
 from coati.planner.passes import Pass
 from coati.planner.shape import PlannedModel, Shape
+from coati.prefixes import SHORTEST_SHARED
 from coati.strategies import StrategyOptions
 from coati.strategies.compute import Compute, token_budget
+from coati.strategies.cutting import BORROWED_COST
 from coati.strategies.precision import DTYPES
 from coati.strategies.quantization import check_unsharded
 from coati.strategies.registry import choose_strategy
@@ -27,6 +31,7 @@ class Rows:
     batches: int = 1  # in an optimizer step
     group: int = 1  # rows that always share a pass
     generated: int = 0  # rows in an episode
+    siblings: int = 1  # of them have the same prompt
 
 
 @dataclass(frozen=True)
@@ -136,34 +141,65 @@ def estimate(job: TrainingJob, flags: Flags) -> Plan:
         kinds = [job.rows, job.ptx] if job.ptx and model.role == "actor" else [job.rows]
         moments = [moment for rows in kinds for moment in _updating(plan, compute, model.name, rows, len(kinds) > 1)]
         plan.stages[f"update {model.name}"] = _fullest(moments)
+    if "generate" in plan.stages and not job.vllm_share and job.world.device.type == "cuda":
+        _keep_for_graphs(plan)
     return plan
+
+
+def _keep_for_graphs(plan: Plan) -> None:
+    """Where memory is to spare, the cache and the rounded weights stay through the other stages."""
+    first, generate, memory = plan.job.models[0], plan.stages["generate"], plan.job.memory
+    copies = 0 if plan.models[first.name].sharded else generate.copies
+    spare = min(LASTING_SHARE * memory, ROOMY_SHARE * memory - plan.peak)
+    if may_share_prefixes(first.source) and math.isfinite(memory) and generate.cache + copies <= spare:
+        for name, stage in plan.stages.items():
+            if stage is not generate:
+                plan.stages[name] = replace(stage, copies=stage.copies + copies, cache=generate.cache)
 
 
 def _fullest(stages: list[StageMemory]) -> StageMemory:
     return max(stages, key=lambda stage: stage.total)
 
 
+def _row_costs(plan: Plan, name: str, rows: Rows) -> tuple[float, float]:
+    """The least and the most of the budget that a row takes. Only a whole episode is sure to hold all siblings."""
+    source = next((model.source for model in plan.job.models if model.name == name), plan.job.models[0].source)
+    prompt = rows.length - rows.scored
+    borrowed = prompt * (1 - 1 / rows.siblings) if prompt >= SHORTEST_SHARED and may_share_prefixes(source) else 0
+    least = rows.length - borrowed * (1 - BORROWED_COST)
+    return least, least if rows.batch >= rows.generated else rows.length
+
+
 def _pass(plan: Plan, compute: Compute, name: str, rows: Rows) -> Pass:
-    tokens = min(rows.batch * rows.length, max(compute.micro_batch_tokens, rows.group * rows.length))
-    scored = max(1, tokens * rows.scored // rows.length)
+    least, most = _row_costs(plan, name, rows)
+    budget = max(compute.micro_batch_tokens, rows.group * rows.length)
+    tokens = min(int(rows.batch * most), budget)
+    scored = max(1, int(min(rows.batch, budget / least) * rows.scored))
     return Pass(plan.shapes[name], compute, plan.models[name].in_fp32, tokens, scored, rows.length)
 
 
 def _generating(plan: Plan, compute: Compute, name: str) -> StageMemory:
-    """Replies are made in waves whose cache takes half of the free memory at most."""
+    """The cache holds a group's prompt once. Rows wait where it would take over half of the free memory."""
     rows, shape, model, size = plan.job.rows, plan.shapes[name], plan.models[name], compute.dtype.itemsize
-    prefill = _pass(plan, compute, name, Rows(rows.length - rows.scored, 1, rows.generated))
+    prompt, on_cpu = rows.length - rows.scored, plan.job.world.device.type == "cpu"
+    prefill = _pass(plan, compute, name, Rows(prompt, 1, math.ceil(rows.generated / rows.siblings)))
     free = plan.job.usable - plan.resting
     copies = prefill.rounded() + size * shape.head * (prefill.rounded() > 0 and not shape.adapted)
     if model.sharded:
         copy = size * (shape.weights.trainable + shape.weights.frozen)
         takes_copy = compute.generation == "copy" or (compute.generation == "auto" and 2 * copy < free)
         copies = copy if takes_copy else model.gathered
-    row = rows.length * prefill.cache_per_token()
-    wave = max(1, int(min(rows.generated, (free - copies) / 2 / row, 2**26 / shape.vocabulary)))
-    prefill = replace(prefill, tokens=min(prefill.tokens, wave * prefill.length))
-    held = StageMemory(plan.resting, copies=copies, cache=wave * row)
-    logits = wave * shape.vocabulary * LOGIT_BYTES
+    row, room = float(rows.length * prefill.cache_per_token()), CPU_CACHE_BYTES if on_cpu else (free - copies) / 2
+    batch = max(1, min(rows.generated, MOST_LOGITS["cpu" if on_cpu else "cuda"] // shape.vocabulary))
+    wanted = batch * row
+    if may_share_prefixes(plan.job.models[0].source):  # the fast route, whose cache is in fp32 on a CPU
+        row *= 4 / size if on_cpu else 1
+        wanted = GROWTH * batch * row * (prompt / rows.siblings + rows.scored + BLOCK / 2) / rows.length
+    cache = max(row, min(wanted, room))
+    batch = math.ceil(batch * min(1, GROWTH * cache / wanted))
+    prefill = replace(prefill, tokens=min(prefill.tokens, batch * prefill.length))
+    held = StageMemory(plan.resting, copies=copies, cache=cache)
+    logits = batch * shape.vocabulary * LOGIT_BYTES
     return _fullest([replace(held, activations=prefill.scoring()), replace(held, logits=logits)])
 
 
@@ -184,7 +220,7 @@ def _scoring(plan: Plan, compute: Compute, name: str) -> StageMemory:
 def _updating(plan: Plan, compute: Compute, name: str, rows: Rows, has_other_rows: bool) -> list[StageMemory]:
     """The backward pass in the head, in the last block and at its end; then the optimizer's step."""
     model, one, again = plan.models[name], _pass(plan, compute, name, rows), plan.flags.grad_checkpoint
-    accumulates = has_other_rows or one.tokens < rows.batches * rows.batch * rows.length
+    accumulates = has_other_rows or one.tokens < rows.batches * int(rows.batch * _row_costs(plan, name, rows)[1])
     gradients, kept = model.gradients - model.standing, one.kept(again)
     held = StageMemory(plan.resting, gradients * accumulates, model.gathered + one.rounded(), activations=kept)
     head = one.head_gradient()

@@ -1,8 +1,8 @@
 """Which blocks of the cache hold which row's tokens. Rows that start alike share blocks, until one writes to them."""
 
+from coati.planner.limits import BLOCK
 from coati.rollout.rows import RowState
 
-BLOCK = 32  # tokens
 SCRATCH = 0  # the block that padding reads and writes, which no row gets
 
 

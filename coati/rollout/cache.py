@@ -7,9 +7,7 @@ from torch import Tensor
 
 from coati.models import ActorNetwork
 from coati.models.attention import Attend, Scoring
-from coati.rollout.blocks import BLOCK
-
-GROWTH = 1.25  # growing copies the pool, so it takes some room ahead
+from coati.planner.limits import BLOCK
 
 # Query [T, heads, D], a layer's keys and values, and the scoring -> [T, heads, value size].
 Read = Callable[[Tensor, Tensor, Tensor, Scoring], Tensor]

@@ -9,9 +9,10 @@ from torch import Tensor
 from coati.batch import cut_by_budget
 from coati.models import ActorNetwork
 from coati.models.attention import PackedAttention
+from coati.planner.limits import BLOCK, GROWTH
 from coati.rollout.base import Sampling
-from coati.rollout.blocks import BLOCK, SCRATCH
-from coati.rollout.cache import GROWTH, KVCache
+from coati.rollout.blocks import SCRATCH
+from coati.rollout.cache import KVCache
 from coati.rollout.graph import Graphs, StepInputs
 from coati.rollout.rows import RowState, append_draw
 from coati.rollout.sampler import Distribution, Draw, distribution, sample

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from coati.models.attention import Scoring
-from coati.rollout.blocks import BLOCK
+from coati.planner.limits import BLOCK
 
 
 def paged_attention(

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from coati.models import ActorNetwork
 from coati.models.network import announce_plain_route
+from coati.planner.limits import CPU_CACHE_BYTES, LASTING_SHARE, MOST_LOGITS, ROOMY_SHARE
 from coati.rollout.base import Reply, Request, Respond, Rollout, Sampling
 from coati.rollout.blocks import BlockManager
 from coati.rollout.cache import KVCache
@@ -21,10 +22,7 @@ from coati.rollout.rows import RowState
 from coati.rollout.sampler import compiled_distribution, distribution
 from coati.rollout.scheduler import Scheduler
 from coati.rollout.weights import addresses, few_row_matmuls, is_compiled, rounded_into
-from coati.strategies import Engine
-
-CPU_CACHE_BYTES = 2**30  # fixed, so that a run repeats bit for bit whatever memory is free
-LASTING_SHARE = 0.1  # of a GPU's memory, for the cache and rounded weights that graphs keep between rollouts
+from coati.strategies import Engine, TrainingEngine
 
 
 class NativeRollout(Rollout):
@@ -34,7 +32,8 @@ class NativeRollout(Rollout):
         self.engine, self.world, self.device = engine, engine.world, engine.world.device
         self.graphs = Graphs(enabled=self.device.type == "cuda")
         self.cache: KVCache | None = None
-        self.last_cache_size = 1
+        self.last_cache_size, self.peak_bytes = 1, 0
+        self.first_step: int | None = None
         self.lasting_weights: dict[str, Tensor] = {}
         self.needs_generate: bool | None = None  # on the plain route, once that has been tried
 
@@ -134,8 +133,7 @@ class NativeRollout(Rollout):
             KVCache(actor, self.device)  # which makes one pass
 
     def _most_rows(self, actor: ActorNetwork) -> int:
-        most_logits = 2 ** (26 if self.device.type == "cuda" else 24)
-        return max(1, most_logits // actor.vocabulary)
+        return max(1, MOST_LOGITS.get(self.device.type, MOST_LOGITS["cpu"]) // actor.vocabulary)
 
     def _cache_bytes(self, held: int = 0) -> int:
         return (self.engine.compute.free_bytes() + held) // 2 if self.device.type == "cuda" else CPU_CACHE_BYTES
@@ -143,7 +141,13 @@ class NativeRollout(Rollout):
     def _lasting_bytes(self, graphs: Graphs) -> int:
         if not graphs.enabled or self.device.type != "cuda":
             return 0
-        return int(LASTING_SHARE * torch.cuda.get_device_properties(self.device).total_memory)
+        if isinstance(self.engine, TrainingEngine):  # what it needs is known only after an update
+            self.first_step = self.engine.steps if self.first_step is None else self.first_step
+            if self.engine.steps == self.first_step:
+                return 0
+        self.peak_bytes = max(self.peak_bytes, torch.cuda.max_memory_allocated(self.device))
+        total = torch.cuda.get_device_properties(self.device).total_memory
+        return max(0, int(min(LASTING_SHARE * total, ROOMY_SHARE * total - self.peak_bytes)))
 
     def _bytes_per_token(self, actor: ActorNetwork) -> int:
         config = actor.transformer.config.get_text_config()

@@ -11,7 +11,8 @@ from torch.nn.functional import embedding_bag, scaled_dot_product_attention
 
 from coati.errors import brief
 from coati.models.attention import Scoring, written_out
-from coati.rollout.blocks import BLOCK, blocks_for
+from coati.planner.limits import BLOCK
+from coati.rollout.blocks import blocks_for
 
 log = logging.getLogger(__name__)
 

@@ -40,7 +40,8 @@ def is_compiled(module: nn.Module) -> bool:
 @contextmanager
 def few_row_matmuls(actor: ActorNetwork) -> Iterator[None]:
     """On a CPU in fp32, let the linear layers multiply a few rows through oneDNN."""
-    suits = torch.backends.mkldnn.is_available() and not torch.is_autocast_enabled("cpu") and not is_compiled(actor)
+    has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    suits = has_onednn and not torch.is_autocast_enabled("cpu") and not is_compiled(actor)
     layers = [layer for layer in actor.modules() if suits and _is_large_and_plain(layer)]
     try:
         for layer in layers:

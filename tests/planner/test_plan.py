@@ -10,6 +10,7 @@ from coati.cli import main
 from coati.models import ActorNetwork, CriticNetwork, RewardNetwork, Source, Tuning
 from coati.planner import jobs
 from coati.planner.shape import PlannedModel
+from coati.prefixes import PrefixTree
 from coati.tools.bench.workload import SHAPES
 from coati.tools.plan import text_of
 from tests.support.models import CAUSAL, CLASSIFIERS
@@ -123,7 +124,7 @@ def test_a_twin_has_the_weights_of_the_real_model(tiny, kind, role, family):
         ("sft --strategy colossalai_gemini --precision fp32", "has no fp32"),
         ("sft --strategy fsdp --lora_rank 2 --quantize 4bit", "cannot split quantized weights"),
         ("dpo --model gpt2 --max_len 5000", "has a context of 1024"),
-        ("grpo --pretrain ./nowhere", "GRPO needs a reward"),
+        ("grpo --pretrain mamba", "GRPO needs a reward"),
         ("sft --pretrain mamba --lora_rank 2", "cannot add LoRA"),
     ],
 )
@@ -158,9 +159,12 @@ def test_training_warns_only_when_the_plan_says_no(train, messages, monkeypatch)
 
 def test_an_open_budget_shrinks_to_fit_keeps_the_result_and_is_reused_on_resume(train, messages, monkeypatch, tmp_path):
     passes, forward = [], ActorNetwork.forward
-    monkeypatch.setattr(
-        ActorNetwork, "forward", lambda self, batch: passes.append(len(batch.tokens)) or forward(self, batch)
-    )
+
+    def count(self, batch):
+        passes.append(len(PrefixTree([row.tokens for row in batch.rows], batch.device).tokens))
+        return forward(self, batch)
+
+    monkeypatch.setattr(ActorNetwork, "forward", count)
     flags = {"dataset": ANSWERS * 20, "batch_size": 64, "lr_scheduler": "constant", "resume": True, "save_every": 1}
     wanted, largest = train("roomy", **flags, max_steps=2), max(passes)
     passes.clear()

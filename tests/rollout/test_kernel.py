@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from coati.models import ActorNetwork
 from coati.models.attention import Scoring
+from coati.planner.limits import BLOCK
 from coati.rollout import NativeRollout, Request, Sampling, token_attention
-from coati.rollout.blocks import BLOCK
 from coati.rollout.token_attention import TokenAttention, kernel_agrees
 from tests.support.models import CPU, random_tokens
 from tests.support.runs import engine_of, run
