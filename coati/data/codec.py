@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from datetime import date
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any, Literal
@@ -79,8 +78,7 @@ class Codec:
         if not self.tokenizer.chat_template:
             return None
         if self._template is None or self._template.source != self.tokenizer.chat_template:
-            clock = {"strftime_now": date.fromisoformat(self.date).strftime} if self.date else {}
-            self._template, self._ends = ChatTemplate(self.tokenizer, self.kwargs | clock), None
+            self._template, self._ends = ChatTemplate(self.tokenizer, self.kwargs, self.date), None
         return self._template
 
     @property

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from datetime import date
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -37,6 +38,9 @@ def built_in_template(opening: str, closing: str) -> str:
     return _BUILT_IN % {"opening": repr(opening), "closing": repr(closing)}
 
 
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+
+
 class Form(NamedTuple):
     """How a template wants its messages."""
 
@@ -46,8 +50,9 @@ class Form(NamedTuple):
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, kwargs: Mapping[str, Any]) -> None:
-        self.tokenizer, self.kwargs = tokenizer, kwargs
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, kwargs: Mapping[str, Any], day: str | None = None) -> None:
+        """`day`, as YYYY-MM-DD, stands in for the clock."""
+        self.tokenizer, self.kwargs, self.day = tokenizer, kwargs, day and date.fromisoformat(day)
         self.source: str | dict[str, str] = tokenizer.chat_template
         self.text = self.source if isinstance(self.source, str) else "".join(self.source.values())
         self.marks = marks_in(self.text)
@@ -156,6 +161,8 @@ class ChatTemplate:
         options = {**self.kwargs, **conversation.template_kwargs, **options}
         try:
             source = form.preamble + self.tokenizer.get_chat_template(None, tools)
+            if day := self.day:
+                source = _CLOCK.sub(lambda call: repr(day.strftime(call[2])), source)
             return self.tokenizer.apply_chat_template(messages, tools, chat_template=source, tokenize=False, **options)
         except (TypeError, ValueError, LookupError, AttributeError) as error:  # a template is a program
             raise TemplateError(brief(error)) from error

@@ -9,19 +9,15 @@ from typing import Any, Literal
 from coati.config import ComputeConfig, RewardConfig, RLConfig, SFTConfig, TrainConfig
 from coati.config.options import each
 from coati.config.plugins import import_file
+from coati.data.sources import DataSource, files_of
 from coati.distributed.world import World
 from coati.embedded.tokenizer import built_in_tokenizer
-from coati.errors import UserError
+from coati.errors import UserError, require_extra
 from coati.models import Actor, Model, RewardModel, Source
 from coati.models.colossalchat import StateDictFile
 from coati.models.families import family_named
-from coati.models.lengths import within_context as within_context
 from coati.recipes.defaults import embedded_stage
 from coati.strategies import Strategy, StrategyOptions, create_strategy
-from coati.trainer.builders import codec_of as codec_of
-from coati.trainer.builders import model_reward as model_reward
-from coati.trainer.builders import spec_of as spec_of
-from coati.trainer.builders import trained_max_len as trained_max_len
 
 log = logging.getLogger(__name__)
 
@@ -133,7 +129,17 @@ class ModelBuilder:
     def _embedded(self, stage: Literal["sft", "reward"]) -> Source:
         if self.configs_only:
             return self._open("pretrain", "model")
+        _check_before_training(self.config)
         return open_source(self.config, embedded_stage(stage), "--pretrain" if stage == "sft" else "--rm_path")
+
+
+def _check_before_training(config: TrainConfig) -> None:
+    """A mistyped path or a missing extra should not have to wait for an embedded stage."""
+    if getattr(config, "rollout", None) == "vllm":
+        require_extra("vllm", "--rollout vllm")
+    for name in ("dataset", "prompt_dataset", "eval_dataset"):
+        if isinstance(dataset := getattr(config, name, None), str) and not files_of(dataset, config.subset):
+            DataSource.open(dataset, f"--{name}", config.subset)
 
 
 def _is_file(model: Any) -> bool:

@@ -3,15 +3,10 @@
 from coati.config import ScoreConfig
 from coati.data import DataSource, as_texts, encode_texts, read_rows
 from coati.distributed.world import World
-from coati.recipes.builders import (
-    codec_of,
-    model_reward,
-    open_reward_model,
-    start_strategy,
-    trained_max_len,
-    within_context,
-)
+from coati.models.lengths import within_context
+from coati.recipes.builders import open_reward_model, start_strategy
 from coati.runs.console import console
+from coati.trainer.builders import codec_of, model_reward, trained_max_len
 
 
 def score(config: ScoreConfig) -> list[dict[str, float]]:
