@@ -1,144 +1,164 @@
-"""Seconds for one PPO iteration in coati and in TRL 1.12.0, side by side. Run it with `make bench`.
+"""Seconds and memory for an iteration in coati, in TRL and in another checkout of coati. Run it with `make bench`.
 
-An iteration generates, scores (reference, reward model, critic) and makes one optimizer step for actor and critic.
-Each side has a process of its own, so that its peak memory is its own.
+Each side has a process of its own, so that its peak memory is its own. Other flags go to `coati bench`.
 """
 
 import argparse
+import json
 import os
+import subprocess
+import sys
 import tempfile
-import time
+import traceback
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
-from functools import partial
-from itertools import pairwise
 from multiprocessing import get_context
-from statistics import median
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
-import torch
 from emulated_bf16 import emulate_bf16
+from time_trl import Tuning, time_trl
 
-from coati.config.bench import BenchConfig
+from coati.cli.parser import parse
+from coati.config.bench import PPO_WORKLOADS, BenchConfig
 from coati.distributed.world import World
+from coati.errors import UserError
 from coati.strategies.precision import has_instructions
-from coati.tools.bench import bench
-from coati.tools.bench.hardware import peak_memory
+from coati.tools.bench import bench, typical
+from coati.tools.bench.task import Task
+from coati.tools.bench.trainers import supervised_settings
 from coati.tools.bench.workload import Workload
 
-
-class Contest(NamedTuple):
-    config: BenchConfig
-    trl_micro_batch: int
-    trl_has_masters: bool = True  # coati always keeps fp32 masters
-
-
-SMALL = BenchConfig(workload="cpu-small", precision="fp32")
-FULL_STOP = 13
+HERE = Path(__file__).resolve().parent
+SMALL, FULL_STOP = "--workload cpu-small --precision fp32", 13
 CONTESTS = {
-    "cpu-small": Contest(SMALL, 8),
-    "cpu-small-bf16": Contest(replace(SMALL, precision="bf16"), 8, trl_has_masters=False),
-    "cpu-uneven": Contest(replace(SMALL, pretrain="distilbert/distilgpt2", stop_tokens=(FULL_STOP,)), 8),
-    "gpu-gpt2": Contest(BenchConfig(workload="gpu-gpt2", precision="bf16"), 128),
-    "gpu-1b": Contest(BenchConfig(workload="gpu-1b", precision="bf16"), 8, trl_has_masters=False),
+    "cpu-grpo": ("--workload cpu-grpo --precision fp32", Tuning(8)),
+    "cpu-agent": ("--workload cpu-agent --precision fp32", Tuning(8)),
+    "cpu-dpo": ("--workload cpu-dpo --precision fp32", Tuning(1)),
+    "cpu-sft": ("--workload cpu-sft --precision fp32", Tuning(2)),
+    "cpu-small": (SMALL, Tuning(8)),
+    "cpu-small-bf16": ("--workload cpu-small --precision bf16", Tuning(8, has_masters=False)),
+    "cpu-uneven": (f"{SMALL} --pretrain distilbert/distilgpt2 --stop_tokens {FULL_STOP}", Tuning(8)),
+    "gpu-grpo": ("--workload gpu-grpo --precision bf16", Tuning(8, has_masters=False)),
+    "gpu-gpt2": ("--workload gpu-gpt2 --precision bf16", Tuning(128)),
+    "gpu-1b": ("--workload gpu-1b --precision bf16", Tuning(8, has_masters=False)),
 }
+MOST_LENGTH_GAP = 0.15  # between the sides' mean replies, which are sampled
+
+Result = dict[str, Any]
 
 
-def time_coati(contest: Contest) -> dict[str, Any]:
-    return bench(contest.config)
+def apart(work: Callable[..., Any], *arguments: Any, emulated: bool = False, path: Path | None = None) -> Any:
+    """In a new process, which looks for modules in `path` first."""
+    with ProcessPoolExecutor(1, get_context("spawn"), _prepare, (emulated, path)) as process:
+        return process.submit(work, *arguments).result()
 
 
-def require_updates_in(dtype: torch.dtype, head: torch.nn.Module, inputs: object, logits: torch.Tensor) -> None:
-    if logits.requires_grad and logits.dtype != dtype:
-        raise RuntimeError(f"TRL updates in {logits.dtype} and coati in {dtype}, so their times do not compare.")
+def _prepare(emulated: bool, path: Path | None) -> None:
+    if emulated:
+        emulate_bf16()
+    if path:
+        sys.path.insert(0, str(path))
 
 
-def time_trl(contest: Contest) -> dict[str, Any]:
-    os.environ |= {"TRL_EXPERIMENTAL_SILENCE": "1", "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
-    from datasets import Dataset
-    from transformers import TrainerCallback
-    from trl.experimental.ppo import PPOConfig, PPOTrainer
-
-    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every length
-    config, device, ticks = contest.config, World.alone().device, []
-    workload = Workload.of(config, device.type == "cuda")
-    source, prompts = workload.open(config, ranks=1)
-
-    class Clock(TrainerCallback):
-        def on_train_begin(self, *arguments: object, **options: object) -> None:
-            torch.zeros((), device=device).item()  # waits for a GPU
-            ticks.append(time.perf_counter())
-
-        on_step_end = on_train_begin
-
-    half = torch.bfloat16 if config.precision == "bf16" else torch.float32
-    trained, judge = torch.float32 if contest.trl_has_masters else half, source.as_classifier(new_head=True)
-    if trained != half:
-        os.environ["ACCELERATE_MIXED_PRECISION"] = config.precision  # PPOTrainer does not hand `bf16=True` on
-    models = [each.load().to(dtype) for each in (source, judge) for dtype in (trained, half)]
-    policy, reference, critic, reward = models
-    policy.generation_config.eos_token_id = None
-    policy.get_output_embeddings().register_forward_hook(partial(require_updates_in, half))
+def time_baseline(checkout: Path, config: BenchConfig, workload: Workload, flags: list[str]) -> Result:
+    """PPO runs in the checkout's own `coati bench`. For DPO and SFT it gets the model and rows as files."""
     with tempfile.TemporaryDirectory() as folder:
-        settings = PPOConfig(
-            output_dir=folder,
-            total_episodes=len(prompts) * (config.iterations + 1),
-            per_device_train_batch_size=contest.trl_micro_batch,
-            gradient_accumulation_steps=len(prompts) // contest.trl_micro_batch,
-            local_rollout_forward_batch_size=len(prompts),
-            response_length=workload.max_new_tokens,
-            stop_token_id=next(iter(config.stop_tokens), None),
-            num_ppo_epochs=1,
-            temperature=1.0,
-            use_cpu=device.type == "cpu",
-            bf16=config.precision == "bf16",
-            gradient_checkpointing=False,
-            num_sample_generations=0,
-            save_strategy="no",
-            report_to=[],
-            disable_tqdm=True,
-        )
-        data = Dataset.from_dict({"input_ids": prompts})
-        trainer = PPOTrainer(settings, source.tokenizer, policy, reference, reward, data, critic, eval_dataset=data)
-        trainer.add_callback(Clock())
-        trainer.log = lambda *arguments, **options: None
-        trainer.train()
-    warm_up, *seconds = (end - start for start, end in pairwise(ticks))
-    return {"warm_up_seconds": warm_up, "iteration_seconds": seconds, "peak_memory_gib": peak_memory(device) / 2**30}
+        if workload.is_supervised:
+            settings = apart(write_task, config, workload, Path(folder))
+            command = [HERE / "time_checkout.py", workload.command, settings]
+        else:
+            command = ["-P", "-m", "coati", "bench", *flags, "--json"]
+        variables = os.environ | {"PYTHONPATH": str(checkout)}
+        done = subprocess.run([sys.executable, *command], env=variables, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"The baseline failed:\n{done.stderr[-3000:]}")
+    return json.loads(done.stdout.splitlines()[-1])
 
 
-def compare(name: str, contest: Contest, emulated: bool) -> None:
-    results = {}
-    for side, measure in (("coati", time_coati), ("TRL", time_trl)):
-        with ProcessPoolExecutor(1, get_context("spawn"), emulate_bf16 if emulated else None) as process:
-            results[side] = process.submit(measure, contest).result()
-    print(f"\n{name}, on {results['coati']['device']}; replies of {results['coati']['response_length']:.1f} tokens")
+def write_task(config: BenchConfig, workload: Workload, folder: Path) -> Path:
+    task = Task.open(config, workload, ranks=1)
+    task.source.load().save_pretrained(folder / "model")
+    task.source.tokenizer.save_pretrained(folder / "model")
+    settings = supervised_settings(task) | {"pretrain": str(folder / "model"), "save_path": str(folder / "run")}
+    settings |= {name: getattr(config, name) for name in ("precision", "seed", "lora_rank", "micro_batch_tokens")}
+    (file := folder / "settings.json").write_text(json.dumps(settings), "utf-8")
+    return file
+
+
+def require_same_work(side: str, ours: Result, theirs: Result, workload: Workload) -> None:
+    if workload.is_supervised and sum(theirs["iteration_tokens"]) != sum(ours["iteration_tokens"]):
+        raise RuntimeError(f"{side}'s steps had {theirs['iteration_tokens']} tokens, not {ours['iteration_tokens']}.")
+    if abs(theirs.get("response_length", ours["response_length"]) / ours["response_length"] - 1) > MOST_LENGTH_GAP:
+        raise RuntimeError(f"{side}'s replies had {theirs['response_length']} tokens, not {ours['response_length']}.")
+
+
+def line(side: str, result: Result, workload: Workload) -> str:
+    times = result["iteration_seconds"]
+    parts = [f"{typical(times, workload):.2f} s ({min(times):.2f}-{max(times):.2f})"]
+    parts += [f"{result['peak_memory_gib']:.2f} GiB", f"warm-up {result['warm_up_seconds']:.1f} s"]
+    parts += [f"replies of {result['response_length']:.1f}"] if "response_length" in result else []
+    return f"  {side:11}{', '.join(parts)}"
+
+
+def compare(name: str, options: argparse.Namespace, extra: list[str]) -> None:
+    own_flags, tuning = CONTESTS[name]
+    _, config = parse(["bench", *(flags := [*own_flags.split(), *extra])])
+    tuning = tuning._replace(micro_batch=options.trl_micro_batch or tuning.micro_batch)
+    device = World.alone().device
+    workload = Workload.of(config, device.type == "cuda")
+    emulated = device.type == "cpu" and not has_instructions(config.precision, device)
+    is_ppo = config.workload in PPO_WORKLOADS
+
+    if options.only_trl:
+        theirs = apart(time_trl, config, tuning, emulated=emulated, path=options.trl_ppo if is_ppo else None)
+        print(json.dumps(theirs | {"seconds": {"total": typical(theirs["iteration_seconds"], workload)}}))
+        return
+    ours = apart(bench, config, emulated=emulated)
+    print(f"\n{name}, on {ours['device']}, {workload.iterations} iterations")
     if emulated:
         print("  This CPU has no bf16 instructions, so BOTH sides multiply their bf16 matrices with those for fp32.")
-    for side, result in results.items():
-        times = result["iteration_seconds"]
-        rest = f"warm-up {result['warm_up_seconds']:.1f} s, peak {result['peak_memory_gib']:.1f} GiB"
-        print(f"  {side:6} median {median(times):6.2f} s of {[round(each, 2) for each in times]}, {rest}")
-    ours, theirs = (median(result["iteration_seconds"]) for result in results.values())
-    stages = ", ".join(f"{stage} {seconds:.2f}" for stage, seconds in results["coati"]["seconds"].items())
-    print(f"  coati is {theirs / ours:.2f} times as fast ({stages}; {results['coati']['share_of_peak']:.0%} of peak)")
+    stages = ", ".join(f"{stage} {seconds:.2f}" for stage, seconds in ours["seconds"].items() if stage != "total")
+    print(f"{line('coati', ours, workload)} ({stages}; {ours['share_of_peak']:.0%} of peak)", flush=True)
+
+    def report(side: str, theirs: Result) -> None:
+        require_same_work(side, ours, theirs, workload)
+        ratio = typical(theirs["iteration_seconds"], workload) / ours["seconds"]["total"]
+        print(f"{line(side, theirs, workload)}: coati is {ratio:.2f} times as fast", flush=True)
+
+    if options.baseline and workload.command != "grpo" and not emulated:
+        report("baseline", time_baseline(options.baseline, config, workload, flags))
+    elif options.baseline:
+        print("  A baseline runs only for PPO, DPO and SFT, and without emulation.")
+    if not options.without_trl:
+        theirs = apart(time_trl, config, tuning, emulated=emulated, path=options.trl_ppo if is_ppo else None)
+        report(f"TRL {theirs['version']}", theirs)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("names", nargs="*", help=f"{', '.join(CONTESTS)} (default: all that suit this machine)")
-    parser.add_argument("--iterations", type=int, default=3, help="after one that warms up")
+    parser.add_argument("--baseline", type=lambda text: Path(text).resolve(), help="another checkout of coati")
+    parser.add_argument("--without_trl", action="store_true")
+    parser.add_argument("--only_trl", action="store_true", help="print TRL's figures alone, as JSON")
+    parser.add_argument("--trl_ppo", type=Path, default=HERE.parent / ".venv-trl-ppo", help="TRL 1.12.0's folder")
     parser.add_argument("--trl_micro_batch", type=int)
-    flags, device = parser.parse_args(), World.alone().device
-    kind = "gpu" if device.type == "cuda" else "cpu"
-    here = [name for name in CONTESTS if name.startswith(kind)]
-    if unknown := set(flags.names) - set(here):
-        parser.error(f"{min(unknown)} is not one of {', '.join(here)}; CUDA_VISIBLE_DEVICES= hides a GPU")
-    for name in flags.names or here:
-        config, micro_batch, has_masters = CONTESTS[name]
-        config = replace(config, iterations=flags.iterations)
-        emulated = kind == "cpu" and not has_instructions(config.precision, device)
-        compare(name, Contest(config, flags.trl_micro_batch or micro_batch, has_masters), emulated)
+    options, extra = parser.parse_known_args()
+    if unknown := set(options.names) - set(CONTESTS):
+        parser.error(f"{min(unknown)} is not one of {', '.join(CONTESTS)}. The names come before any flag.")
+    if options.baseline and not (options.baseline / "coati" / "__init__.py").is_file():
+        parser.error(f"--baseline {options.baseline} is not a checkout of coati.")
+
+    kind, failed = "gpu" if World.alone().device.type == "cuda" else "cpu", []
+    for name in options.names or [name for name in CONTESTS if name.startswith(kind)]:
+        try:
+            compare(name, options, extra)
+        except UserError as error:
+            parser.error(str(error))
+        except Exception:  # the other rows are still worth their time
+            traceback.print_exc()
+            failed.append(name)
+    sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
 
 
 if __name__ == "__main__":

@@ -1,50 +1,50 @@
-"""`coati bench`: time the very trainer that `coati ppo` runs."""
+"""`coati bench`: time the very trainers that `coati ppo`, `grpo`, `dpo` and `sft` run."""
 
 import tempfile
 import time
-from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict
 from functools import partial
+from math import isfinite
 from statistics import fmean, median
 from typing import Any
 
 import torch
 
-from coati.config import PPOConfig
 from coati.config.bench import BenchConfig
-from coati.config.common import EngineConfig
-from coati.config.placement import PlacementOptions, read_placement
-from coati.data import Codec, Conversation, EncodedPrompt, Prompt, Turn
-from coati.data.splits import PromptData
+from coati.config.placement import read_placement
 from coati.distributed.world import World
 from coati.errors import TrainingError
-from coati.models import Actor, RewardModel, Source
-from coati.recipes.builders import start_strategy
-from coati.rollout import Sampling
 from coati.runs.console import console
 from coati.runs.launch import RemoteWorkers, placed
 from coati.tools.bench.hardware import iteration_flops, peak_flops, peak_memory
+from coati.tools.bench.task import Task
+from coati.tools.bench.trainers import build_trainer, rl_config
 from coati.tools.bench.workload import Workload
-from coati.trainer import PPOTrainer
 
 STAGES = ("total", "generate", "score", "update")
 
 
 def bench(config: BenchConfig) -> dict[str, Any]:
-    """Seconds are medians, and counts are over all ranks."""
-    return placed(_ppo(config, 1, None), partial(_measure, config))
+    """Counts are over all ranks."""
+    workload = Workload.of(config, on_gpu=False)  # only the ranks know their device, and either default is PPO
+    if workload.is_supervised:
+        return _measure(config, {})
+    return placed(rl_config(config, workload), partial(_measure, config))
+
+
+def typical(seconds: list[float], workload: Workload) -> float:
+    """The median, but the mean of steps on different rows."""
+    return fmean(seconds) if workload.is_supervised else median(seconds)
 
 
 def _measure(config: BenchConfig, elsewhere: RemoteWorkers) -> dict[str, Any]:
     world = World.join()
     workload = Workload.of(config, world.device.type == "cuda")
     with tempfile.TemporaryDirectory() as folder, console(world), ExitStack() as stack:
-        ppo = _ppo(config, workload.experience_batch_size, folder)
         with world.sync_errors():
-            source, prompts = workload.open(config, world.size)
-            trainer = _trainer(ppo, workload, source, prompts, frozenset(config.stop_tokens))
-        trainer.workers = elsewhere
+            task = Task.open(config, workload, world.size)
+            trainer = build_trainer(config, task, folder, elsewhere)
         stack.enter_context(trainer.running())
         strategy, start = trainer.assembly.strategy, time.perf_counter()
         strategy.check_compiling(config.compile)
@@ -52,16 +52,24 @@ def _measure(config: BenchConfig, elsewhere: RemoteWorkers) -> dict[str, Any]:
         compiled = compiled and trainer.assembly.compile()
         trainer.advance()
         warm_up = time.perf_counter() - start
-        lines = [trainer.advance().metrics for _ in range(config.iterations)]
-        if trainer.stop or not all(line["optimizer_steps"] for line in lines):
+        lines = [trainer.advance().metrics for _ in range(workload.iterations)]
+        if trainer.stop or any(line.get("optimizer_steps") == 0 or not isfinite(line["grad_norm"]) for line in lines):
             raise TrainingError("Some updates were not finite and were skipped, so the times mean nothing.")
+        if (turns := min(line.get("turns", 1) for line in lines)) < 0.9 * workload.turns:
+            raise TrainingError(f"Samples took {turns:.1f} turns, not {workload.turns}, so the times mean nothing.")
     memory = max(world.gather(peak_memory(world.device)))
-    seconds = {name: median(line[f"time/{name}"] for line in lines) for name in STAGES}
-    reply = fmean(line["response_length"] for line in lines)
-    flops = iteration_flops(source, list(map(len, prompts)), reply, bool(config.lora_rank)) / seconds["total"]
+    stages = [name for name in STAGES if f"time/{name}" in lines[0]]
+    seconds = {name: typical([line[f"time/{name}"] for line in lines], workload) for name in stages}
+    tokens = [round(line["time/tokens_per_second"] * line["time/total"]) for line in lines]
+    answers = [len(answer) + 1 for item in task.items for answer in item.answers]
+    reply = fmean(answers or [line["response_length"] for line in lines])
+    flops = iteration_flops(task, reply, bool(config.lora_rank)) / seconds["total"]
     peak = sum(world.gather(peak_flops(world.device, strategy.compute.dtype)))
-    peak *= _devices(ppo, world) / world.size
+    peak *= _devices(config, workload, world) / world.size
     setting = {**asdict(workload), "shape": str(config.pretrain or workload.shape), "lora_rank": config.lora_rank}
+    if config.dataset is not None:
+        lengths = [len(item.prompt) for item in task.items]
+        setting |= {"min_input_len": min(lengths), "max_input_len": max(lengths), "max_new_tokens": max(answers)}
     setting |= {"strategy": strategy.name, "precision": strategy.precision, "compiled": compiled}
     setting["micro_batch_tokens"] = strategy.compute.micro_batch_tokens
     setting |= {"rollout": config.rollout, "overlap": config.overlap, "placement": config.placement}
@@ -71,10 +79,11 @@ def _measure(config: BenchConfig, elsewhere: RemoteWorkers) -> dict[str, Any]:
         "device": _name_of(world.device),
         "seconds": seconds,
         "iteration_seconds": [line["time/total"] for line in lines],
+        "iteration_tokens": tokens,
         "warm_up_seconds": warm_up,
         "response_length": reply,
-        "samples_per_second": len(prompts) / seconds["total"],
-        "tokens_per_second": len(prompts) * reply / seconds["total"],
+        "samples_per_second": workload.experience_batch_size * world.size / seconds["total"],
+        "tokens_per_second": fmean(tokens) / seconds["total"],
         "tflops": flops / 1e12,
         "peak_tflops": peak / 1e12,
         "share_of_peak": flops / peak,
@@ -83,15 +92,15 @@ def _measure(config: BenchConfig, elsewhere: RemoteWorkers) -> dict[str, Any]:
 
 
 def table(result: dict[str, Any]) -> str:
-    head = (
-        "{shape}, {strategy}, {rollout} rollouts, {precision}, {ranks} x {device}\n"
-        "{experience_batch_size} prompts of {min_input_len}-{max_input_len} tokens for each rank, "
-        "and replies of {response_length:.4g}\n"
-    )
+    generates = "generate" in result["seconds"]
+    head = "{command}, {shape}, {strategy}, " + "{rollout} rollouts, " * generates + "{precision}, {ranks} x {device}\n"
+    head += f"{result['experience_batch_size'] // result['group_size']} prompts of "
+    head += "{min_input_len}-{max_input_len} tokens for each rank, and replies of {response_length:.4g}"
+    head += ", {group_size} to each" * (result["group_size"] > 1) + ", in {turns} turns" * (result["turns"] > 1) + "\n"
     rows = {"iteration" if name == "total" else f"  {name}": f"{s:.3f} s" for name, s in result["seconds"].items()}
     rows |= {
         "samples a second": "{samples_per_second:.2f}",
-        "reply tokens a second": "{tokens_per_second:.1f}",
+        "reply " * generates + "tokens a second": "{tokens_per_second:.1f}",
         "TFLOP/s": "{tflops:.4g}, {share_of_peak:.0%} of a measured peak of {peak_tflops:.4g}",
         "peak memory": "{peak_memory_gib:.2f} GiB for each rank",
         "warm-up": "{warm_up_seconds:.1f} s" + ", with compiling" * result["compiled"],
@@ -99,57 +108,11 @@ def table(result: dict[str, Any]) -> str:
     return "\n".join([head, *(f"{name:23}{value}" for name, value in rows.items())]).format(**result)
 
 
-def _ppo(config: BenchConfig, samples: int, folder: str | None) -> PPOConfig:
-    """One pass over the samples. Nothing is ever written to the folder."""
-    return PPOConfig(
-        **{
-            setting.name: getattr(config, setting.name)
-            for setting in (*fields(EngineConfig), *fields(PlacementOptions))
-        },
-        experience_batch_size=samples,
-        train_batch_size=config.train_batch_size or samples,
-        num_update_steps=1,
-        num_episodes=config.iterations + 2,  # so that with --overlap, the last one that is timed generates too
-        save_path=folder,
-    )
-
-
-class _TimedTrainer(PPOTrainer):
-    """Its prompts are tokens already, and only `stops` end a reply."""
-
-    prompts: list[list[int]]
-    stops: frozenset[int]
-
-    def encode(self, codec: Codec) -> PromptData:
-        def encoded(tokens: list[int]) -> EncodedPrompt:
-            text = codec.tokenizer.decode(tokens)
-            said = Conversation((Turn("user", text),), "plain")
-            return EncodedPrompt(Prompt(said, text, {}), said, tokens)
-
-        return PromptData(list(map(encoded, self.prompts)))
-
-    def load_data(self) -> Sequence[Sequence[Any]]:
-        data = super().load_data()
-        self.sampling = Sampling(self.config.max_new_tokens, self.stops)
-        return data
-
-
-def _trainer(
-    config: PPOConfig, workload: Workload, source: Source, prompts: list[list[int]], stops: frozenset[int]
-) -> PPOTrainer:
-    lengths: dict[str, Any] = {"max_input_len": workload.max_input_len, "max_new_tokens": workload.max_new_tokens}
-    config = replace(config, pretrain=None, compile=False, **lengths)  # compiling is timed, with the warm-up
-    actor = Actor(source).standing_for(pretrain=source.label, model_path=None)
-    reward = RewardModel(source.as_classifier(new_head=True))
-    trainer = _TimedTrainer(start_strategy(config, World.join()), actor, reward=reward, config=config)
-    trainer.prompts, trainer.stops = prompts, stops
-    return trainer
-
-
-def _devices(config: PPOConfig, world: World) -> int:
+def _devices(config: BenchConfig, workload: Workload, world: World) -> int:
     """All that the run has. They are taken to be as fast as the actor's."""
     if config.placement:
-        return sum(group.size for group in read_placement(config, has_critic=True))
+        groups = read_placement(rl_config(config, workload), has_critic=workload.command == "ppo")
+        return sum(group.size for group in groups)
     return world.size + len(config.rollout_gpus) * (world.size // world.local_size)
 
 

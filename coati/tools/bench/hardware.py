@@ -2,24 +2,34 @@
 
 import sys
 import time
-from collections.abc import Sequence
 
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from coati.models import Source
+from coati.tools.bench.agent import RESULT_TOKENS
+from coati.tools.bench.task import Task
 
 
-def iteration_flops(source: Source, prompts: Sequence[int], reply: float, lora: bool) -> float:
-    """The matrix products that PPO cannot do without, for prompts of these lengths. Recomputing does not count."""
-    model, config = source.empty_model(), source.config.get_text_config()
+def iteration_flops(task: Task, reply: float, lora: bool) -> float:
+    """The matrix products that an iteration cannot do without. A shared prompt counts once, and recomputing never."""
+    workload, model, config = task.workload, task.source.empty_model(), task.source.config.get_text_config()
+    results = (workload.turns - 1) * RESULT_TOKENS
+    tokens = squares = written = 0.0
+    for prompt, answers in task.items:
+        replies = [len(answer) + 1 for answer in answers] or [reply] * workload.group_size
+        tokens += len(prompt) + sum(own + results for own in replies)
+        squares += len(prompt) ** 2 + sum((len(prompt) + own + results) ** 2 - len(prompt) ** 2 for own in replies)
+        written += sum(replies)
     layers = [part for part in model.base_model.modules() if isinstance(part, nn.Linear | Conv1D)]
-    lengths = [prompt + reply for prompt in prompts]
-    body = 2 * sum(layer.weight.numel() for layer in layers) * sum(lengths)
-    attention = 2 * config.num_hidden_layers * config.hidden_size * sum(length**2 for length in lengths)
-    head = 2 * model.get_output_embeddings().weight.numel() * reply * len(prompts)
+    body = 2 * sum(layer.weight.numel() for layer in layers) * tokens
+    attention = 2 * config.num_hidden_layers * config.hidden_size * squares
+    head = 2 * model.get_output_embeddings().weight.numel() * written
     trained = 2 if lora else 3  # forward, and the gradients of inputs and weights
+    if workload.is_supervised:
+        return ((body + head) * trained + attention * 3) / (workload.iterations + 1)
+    if workload.command == "grpo":  # generating, and the update
+        return (body + head) * (1 + trained) + attention * (1 + 3)
     # Generating, the reference and the reward model, then the actor's and the critic's update.
     return body * (3 + 2 * trained) + attention * (3 + 2 * 3) + head * (2 + trained)
 

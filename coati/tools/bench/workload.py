@@ -1,30 +1,42 @@
-"""The models and prompts that are timed."""
+"""The shapes and sizes that are timed."""
 
-import random
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, PretrainedConfig, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers import AutoConfig, PretrainedConfig
 
 from coati.config.bench import BenchConfig
-from coati.embedded import helpdesk
+from coati.config.placement import PlacementOptions
 from coati.errors import UserError
-from coati.models import Source
-from coati.models.lengths import within_context
 
 
-def _llama(width: int, inner: int, layers: int, kv_heads: int, **rest: Any) -> dict[str, Any]:
+def _llama(width: int, inner: int, layers: int, heads: int, kv_heads: int, **rest: Any) -> dict[str, Any]:
     sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers}
-    return {"model_type": "llama", **sizes, "num_attention_heads": 32, "num_key_value_heads": kv_heads, **rest}
+    sizes |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "max_position_embeddings": 8192}
+    return {"model_type": "llama", "tie_word_embeddings": True, **sizes, **rest}
 
 
+def _family(model_type: str, **rest: Any) -> dict[str, Any]:
+    return _llama(256, 1024, 4, 4, 2, vocab_size=49152, head_dim=64) | {"model_type": model_type, **rest}
+
+
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 512}
+_LINEAR = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 64}
+_SECTIONS = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [4, 2, 2]}
 SHAPES: dict[str, dict[str, Any]] = {
     "tiny": {"model_type": "gpt2", "n_layer": 2, "n_embd": 64, "n_head": 4, "vocab_size": 1024},
+    "tiny-llama": _llama(64, 128, 2, 4, 2, vocab_size=1024),
     "distilgpt2": {"model_type": "gpt2", "n_layer": 6},
     "gpt2": {"model_type": "gpt2"},
-    "llama-1b": _llama(2048, 8192, 16, 8, vocab_size=128256, tie_word_embeddings=True),  # Llama 3.2
-    "llama-7b": _llama(4096, 11008, 32, 32, vocab_size=32000),  # Llama 2
+    "smollm2-135m": _llama(576, 1536, 30, 9, 3, vocab_size=49152),
+    "llama-1b": _llama(2048, 8192, 16, 32, 8, vocab_size=128256),  # Llama 3.2
+    "llama-7b": _llama(4096, 11008, 32, 32, 32, vocab_size=32000, tie_word_embeddings=False),  # Llama 2
+    # One size in several families. The windows are shorter than the rows of `cpu-families`.
+    "llama-256": _family("llama"),
+    "mistral-256": _family("mistral", sliding_window=64),
+    "gemma2-256": _family("gemma2", sliding_window=64, query_pre_attn_scalar=64),
+    "gpt-oss-256": _family("gpt_oss", sliding_window=64, max_position_embeddings=131072, **_EXPERTS),
+    "qwen3.5-256": _family("qwen3_5_text", linear_value_head_dim=64, rope_parameters=_SECTIONS, **_LINEAR),
 }
 SPECIAL = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 
@@ -35,15 +47,27 @@ class Workload:
     experience_batch_size: int
     min_input_len: int
     max_input_len: int
-    max_new_tokens: int
+    max_new_tokens: int  # in a turn
+    command: str = "ppo"
+    group_size: int = 1
+    stop_one_in: int | None = None  # tokens of the vocabulary, which makes replies about that long
+    turns: int = 1
+    iterations: int = 3
 
     @staticmethod
     def of(config: BenchConfig, on_gpu: bool) -> "Workload":
         if config.shape and config.pretrain:
             raise UserError("--shape and --pretrain both name the model. Leave one out.")
-        named = WORKLOADS[config.workload or ("gpu-gpt2" if on_gpu else "cpu-small")]
-        given = {size.name: value for size in fields(named) if (value := getattr(config, size.name)) is not None}
+        name = config.workload or ("gpu-gpt2" if on_gpu else "cpu-small")
+        named = WORKLOADS[name]
+        for setting in fields(config):
+            if setting.name in named.unused_settings and getattr(config, setting.name) != setting.default:
+                raise UserError(f"--{setting.name} does not apply to --workload {name}. Leave it out.")
+        given = {size.name: value for size in fields(named) if (value := getattr(config, size.name, None)) is not None}
         workload = replace(named, **given)
+        if workload.experience_batch_size % workload.group_size:
+            problem = f"--group_size {workload.group_size} does not divide {workload.experience_batch_size} samples"
+            raise UserError(f"{problem}. Change it, or --experience_batch_size.")
         if config.min_input_len is None:
             return replace(workload, min_input_len=min(workload.min_input_len, workload.max_input_len))
         if config.max_input_len is not None and config.min_input_len > config.max_input_len:
@@ -51,37 +75,30 @@ class Workload:
         return replace(workload, max_input_len=max(workload.min_input_len, workload.max_input_len))
 
     @property
+    def is_supervised(self) -> bool:
+        return self.command in ("sft", "dpo")
+
+    @property
+    def unused_settings(self) -> set[str]:
+        if self.is_supervised:
+            return {"train_batch_size", "group_size", "stop_tokens", *(own.name for own in fields(PlacementOptions))}
+        if self.turns > 1:
+            return {"dataset", "pretrain", "stop_tokens"}
+        return {"dataset", "group_size"} if self.command == "ppo" else {"dataset"}
+
+    @property
     def model_config(self) -> PretrainedConfig:
         return AutoConfig.for_model(**SHAPES[self.shape], **SPECIAL)
-
-    def open(self, config: BenchConfig, ranks: int) -> tuple[Source, list[list[int]]]:
-        """The model, and the prompts of all ranks. A trained model gets English, and a random one random tokens."""
-        rng = random.Random(config.seed)
-        if config.pretrain is None:
-            shape = self.model_config
-            source = Source(f"--shape {self.shape}", shape, numerals(shape.vocab_size), config.seed)
-            text = rng.choices(range(len(SPECIAL), shape.vocab_size), k=2**16 + self.max_input_len)
-        else:
-            source = Source.open(config.pretrain, "--pretrain", config.seed, config.trust_remote_code)
-            words = " ".join(" ".join(row.values()) for row in helpdesk.sft_rows(200 + self.max_input_len // 10))
-            text = source.tokenizer(words, add_special_tokens=False, verbose=False)["input_ids"]
-            source = replace(source, tokenizer=numerals(source.config.get_text_config().vocab_size))
-        within_context(self.max_input_len + self.max_new_tokens + 1, "--max_input_len plus --max_new_tokens", source)
-        starts = [rng.randrange(len(text) - self.max_input_len) for _ in range(self.experience_batch_size * ranks)]
-        prompts = [text[start : start + rng.randint(self.min_input_len, self.max_input_len)] for start in starts]
-        return source.as_language_model(), prompts
 
 
 WORKLOADS = {
     "cpu-small": Workload("distilgpt2", 32, 8, 64, 32),
     "gpu-gpt2": Workload("gpt2", 256, 8, 32, 64),
     "gpu-1b": Workload("llama-1b", 128, 64, 256, 256),
+    "cpu-grpo": Workload("smollm2-135m", 16, 180, 220, 64, "grpo", group_size=8),
+    "cpu-agent": Workload("smollm2-135m", 16, 180, 220, 24, "grpo", group_size=8, turns=3),
+    "cpu-families": Workload("llama-256", 32, 64, 128, 128, "grpo", group_size=8, stop_one_in=32),
+    "gpu-grpo": Workload("llama-1b", 256, 256, 512, 2048, "grpo", group_size=8, stop_one_in=256),
+    "cpu-dpo": Workload("distilgpt2", 8, 8, 160, 72, "dpo", iterations=6),
+    "cpu-sft": Workload("distilgpt2", 8, 8, 160, 72, "sft", iterations=6),
 }
-
-
-def numerals(size: int) -> PreTrainedTokenizerBase:
-    """Token n is the word "n", so that a reply keeps its length on its way through text to the reward model."""
-    words = ["<pad>", "<s>", "</s>", *map(str, range(len(SPECIAL), size))]
-    core = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="<s>"))
-    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="</s>", padding_side="left")
