@@ -9,7 +9,7 @@ from typing import Any, cast
 import psutil
 import torch
 
-from coati.config import GRPOConfig, PPOConfig, RLConfig, SFTConfig, SupervisedConfig, TrainConfig
+from coati.config import GRPOConfig, KTOConfig, PPOConfig, RLConfig, SFTConfig, SupervisedConfig, TrainConfig
 from coati.config.placement import ROLES, WorkerGroup, read_placement
 from coati.distributed.world import World
 from coati.errors import UserError, brief
@@ -82,7 +82,7 @@ def _planned(role: str, model: Model, config: TrainConfig) -> PlannedModel:
 
 
 def _supervised(model: PlannedModel, config: SupervisedConfig, world: World, memory: float) -> TrainingJob:
-    length, group = row_length(config.max_len, model.source), 1 if isinstance(config, SFTConfig) else 2
+    length, group = row_length(config.max_len, model.source), 1 if isinstance(config, SFTConfig | KTOConfig) else 2
     rows = Rows(length, length, group * config.batch_size, config.accumulation_steps, group)
     return TrainingJob((model,), rows, world, memory)
 

@@ -65,6 +65,7 @@ class Flags:
     lora_rank: int
     quantize: str | None
     rm_quantize: str | None = None
+    teacher_quantize: str | None = None
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,8 @@ def estimate(job: TrainingJob, flags: Flags) -> Plan:
     shares_reference = first.name == "actor" and first.tuning_at(flags.lora_rank).base_is_reference(first.source)
     for model in (model for model in job.models if model.name != "reference" or not shares_reference):
         quantize = flags.rm_quantize if model.role == "scorer" and not model.trained else flags.quantize
+        if model.name == "teacher":
+            quantize = flags.teacher_quantize or quantize
         if model.name == "rollout":
             shape = plan.shapes[model.name] = model.shape(0, None)
             whole = footprints.frozen(shape.weights, compute, "replicate")
