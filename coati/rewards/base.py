@@ -40,6 +40,8 @@ class Score:
 
 
 class Reward(ABC):
+    """Trajectories in, numbers out."""
+
     @abstractmethod
     def __call__(self, completions: Sequence[Trajectory]) -> Sequence[float | None]:
         """A raw reward for each of this rank's completions, or None for no opinion. All ranks call this together."""
