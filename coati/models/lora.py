@@ -27,15 +27,16 @@ def adapt(model: PreTrainedModel, config: LoraConfig, task: str | None, heads: l
     config.task_type, config.inference_mode, config.base_model_name_or_path = task, False, None
     config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or ()), *heads])) or None
     config.fan_in_fan_out = any(isinstance(module, Conv1D) for module in model.modules())
-    if (towers := tower_names(model)) and config.exclude_modules is None:  # for when peft loads it on the whole model
-        config.exclude_modules = rf"(.*\.)?({'|'.join(map(re.escape, towers))})\..*"
     if model.device.type == "meta":
         config.init_lora_weights = True
     try:
-        return get_peft_model(model, config)
+        adapted = get_peft_model(model, config)
     except ValueError as error:
         cure = "Name its layers with --lora_targets, or train without LoRA"
         raise UserError(f"peft cannot add LoRA to this model: {brief(error)}. {cure}.") from None
+    if (towers := tower_names(model)) and config.exclude_modules is None:  # for when peft loads it on the whole model
+        adapted.active_peft_config.exclude_modules = rf"(.*\.)?({'|'.join(map(re.escape, towers))})\..*"
+    return adapted
 
 
 def check_new(config: LoraConfig) -> None:
