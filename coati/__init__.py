@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from coati.config import (
     ChatConfig,
     DemoConfig,
+    DistillConfig,
     DPOConfig,
     GRPOConfig,
     KTOConfig,
@@ -22,7 +23,15 @@ from coati.errors import TrainingError, UserError
 
 if TYPE_CHECKING:
     from coati.recipes.scoring import score
-    from coati.recipes.training import train_dpo, train_grpo, train_kto, train_ppo, train_reward_model, train_sft
+    from coati.recipes.training import (
+        train_distill,
+        train_dpo,
+        train_grpo,
+        train_kto,
+        train_ppo,
+        train_reward_model,
+        train_sft,
+    )
     from coati.tools.chat.dialogue import chat
     from coati.tools.demo import DemoResult, demo
     from coati.tools.ppo_loop import PPOLoop
@@ -35,6 +44,7 @@ __all__ = [
     "DPOConfig",
     "DemoConfig",
     "DemoResult",
+    "DistillConfig",
     "GRPOConfig",
     "KTOConfig",
     "PPOConfig",
@@ -48,6 +58,7 @@ __all__ = [
     "chat",
     "demo",
     "score",
+    "train_distill",
     "train_dpo",
     "train_grpo",
     "train_kto",

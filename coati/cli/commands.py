@@ -64,6 +64,7 @@ COMMANDS = {
     "dpo": Command(coati.DPOConfig, _recipe("train_dpo")),
     "kto": Command(coati.KTOConfig, _recipe("train_kto")),
     "grpo": Command(coati.GRPOConfig, _recipe("train_grpo")),
+    "distill": Command(coati.DistillConfig, _recipe("train_distill")),
     "score": Command(coati.ScoreConfig, _score),
     "chat": Command(coati.ChatConfig, _chat),
     **plan.COMMANDS,

@@ -3,7 +3,7 @@
 from coati.config.common import ComputeConfig, DemoConfig, RunConfig, TrainConfig
 from coati.config.data import Dataset
 from coati.config.inference import ChatConfig, ScoreConfig
-from coati.config.rl import GRPOConfig, PPOConfig, RLConfig
+from coati.config.rl import DistillConfig, GRPOConfig, PPOConfig, RLConfig
 from coati.config.supervised import DPOConfig, KTOConfig, RewardConfig, SFTConfig, SupervisedConfig
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "DPOConfig",
     "Dataset",
     "DemoConfig",
+    "DistillConfig",
     "GRPOConfig",
     "KTOConfig",
     "PPOConfig",

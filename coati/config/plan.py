@@ -4,7 +4,7 @@ from dataclasses import dataclass, make_dataclass
 
 from coati.config.common import TrainConfig
 from coati.config.options import option
-from coati.config.rl import GRPOConfig, PPOConfig
+from coati.config.rl import DistillConfig, GRPOConfig, PPOConfig
 from coati.config.supervised import DPOConfig, KTOConfig, RewardConfig, SFTConfig
 
 
@@ -27,5 +27,6 @@ _TRAINERS = {
     "kto": KTOConfig,
     "ppo": PPOConfig,
     "grpo": GRPOConfig,
+    "distill": DistillConfig,
 }
 PLAN_CONFIGS = {command: _planned(command, kind) for command, kind in _TRAINERS.items()}

@@ -1,19 +1,27 @@
 """Training on the policy's own samples."""
 
 from dataclasses import dataclass
+from typing import Any, Literal
 
 from coati.config.agents import EnvironmentOptions
-from coati.config.common import SCHEDULES, TrainConfig
+from coati.config.common import SCHEDULES, LoadedModel, Location, TrainConfig
 from coati.config.data import DATA, Dataset
+from coati.config.left_out import fill_in, left_out
+from coati.config.objectives import ALGORITHMS, GroupOptions, ObjectiveOptions
 from coati.config.options import option
 from coati.config.placement import PlacementOptions
+from coati.config.quantization import WIDTHS
 from coati.config.rewards import RewardOptions
 from coati.config.sampling import SamplingConfig
 from coati.errors import UserError
 
+KL_COEF = 0.05
+_KL_HELP = "the penalty for each nat of KL; 0 also turns --max_kl off"
+_PASSES = "passes over an episode's samples"
+
 
 @dataclass(frozen=True, kw_only=True)
-class RLConfig(PlacementOptions, SamplingConfig, EnvironmentOptions, RewardOptions, TrainConfig):
+class RLConfig(ObjectiveOptions, PlacementOptions, SamplingConfig, EnvironmentOptions, RewardOptions, TrainConfig):
     lr_scheduler: str = option("constant", "how the rate decays after the warm-up", choices=SCHEDULES)
     prompt_dataset: Dataset | None = option(None, f"{DATA} (default: the embedded prompts)")
     max_input_len: int | None = option(None, "a longer prompt loses its oldest text (default: up to 512)", least=1)
@@ -24,19 +32,20 @@ class RLConfig(PlacementOptions, SamplingConfig, EnvironmentOptions, RewardOptio
     reward_clip: float | None = option(None, "then clip them to plus or minus this", above=0)
     missing_eos_penalty: float = option(0.0, "then subtract this from replies that never end", least=0)
 
-    num_episodes: int = option(40, "collect-and-update cycles", least=1)
+    num_episodes: int = option(left_out(40), "collect-and-update cycles", least=1)
+    max_epochs: int | None = option(None, "passes over the prompts, instead; with both, the shorter counts", least=1)
     num_collect_steps: int = option(1, "experience batches in an episode", least=1)
     experience_batch_size: int = option(32, "samples in an experience batch, for each rank", least=1)
-    num_update_steps: int = option(2, "passes over an episode's samples", least=1)
+    num_update_steps: int = option(2, _PASSES, least=1)
     train_batch_size: int = option(16, "samples in an optimizer step, for each rank", least=1)
 
-    kl_coef: float = option(0.05, "the penalty for each nat of KL; 0 also turns --max_kl off", least=0)
-    reference: bool = option(True, "hold the starting policy and log the KL from it; False needs --kl_coef 0")
+    kl_coef: float = option(left_out(KL_COEF), _KL_HELP, least=0)
+    reference: bool = option(
+        None, "hold the starting policy and log the KL from it (default: if the algorithm or --kl_coef has a KL term)"
+    )
     kl_target: float | None = option(None, "adapt the penalty toward this KL, in nats a sequence", above=0)
     kl_horizon: int = option(2000, "the penalty adapts by about a fifth over this many samples", least=1)
     max_kl: float = option(100.0, "stop once KL is above this, in nats a sequence", above=0)
-
-    clip_range: float = option(0.2, "how far the probability ratio may move from 1", above=0)
 
     pretrain_dataset: Dataset | None = option(None, "text or SFT rows whose loss is mixed into the policy's")
     ptx_coef: float = option(0.1, "c in (1 - c) * policy + c * ptx", least=0, most=1)
@@ -44,6 +53,10 @@ class RLConfig(PlacementOptions, SamplingConfig, EnvironmentOptions, RewardOptio
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        usual_kl_coef = self.preset().get("kl_coef", KL_COEF)
+        fill_in(self, kl_coef=usual_kl_coef)
+        if self.reference is None:
+            object.__setattr__(self, "reference", bool(usual_kl_coef or self.kl_coef))
         if self.kl_coef and not self.reference:
             raise UserError(
                 "--reference False leaves nothing to measure KL from. Set --kl_coef 0 too, or leave it out."
@@ -66,11 +79,34 @@ class PPOConfig(RLConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GRPOConfig(RLConfig):
+class GRPOConfig(GroupOptions, RLConfig):
     """Improve a policy by comparing its replies to each prompt, with no critic."""
 
-    group_size: int = option(8, "samples for each prompt; the batch flags count samples", least=2)
-    advantage: str = option(
-        "group", "standardize in the group, or subtract the others' mean (RLOO)", choices=("group", "leave_one_out")
+    algorithm: str = option("grpo", "sets several choices at once; a flag of your own wins", choices=tuple(ALGORITHMS))
+    dynamic_sampling: bool | None = option(None, "replace groups with equal rewards by those of new prompts")
+    max_resamples: int = option(4, "how often in an episode that is tried; groups that are still tied stay", least=1)
+    num_update_steps: int = option(1, _PASSES, least=1)
+
+    def preset(self) -> dict[str, Any]:
+        return ALGORITHMS[self.algorithm]
+
+    def defaults(self) -> dict[str, Any]:
+        return super().defaults() | {"dynamic_sampling": False}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillConfig(GroupOptions, RLConfig):
+    """Teach a policy what a teacher model would write, on the policy's own samples."""
+
+    teacher: Location | LoadedModel | None = option(None, "the model to learn from; it must have the same vocabulary")
+    teacher_coef: float = option(1.0, "the weight of the KL from the teacher, beside a reward's advantage", above=0)
+    teacher_quantize: str | None = option(
+        None, "hold the teacher's weights in fewer bits (default: --quantize)", choices=WIDTHS
     )
-    num_update_steps: int = option(1, "passes over an episode's samples", least=1)
+    lr: float | Literal["auto"] | None = option("auto", "peak learning rate; auto follows the model's width", least=0)
+    group_size: int = option(1, "samples for each prompt; with 1, a reward is compared with the episode's", least=1)
+    kl_coef: float = option(left_out(0.0), _KL_HELP, least=0)
+    num_update_steps: int = option(1, _PASSES, least=1)
+
+    def preset(self) -> dict[str, Any]:
+        return {"kl_coef": 0.0}

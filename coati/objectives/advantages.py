@@ -30,10 +30,17 @@ def whiten(rows: Sequence[Tensor]) -> list[Tensor]:
     return [(row - mean) * torch.rsqrt(variance + 1e-8) for row in rows]
 
 
-def group_advantages(scores: Tensor, leave_one_out: bool) -> Tensor:
-    """One prompt's scores [G] -> [G]: each less the mean of the others, or else standardized. Ties give exactly 0."""
-    offsets = scores - scores[0]
-    if not offsets.any():
-        return offsets
-    centred = offsets - offsets.mean()
-    return centred * len(scores) / (len(scores) - 1) if leave_one_out else centred / (offsets.std() + 1e-4)
+def group_advantages(groups: Sequence[Tensor], leave_one_out: bool, scale: str) -> list[Tensor]:
+    """The scores of each prompt, each [G] -> each less the mean of all, or of the others. Ties give exactly 0.
+
+    They are then divided by the deviation of the scores in the `group` or in the whole `batch`, or by `none`.
+    """
+    everything, advantages = torch.cat(list(groups)), []
+    for scores in groups:
+        offsets = scores - scores[0]
+        if offsets.any():
+            spread = {"group": offsets, "batch": everything}.get(scale)
+            offsets = (offsets - offsets.mean()) * (len(scores) / (len(scores) - 1) if leave_one_out else 1)
+            offsets = offsets if spread is None else offsets / (spread.std() + 1e-4)
+        advantages.append(offsets)
+    return advantages

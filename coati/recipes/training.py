@@ -4,15 +4,28 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from coati.config import DPOConfig, GRPOConfig, KTOConfig, PPOConfig, RewardConfig, RLConfig, SFTConfig, TrainConfig
+from coati.config import (
+    DistillConfig,
+    DPOConfig,
+    GRPOConfig,
+    KTOConfig,
+    PPOConfig,
+    RewardConfig,
+    RLConfig,
+    SFTConfig,
+    TrainConfig,
+)
 from coati.config.options import each
 from coati.config.paths import check_paths
 from coati.distributed.world import World
-from coati.recipes.builders import ModelBuilder, start_strategy
+from coati.errors import UserError
+from coati.models import Actor
+from coati.recipes.builders import ModelBuilder, open_source, start_strategy
 from coati.runs.console import console
 from coati.runs.launch import RemoteWorkers, placed
 from coati.trainer import (
     Callback,
+    DistillTrainer,
     DPOTrainer,
     GRPOTrainer,
     KTOTrainer,
@@ -58,6 +71,11 @@ def train_grpo(config: GRPOConfig, callbacks: Sequence[Callback] = ()) -> Result
     return _train_placed(GRPOTrainer, config, callbacks)
 
 
+def train_distill(config: DistillConfig, callbacks: Sequence[Callback] = ()) -> Result:
+    """Teach a policy from a teacher model, on its own samples. Under torchrun, call it on every rank."""
+    return _train_placed(DistillTrainer, config, callbacks)
+
+
 def build_trainer(kind: type[TrainerT], config: TrainConfig, callbacks: Sequence[Callback] = ()) -> TrainerT:
     require_type(config, kind.config_class, "config")
     check_paths(config)
@@ -70,10 +88,21 @@ def build_trainer(kind: type[TrainerT], config: TrainConfig, callbacks: Sequence
 def models_and_rewards(config: TrainConfig, configs_only: bool = False) -> dict[str, Any]:
     """What a config names, as the arguments of its trainer."""
     builder = ModelBuilder(config, configs_only)
-    if isinstance(config, RLConfig):
-        actor, others = builder.actor(), [*each(config.reward_fn), *each(config.reward_url)]
-        return {"actor": actor, "reward": [*builder.reward_models(), *others]}
-    return {"model": builder.reward_model_to_train() if isinstance(config, RewardConfig) else builder.actor()}
+    if not isinstance(config, RLConfig):
+        return {"model": builder.reward_model_to_train() if isinstance(config, RewardConfig) else builder.actor()}
+    others = [*each(config.reward_fn), *each(config.reward_url)]
+    if not isinstance(config, DistillConfig):
+        return {"actor": builder.actor(), "reward": [*builder.reward_models(), *others]}
+    teacher = _teacher(config, configs_only)
+    reward_models = builder.reward_models() if config.rm_path or config.rm_pretrain or config.rm_model else []
+    return {"actor": builder.actor(), "teacher": teacher, "reward": [*reward_models, *others]}
+
+
+def _teacher(config: DistillConfig, configs_only: bool) -> Actor:
+    if config.teacher is None:
+        raise UserError("Distillation needs a teacher. Give --teacher MODEL.")
+    source = open_source(config, config.teacher, "--teacher", configs_only)
+    return Actor(source.as_language_model()).standing_for(pretrain=config.teacher)
 
 
 def _train_placed(kind: type[RLTrainer], config: RLConfig, callbacks: Sequence[Callback]) -> Result:

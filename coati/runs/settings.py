@@ -9,7 +9,9 @@ from dataclasses import fields
 from typing import Any
 
 from coati.config.common import LoadedModel
+from coati.config.objectives import GroupOptions
 from coati.config.options import Options
+from coati.config.rl import GRPOConfig
 
 # These say where things are kept and what is reported, and not what is computed. Rows are compared by their content.
 _FREE = {
@@ -56,6 +58,7 @@ def batch_ranks(now: Settings, before: Settings, ranks: int, ranks_before: int) 
 
 def conflicts(now: Settings, before: Settings, ranks: int, ranks_before: int) -> list[str]:
     """Settings that a checkpoint's `before` does not know take no part: they are newer than it."""
+    before = {**_objective_of(before), **before}
     found, batch_flags = [], {name for names in _BATCHES for name in names}
     for name in sorted(now.keys() & before.keys() - _FREE - _ENDINGS - batch_flags):
         if not _same(now[name], before[name]):
@@ -67,6 +70,15 @@ def conflicts(now: Settings, before: Settings, ranks: int, ranks_before: int) ->
                 flags = " times ".join(f"--{name}" for name in names)
                 found.append(f"{flags} is {new * ranks} over all ranks, but was {old * ranks_before}")
     return found
+
+
+def _objective_of(before: Settings) -> dict[str, Any]:
+    """An RL run from before the objective had options used their defaults."""
+    if "clip_range" not in before:
+        return {}
+    config = GRPOConfig(clip_range=before["clip_range"], advantage=before.get("advantage", "group")).with_objective()
+    names = {setting.name for setting in fields(GroupOptions)} | {"algorithm", "dynamic_sampling"}
+    return {name: getattr(config, name) for name in names}
 
 
 def ends_alike(now: Settings, before: Settings) -> bool:

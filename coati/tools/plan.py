@@ -47,7 +47,8 @@ def models_of(config: TrainConfig) -> dict[str, Model]:
     """Those that the command would train and hold, from their configs alone."""
     models = models_and_rewards(config, configs_only=True)
     if isinstance(config, RLConfig):
-        check_rewards(config, rewards := models.pop("reward"))
+        if (rewards := models.pop("reward")) or "teacher" not in models:
+            check_rewards(config, rewards)
         models |= reward_models(rewards)
     if isinstance(config, PPOConfig):
         # Training compares the tokenizers. Here the embeddings stand in, which models pad differently.

@@ -4,6 +4,7 @@ from coati.runs.run import Result
 from coati.trainer.base import Trainer
 from coati.trainer.batches import FeedbackBatch, PairBatch, TrajectoryBatch
 from coati.trainer.callbacks import Callback
+from coati.trainer.distill import DistillTrainer
 from coati.trainer.dpo import DPOTrainer
 from coati.trainer.grpo import GRPOTrainer
 from coati.trainer.kto import KTOTrainer
@@ -16,6 +17,7 @@ from coati.trajectory import Trajectory
 __all__ = [
     "Callback",
     "DPOTrainer",
+    "DistillTrainer",
     "FeedbackBatch",
     "GRPOTrainer",
     "KTOTrainer",

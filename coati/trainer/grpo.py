@@ -1,55 +1,82 @@
 """GRPO: no critic. A reply's advantage is how it compares with the other replies to its prompt."""
 
+import logging
 from collections.abc import Sequence
-from itertools import groupby
-from typing import Any
+from statistics import fmean
 
 import torch
 from torch import Tensor
 
 from coati.config import GRPOConfig
-from coati.errors import UserError
-from coati.objectives.advantages import group_advantages
-from coati.trainer.rl import RLTrainer, actor_metrics
+from coati.config.objectives import GroupOptions
+from coati.objectives.advantages import group_advantages, whiten
+from coati.seeding import derive
+from coati.trainer.rl import RLTrainer
 from coati.trainer.stages import Stopwatch
 from coati.trajectory import Trajectory
 
+log = logging.getLogger(__name__)
+
 
 class GRPOTrainer(RLTrainer):
-    """Group relative policy optimization (Shao et al., 2024). The KL term is part of the loss."""
+    """Group relative policy optimization (Shao et al., 2024), and its variants. The KL term is part of the loss."""
 
     command, config_class = "grpo", GRPOConfig
 
-    def update(self, trajectories: list[Trajectory], watch: Stopwatch) -> dict[str, float]:
-        steps = []
-        with watch("update"):
-            self.set_advantages(trajectories)
-            for minibatch in self.minibatches(trajectories):
-                steps.append(self.update_actor(minibatch, self.kl.coef))
-                self.count(steps[-1])
-        tied = [len({trajectory.score for trajectory in group}) == 1 for group in self.groups(trajectories)]
-        return actor_metrics(steps) | {"tied_groups": sum(tied) / len(tied)}
-
     def advantages(self, trajectories: Sequence[Trajectory]) -> list[Tensor]:
         """Every token of a reply gets the reply's standing in its group."""
-        advantages = []
-        for group in self.groups(trajectories):
-            scores = torch.tensor([trajectory.score for trajectory in group], dtype=torch.float64)
-            standings = group_advantages(scores, self.config.advantage == "leave_one_out")
-            advantages += [standing.repeat(own.length) for own, standing in zip(group, standings, strict=True)]
-        return advantages
+        return standings(self.groups(trajectories), self.config)
 
-    def groups(self, trajectories: Sequence[Trajectory]) -> list[list[Trajectory]]:
-        """The trajectories of each prompt, in order. A group lacks those whose reward was not finite."""
-        return [list(group) for _, group in groupby(trajectories, lambda own: own.index // self.group_size)]
+    def update(self, trajectories: list[Trajectory], watch: Stopwatch) -> dict[str, float]:
+        tied = [len({trajectory.score for trajectory in group}) == 1 for group in self.groups(trajectories)]
+        return super().update(trajectories, watch) | {"tied_groups": fmean(tied)} | self._replaced
+
+    def collect(self, episode: int, watch: Stopwatch) -> tuple[list[Trajectory], list[Trajectory]]:
+        """Dynamic sampling (Yu et al., 2025): a group with equal rewards gives its place to a new prompt's."""
+        if not self.config.dynamic_sampling:
+            return super().collect(episode, watch)
+        size, prompts, seed = self.group_size, self.prompts_of(episode), self.seed_of(episode)
+        groups: dict[int, list[Trajectory]] = {}
+        sampled, places = [], list(range(len(prompts) // size))
+        for resamples in range(self.config.max_resamples + 1):
+            if resamples:
+                prompts, seed, self.ahead = self.order.replacements(episode, len(places)), derive(seed, "again"), None
+            with watch("generate"):
+                own = self.collector.generate(prompts, seed, size, self.ahead)
+            with watch("score"):
+                trajectories = self.score(prompts, own)
+            sampled += trajectories
+            groups.update(zip(places, self.groups(trajectories), strict=True))
+            if not (places := [place for place in places if _is_tied(groups[place])]):
+                break
+        with watch("generate"):
+            self.start_next(episode)  # only now is it known which prompts are next
+        kept = [trajectory for group in groups.values() for trajectory in group]
+        for index, trajectory in enumerate(kept):
+            trajectory.index = index
+        self._replaced = {"replaced_groups": (len(sampled) - len(kept)) // size}
+        return sampled, kept
 
     @property
     def group_size(self) -> int:
         return self.config.group_size
 
-    def load_data(self) -> Sequence[Sequence[Any]]:
+    def before_training(self) -> None:
         config = self.config
-        if (samples := config.num_collect_steps * config.experience_batch_size * self.run.ranks) % config.group_size:
-            problem = f"--group_size {config.group_size} does not divide an episode's {samples} samples"
-            raise UserError(f"{problem}. Change it, or --experience_batch_size.")
-        return super().load_data()
+        self._replaced: dict[str, float] = {}
+        names = dict.fromkeys(["kl_coef", "reference", "clip_range", *config.defaults()])
+        log.info("--algorithm %s: %s.", config.algorithm, ", ".join(f"--{n} {getattr(config, n)}" for n in names))
+
+
+def standings(groups: Sequence[Sequence[Trajectory]], config: GroupOptions) -> list[Tensor]:
+    """For each trajectory, how its score compares with its group's, once for each token."""
+    scores = [torch.tensor([trajectory.score for trajectory in group], dtype=torch.float64) for group in groups]
+    each = torch.cat(group_advantages(scores, config.advantage == "leave_one_out", str(config.advantage_scale)))
+    lengths = [trajectory.length for group in groups for trajectory in group]
+    advantages = [standing.repeat(length) for standing, length in zip(each, lengths, strict=True)]
+    return whiten(advantages) if config.whiten_advantages else advantages
+
+
+def _is_tied(group: Sequence[Trajectory]) -> bool:
+    """By the rewards as they were given: a difference in length alone says nothing of the task."""
+    return len({trajectory.reward for trajectory in group if trajectory.is_finite}) < 2

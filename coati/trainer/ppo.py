@@ -17,11 +17,12 @@ from coati.models.model import default_critic
 from coati.objectives.advantages import gae, token_rewards, whiten
 from coati.objectives.losses import value_loss
 from coati.strategies import Engine, Handle, Loss, StepStats, Strategy, TrainingEngine
+from coati.trainer.actor_step import actor_metrics
 from coati.trainer.base import require_model
 from coati.trainer.batches import TrajectoryBatch, by_trajectory, owners_of
 from coati.trainer.callbacks import Callback
 from coati.trainer.collector import portable
-from coati.trainer.rl import RLTrainer, actor_metrics
+from coati.trainer.rl import RLTrainer
 from coati.trainer.stages import Stopwatch
 from coati.trajectory import Trajectory
 
@@ -80,9 +81,8 @@ class PPOTrainer(RLTrainer):
     def token_rewards(self, trajectory: Trajectory) -> Tensor:
         """[length]: the KL penalty on each token, a turn's reward on its last, and the rest of the score last."""
         log_probs, reference = trajectory.log_probs, trajectory.reference_log_probs
-        shape = self.shape
-        factor = shape.scale / ((shape.squared_error / shape.count) ** 0.5 + 1e-8) if shape.normalize else shape.scale
-        earlier = [factor * reward for reward in trajectory.turn_rewards[:-1]]
+        turn_rewards = [] if self.config.normalize_each_reward else trajectory.turn_rewards  # then only sums count
+        earlier = [self.shape.factor * reward for reward in turn_rewards[:-1]]
         rest = trajectory.score - sum(earlier)
         rewards = token_rewards(rest, log_probs, log_probs if reference is None else reference, self.kl.coef)
         for end, reward in zip(accumulate(trajectory.turn_lengths), earlier, strict=False):

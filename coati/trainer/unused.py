@@ -4,7 +4,8 @@ import logging
 from collections.abc import Iterator
 from dataclasses import fields
 
-from coati.config import GRPOConfig, RLConfig, TrainConfig
+from coati.config import DPOConfig, GRPOConfig, RLConfig, TrainConfig
+from coati.config.left_out import is_left_out
 from coati.trainer.assembly import Assembly
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ def _rules(config: TrainConfig, assembly: Assembly, has_held_out_rows: bool) -> 
     yield not adds_adapter, ("lora_alpha", "lora_targets"), "without --lora_rank"
     reads_state_dict = any(source.state_dict for source in assembly.sources.values())
     yield not reads_state_dict, ("loralib_alpha",), "without a state-dict file"
+    yield isinstance(config, DPOConfig) and config.loss_fn != "simpo", ("simpo_gamma",), "without --loss_fn simpo"
     if not isinstance(config, RLConfig):
         yield True, ("frozen_models", "generation"), "in a run that neither generates nor holds a frozen model"
         return
@@ -39,7 +41,12 @@ def _rules(config: TrainConfig, assembly: Assembly, has_held_out_rows: bool) -> 
     yield not config.reward_url, ("reward_retries",), "without --reward_url"
     yield not any(role.startswith("reward") for role in assembly.models), ("rm_label",), "without a reward model"
     is_exact = config.rollout == "native" and not (config.overlap or config.rollout_gpus or config.placement)
-    yield is_exact, ("importance_cap",), "while the actor itself generates"
+    yield is_exact, ("importance_cap", "importance_correction"), "while the actor itself generates"
+    yield config.policy_loss != "cispo", ("ratio_cap",), "without --policy_loss cispo"
+    yield config.policy_loss == "cispo" and not is_left_out(config.clip_range), ("clip_range",), "under CISPO's loss"
+    is_high_given = config.clip_range_high not in (config.clip_range, config.preset().get("clip_range_high"))
+    yield config.policy_loss == "cispo" and is_high_given, ("clip_range_high",), "under CISPO's loss. Use --ratio_cap"
+    yield not getattr(config, "dynamic_sampling", False), ("max_resamples",), "without --dynamic_sampling"
 
 
 def _is_given(value: object, default: object) -> bool:

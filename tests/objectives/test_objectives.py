@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from coati.objectives.advantages import gae, token_rewards, whiten
-from coati.objectives.losses import policy_loss, value_loss
+from coati.objectives.losses import clipped_loss, value_loss
 from coati.objectives.preferences import pairwise_loss
 from coati.objectives.shaping import KLController, RewardShaper
 
@@ -39,7 +39,7 @@ def test_clipped_losses_follow_their_formulas(new, old, target):
     ratio, near = math.exp(new - old), old + max(-0.2, min(0.2, new - old))
     tensors = torch.tensor([[new], [old], [target]], dtype=torch.float64)
     surrogate = min(ratio * target, max(0.8, min(1.2, ratio)) * target)
-    assert policy_loss(*tensors, 0.2)[0].item() == pytest.approx(-surrogate)
+    assert clipped_loss((tensors[0] - tensors[1]).exp(), tensors[2], 0.2, 0.2)[0].item() == pytest.approx(-surrogate)
     assert value_loss(*tensors, 0.2).item() == pytest.approx(max((new - target) ** 2, (near - target) ** 2) / 2)
 
 

@@ -39,8 +39,10 @@ def advantages(group, kind):
 
 @given(st.lists(st.integers(-50, 50).map(lambda n: n / 7), min_size=2, max_size=9), st.booleans())
 def test_advantages_follow_their_formulas(scores, leave_one_out):
-    got = group_advantages(torch.tensor(scores, dtype=torch.float64), leave_one_out).tolist()
-    assert got == pytest.approx(advantages(scores, "leave_one_out" if leave_one_out else "group"), abs=1e-9)
+    got = group_advantages(
+        [torch.tensor(scores, dtype=torch.float64)], leave_one_out, "none" if leave_one_out else "group"
+    )
+    assert got[0].tolist() == pytest.approx(advantages(scores, "leave_one_out" if leave_one_out else "group"), abs=1e-9)
 
 
 @pytest.mark.parametrize(("kind", "error"), [("group", 0), ("leave_one_out", 0), ("group", 0.4)])
