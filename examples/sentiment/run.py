@@ -8,14 +8,13 @@ docs/sentiment.md has the results and the method.
 
 import argparse
 import json
-import random
 import sys
 import time
 from pathlib import Path
 from typing import Any
 
 from judge import JUDGE, judge
-from sentences import Sentences, first_words, from_dataset, from_files
+from sentences import add_data_flags, first_words, read_sentences
 
 import coati
 from coati.models import Actor, Critic, RewardModel
@@ -25,10 +24,7 @@ from coati.trainer import DPOTrainer, GRPOTrainer, PPOTrainer, RewardModelTraine
 
 def parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--dataset", help="a `datasets` name or folder with text and label (1 is positive)")
-    parser.add_argument("--positive", help="instead: a text file with a positive sentence on each line")
-    parser.add_argument("--negative", help="and one with negative sentences")
-    parser.add_argument("--held_out", type=int, default=331, help="the last so many of each kind are never trained on")
+    add_data_flags(parser)
     parser.add_argument("--pretrain", default="distilbert/distilgpt2")
     parser.add_argument("--judge", default=JUDGE, help="the classifier that measures the result")
     parser.add_argument("--algorithm", choices=("ppo", "grpo", "dpo"), default="ppo")
@@ -39,14 +35,7 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--save_path", type=Path, default=Path("runs/sentiment"))
-    flags = parser.parse_args()
-    if bool(flags.dataset) == bool(flags.positive and flags.negative):
-        parser.error("give either --dataset, or both --positive and --negative")
-    return flags
-
-
-def pairs(sentences: Sentences) -> list[dict[str, str]]:
-    return [{"chosen": good, "rejected": bad} for good, bad in zip(*sentences, strict=False)]
+    return parser.parse_args()
 
 
 def reinforce(flags: argparse.Namespace, strategy: Strategy, sentences: list[str], **settings: Any) -> None:
@@ -62,11 +51,8 @@ def reinforce(flags: argparse.Namespace, strategy: Strategy, sentences: list[str
 
 
 def main(flags: argparse.Namespace) -> None:
-    everything = from_dataset(flags.dataset) if flags.dataset else from_files(flags.positive, flags.negative)
-    train, held_out = everything.split(flags.held_out)
-    rng = random.Random(flags.seed)
-    train = Sentences(*(rng.sample(kind, len(kind)) for kind in train))
-    mixed = rng.sample(train.positive + train.negative, len(train.positive) + len(train.negative))
+    train, held_out = read_sentences(flags)
+    train, mixed = train.shuffled(flags.seed)
     strategy, shared = create_strategy(precision=flags.precision), {"seed": flags.seed, "resume": flags.resume}
     clock = [time.perf_counter()]
 
@@ -77,16 +63,16 @@ def main(flags: argparse.Namespace) -> None:
     path, stages = flags.save_path / flags.algorithm, ("sft", "reward", flags.algorithm)
     if flags.algorithm == "dpo":
         config, stages = coati.DPOConfig(lr=3e-5, warmup_steps=10, save_path=path, **shared), ("sft", "dpo")
-        ranker = DPOTrainer(strategy, Actor(sft.path), config).fit(pairs(train)[: flags.pairs // 2], pairs(held_out))
+        ranker = DPOTrainer(strategy, Actor(sft.path), config).fit(train.pairs()[: flags.pairs // 2], held_out.pairs())
     else:
         config = coati.RewardConfig(lr=1e-4, warmup_steps=10, save_path=flags.save_path / "reward", **shared)
         trainer = RewardModelTrainer(strategy, RewardModel(sft.path), config)
-        ranker = trainer.fit(pairs(train)[: flags.pairs], pairs(held_out))
+        ranker = trainer.fit(train.pairs()[: flags.pairs], held_out.pairs())
         clock.append(time.perf_counter())
         reinforce(flags, strategy, mixed, save_path=path, **shared)
     clock.append(time.perf_counter())
 
-    prompts = first_words(held_out.positive)[:128] + first_words(held_out.negative)[:128]
+    prompts = held_out.to_judge()
     results = {
         "seconds": {stage: round(clock[i + 1] - clock[i]) for i, stage in enumerate(stages)},
         "reward_accuracy": ranker.metrics[-1]["eval/accuracy"],

@@ -1,5 +1,7 @@
 """Positive and negative sentences, from two text files or from a labelled data set."""
 
+import argparse
+import random
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +19,34 @@ class Sentences(NamedTuple):
                 f"--held_out must be above 0 and below {min(map(len, self))}, the size of the smaller kind."
             )
         return Sentences(*(kind[:-held_out] for kind in self)), Sentences(*(kind[-held_out:] for kind in self))
+
+    def shuffled(self, seed: int) -> tuple["Sentences", list[str]]:
+        """Each kind on its own, and both mixed."""
+        rng = random.Random(seed)
+        apart = Sentences(*(rng.sample(kind, len(kind)) for kind in self))
+        return apart, rng.sample(apart.positive + apart.negative, len(apart.positive) + len(apart.negative))
+
+    def pairs(self) -> list[dict[str, str]]:
+        return [{"chosen": good, "rejected": bad} for good, bad in zip(*self, strict=False)]
+
+    def to_judge(self) -> list[str]:
+        """256 prompts, half of each kind."""
+        return first_words(self.positive[:128] + self.negative[:128])
+
+
+def add_data_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dataset", help="a `datasets` name or folder with text and label (1 is positive)")
+    parser.add_argument("--positive", help="instead: a text file with a positive sentence on each line")
+    parser.add_argument("--negative", help="and one with negative sentences")
+    parser.add_argument("--held_out", type=int, default=331, help="the last so many of each kind are never trained on")
+
+
+def read_sentences(flags: argparse.Namespace) -> tuple[Sentences, Sentences]:
+    """Those to train on, and those that are held out."""
+    if bool(flags.dataset) == bool(flags.positive and flags.negative):
+        raise UserError("Give either --dataset, or both --positive and --negative.")
+    everything = from_dataset(flags.dataset) if flags.dataset else from_files(flags.positive, flags.negative)
+    return everything.split(flags.held_out)
 
 
 def from_files(positive: str, negative: str) -> Sentences:

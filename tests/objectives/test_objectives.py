@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from coati.objectives.advantages import gae, token_rewards, whiten
-from coati.objectives.losses import clipped_loss, value_loss
-from coati.objectives.preferences import pairwise_loss
-from coati.objectives.shaping import KLController, RewardShaper
+from coati.objectives.losses import clipped_loss, loss_weights, sampler_weights, value_loss
+from coati.objectives.preferences import orpo_loss, pairwise_loss
+from coati.objectives.shaping import KLController, RewardShaper, length_penalty, standardized_sum
 
 numbers = st.floats(-5, 5)
 shares = st.floats(0, 1)
@@ -70,3 +70,39 @@ def test_rewards_are_normalized_by_all_that_came_so_far(episodes):
         seen += scores
         wanted = [(score - statistics.mean(seen)) / (statistics.pstdev(seen) + 1e-8) for score in scores]
         assert shape(torch.tensor(scores), torch.tensor(True)).tolist() == pytest.approx(wanted, abs=1e-6)
+
+
+@given(st.lists(st.integers(0, 9), min_size=1, max_size=6))
+def test_tokens_or_replies_weigh_alike_or_by_a_constant(lengths):
+    def shares(weighting):
+        return [weight * length for weight, length in zip(loss_weights(lengths, weighting, 9), lengths, strict=True)]
+
+    assert shares("token") == pytest.approx([length / max(1, sum(lengths)) for length in lengths])
+    assert shares("reply") == pytest.approx([bool(length) / len(lengths) for length in lengths])
+    assert shares("constant") == pytest.approx([length / 9 / len(lengths) for length in lengths])
+
+
+@pytest.mark.parametrize(
+    ("correction", "wanted"),
+    [("token_truncate", [0.5, 2]), ("token_mask", [0.5, 0]), ("reply_truncate", [2, 2]), ("reply_mask", [0, 0])],
+)
+def test_weights_against_another_sampler_are_truncated_or_masked(correction, wanted):
+    for log_ratio in (math.log(6), 1000.0):
+        gaps = torch.tensor([math.log(0.5), log_ratio])
+        assert sampler_weights(gaps, correction, 2.0).tolist() == pytest.approx(wanted)
+
+
+def test_the_length_penalty_rises_over_the_last_share_of_the_cap():
+    penalties = [length_penalty(length, 100, 0.2) for length in (1, 80, 85, 100, 200)]
+    assert penalties == pytest.approx([0, 0, 0.25, 1, 1]) and length_penalty(100, 100, 0) == 0
+
+
+def test_a_reward_that_is_constant_or_has_no_opinion_adds_nothing_to_the_standardized_sum():
+    rewards = torch.tensor([[0, 0.1, math.nan, 5], [10, 0.1, 3, math.nan], [20, 0.1, math.nan, 7]], dtype=torch.float64)
+    assert standardized_sum(rewards, [2]).tolist() == pytest.approx([-2 - 0.5**0.5, 0, 2 + 0.5**0.5], abs=1e-3)
+
+
+def test_orpo_is_finite_for_an_answer_that_is_certain():
+    sides = torch.tensor([[0.0, -1.0], [-1.0, 0.0]], requires_grad=True)
+    (loss := orpo_loss(*sides, 0.1).sum()).backward()
+    assert loss.isfinite() and sides.grad.isfinite().all()
