@@ -9,7 +9,8 @@ from typing import Any, cast
 import psutil
 import torch
 
-from coati.config import GRPOConfig, KTOConfig, PPOConfig, RLConfig, SFTConfig, SupervisedConfig, TrainConfig
+from coati.config import KTOConfig, PPOConfig, RLConfig, SFTConfig, SupervisedConfig, TrainConfig
+from coati.config.objectives import GroupOptions
 from coati.config.placement import ROLES, WorkerGroup, read_placement
 from coati.distributed.world import World
 from coati.errors import UserError, brief
@@ -92,7 +93,7 @@ def _reinforcement(models: list[PlannedModel], config: RLConfig, world: World, m
     reference = [PlannedModel("reference", actor, "actor", trained=False)] * config.reference
     ordered = [model for model in models if model.trained] + reference + [m for m in models if not m.trained]
     (prompt, reply), samples = reply_lengths(config, actor), config.num_collect_steps * config.experience_batch_size
-    siblings = config.group_size if isinstance(config, GRPOConfig) else 1
+    siblings = config.group_size if isinstance(config, GroupOptions) else 1
     rows = Rows(prompt + reply, reply, min(samples, config.train_batch_size), generated=samples, siblings=siblings)
     length = config.max_seq_len or prompt + reply
     ptx = Rows(length, length, config.ptx_batch_size) if config.pretrain_dataset and config.ptx_coef else None

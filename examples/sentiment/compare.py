@@ -1,6 +1,6 @@
 """Other methods on the sentiment task, from the SFT and reward models that run.py has left in --save_path.
 
-    python examples/sentiment/compare.py kto grpo distill best_of_n --positive rt-polarity.pos --negative rt-polarity.neg
+    python examples/sentiment/compare.py kto grpo distill best_of_n --dataset NAME_OR_FOLDER
 
 GRPO starts from KTO's policy, and distillation learns from GRPO's. docs/sentiment.md has the results and the method.
 """
@@ -41,7 +41,9 @@ def train(method: str, flags: argparse.Namespace, lines: Sentences, mixed: list[
     """A policy that is there already is not trained again."""
     folder, strategy = flags.save_path, create_strategy()
     if method == "kto":
-        rows = [{"text": pair[side], "label": side == "chosen"} for pair in lines.pairs()[: flags.pairs] for side in pair]
+        rows = [
+            {"text": pair[side], "label": side == "chosen"} for pair in lines.pairs()[: flags.pairs] for side in pair
+        ]
         config = coati.KTOConfig(**KTO, save_path=folder / "kto", resume=True)
         return KTOTrainer(strategy, Actor(folder / "sft"), config).fit(rows).path
     prompts = [{"prompt": prompt} for prompt in first_words(mixed)]

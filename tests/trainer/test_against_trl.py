@@ -52,7 +52,10 @@ OPTIONS = {
     "dapo": ({"algorithm": "dapo", "dynamic_sampling": False}, {"epsilon_high": 0.28}),
     "dr_grpo": ({"algorithm": "dr_grpo"}, {"loss_type": "dr_grpo", "scale_rewards": "none"}),
     "gspo": ({"algorithm": "gspo"}, GSPO),
-    "gspo, wide": ({"algorithm": "gspo", "clip_range": 0.5, "clip_range_high": 0.6}, GSPO | {"epsilon": 0.5, "epsilon_high": 0.6}),
+    "gspo, wide": (
+        {"algorithm": "gspo", "clip_range": 0.5, "clip_range_high": 0.6},
+        GSPO | {"epsilon": 0.5, "epsilon_high": 0.6},
+    ),
     "cispo": ({"algorithm": "cispo", "ratio_cap": 1.1}, {"loss_type": "cispo", "epsilon_high": 1.1}),
     "by batch, with entropy": (
         {"kl_coef": 0, "advantage_scale": "batch", "entropy_coef": 0.5},

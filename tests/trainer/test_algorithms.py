@@ -117,14 +117,18 @@ def test_dynamic_sampling_takes_the_next_prompts_in_place_of_tied_groups(train, 
     assert [row["prompt"] for row in rows] == stream[: len(rows)]
     for number, (line, kept) in enumerate(zip(result.metrics, episodes, strict=True), 1):
         sampled = [row for row in rows if row["step"] == number]
-        assert sorted(own.prompt for own in kept) == sorted(row["prompt"] for row in sampled if row["prompt"] not in EASY)
+        assert sorted(own.prompt for own in kept) == sorted(
+            row["prompt"] for row in sampled if row["prompt"] not in EASY
+        )
         assert (len(kept), line["tied_groups"], line["replaced_groups"]) == (6, 0, len(sampled) / 2 - 3)
         assert line["reward"] == pytest.approx(fmean(row["reward"] for row in sampled))
     assert len(rows) > 12, "too easy a case"
 
 
 def test_groups_that_are_tied_at_the_limit_stay(train):
-    [line] = train(dynamic_sampling=True, max_resamples=2, num_episodes=1, prompt_dataset=PROMPTS[:4], kl_coef=0).metrics
+    [line] = train(
+        dynamic_sampling=True, max_resamples=2, num_episodes=1, prompt_dataset=PROMPTS[:4], kl_coef=0
+    ).metrics
     assert (line["replaced_groups"], line["tied_groups"], line["grad_norm"]) == (6, 1, 0)
 
 

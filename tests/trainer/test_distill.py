@@ -40,7 +40,9 @@ def test_distillation_equals_its_formula(distill, models, steps, episodes, rewar
         earned = earned.flatten().repeat_interleave(torch.tensor([own.length for own in samples]))
 
         def loss(student, samples=samples, line=line, earned=earned):
-            new, taught = (torch.cat([plain_log_probs(m, own.rows[0], 0.8) for own in samples]) for m in (student, teacher))
+            new, taught = (
+                torch.cat([plain_log_probs(m, own.rows[0], 0.8) for own in samples]) for m in (student, teacher)
+            )
             assert line["teacher_kl"] == pytest.approx((new - taught).sum().item() / 6, rel=1e-4)
             return -((new - new.detach()).exp() * (0.5 * (taught - new.detach()) + earned)).mean()
 

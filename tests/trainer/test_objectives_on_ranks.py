@@ -23,7 +23,10 @@ CASES = {
     "gspo": ("fsdp", f"grpo --algorithm gspo --group_size 4 {BOTH} --entropy_coef 0.1"),
     "cispo": ("deepspeed_zero3", f"grpo --algorithm cispo --group_size 4 {SPARSE} --entropy_coef 0.1"),
     "reinforce_pp": ("ddp", f"grpo --algorithm reinforce_pp --group_size 4 {SPARSE}"),
-    "distill": ("fsdp --frozen_models shard", f"distill --teacher {{teacher}} {SPARSE} --eval_dataset {{folder}}/one.jsonl"),
+    "distill": (
+        "fsdp --frozen_models shard",
+        f"distill --teacher {{teacher}} {SPARSE} --eval_dataset {{folder}}/one.jsonl",
+    ),
     "kto": ("fsdp", "kto"),
     "simpo": ("ddp", "dpo --loss_fn simpo"),
     "orpo": ("ddp", "dpo --loss_fn orpo"),
