@@ -17,7 +17,8 @@ def iteration_flops(task: Task, reply: float, lora: bool) -> float:
     results = (workload.turns - 1) * RESULT_TOKENS
     tokens = squares = written = 0.0
     for prompt, answers in task.items:
-        replies = [len(answer) + 1 for answer in answers] or [reply] * workload.group_size
+        replies: list[float] = [len(answer) + 1 for answer in answers]
+        replies = replies or [reply] * workload.group_size
         tokens += len(prompt) + sum(own + results for own in replies)
         squares += len(prompt) ** 2 + sum((len(prompt) + own + results) ** 2 - len(prompt) ** 2 for own in replies)
         written += sum(replies)

@@ -25,7 +25,7 @@ LOW_RATE = 1e-6  # the model stays as it is, and so do the lengths that it write
 
 def rl_config(config: BenchConfig, workload: Workload) -> PPOConfig | GRPOConfig:
     """One pass over the samples. GRPO has no KL term."""
-    settings = _settings(config, EngineConfig, PlacementOptions) | {
+    settings: dict[str, Any] = _settings(config, EngineConfig, PlacementOptions) | {
         "experience_batch_size": workload.experience_batch_size,
         "train_batch_size": config.train_batch_size or workload.experience_batch_size,
         "max_input_len": workload.max_input_len,
@@ -40,27 +40,28 @@ def rl_config(config: BenchConfig, workload: Workload) -> PPOConfig | GRPOConfig
 
 def build_trainer(config: BenchConfig, task: Task, folder: str, workers: RemoteWorkers) -> Trainer:
     """It does not compile, since that is timed with the warm-up."""
-    workload, source, own = task.workload, task.source, {"pretrain": None, "compile": False, "save_path": folder}
+    workload, source = task.workload, task.source
+    own: dict[str, Any] = {"pretrain": None, "compile": False, "save_path": folder}
     actor = Actor(source).standing_for(pretrain=source.label, model_path=None)
     if workload.is_supervised:
         kind, config_class = (DPOTrainer, DPOConfig) if workload.command == "dpo" else (SFTTrainer, SFTConfig)
-        settings = _settings(config, EngineConfig) | own | supervised_settings(task)
-        supervised = config_class(**settings)
+        supervised = config_class(**_settings(config, EngineConfig) | own | supervised_settings(task))
         return kind(start_strategy(supervised, World.join()), actor, supervised)
 
-    rl = replace(rl_config(config, workload), **own)  # type: ignore[arg-type]
+    if workload.turns > 1:
+        own |= {"max_input_len": task.max_len - workload.max_new_tokens, "max_seq_len": task.max_len}
+        own |= {"prompt_dataset": task.rows, "tools": look_up, "max_turns": workload.turns}
+    rl = replace(rl_config(config, workload), **own)
     strategy = start_strategy(rl, World.join())
     trainer: RLTrainer
     if workload.turns > 1:
-        rl = replace(rl, max_input_len=task.max_len - workload.max_new_tokens, max_seq_len=task.max_len)
-        rl = replace(rl, prompt_dataset=task.rows, tools=look_up, max_turns=workload.turns)
         trainer = GRPOTrainer(strategy, actor, arbitrary_reward, rl)
+    elif isinstance(rl, GRPOConfig):
+        trainer = _TimedGRPO(strategy, actor, arbitrary_reward, rl).on(task)
     else:
-        if workload.command == "grpo":
-            trainer = _TimedGRPO(strategy, actor, arbitrary_reward, rl)
-        else:
-            trainer = _TimedPPO(strategy, actor, reward=RewardModel(source.as_classifier(new_head=True)), config=rl)
-        trainer.task = task
+        trainer = _TimedPPO(strategy, actor, reward=RewardModel(source.as_classifier(new_head=True)), config=rl).on(
+            task
+        )
     trainer.workers = workers
     return trainer
 
@@ -78,7 +79,9 @@ def _settings(config: BenchConfig, *groups: Any) -> dict[str, Any]:
 class _Timed(RLTrainer):
     """Its prompts are tokens already, and only the task's stop tokens end a reply."""
 
-    task: Task
+    def on(self, task: Task) -> RLTrainer:
+        self.task = task
+        return self
 
     def encode(self, codec: Codec) -> PromptData:
         def encoded(tokens: list[int]) -> EncodedPrompt:
