@@ -48,8 +48,10 @@ class Codec:
         stop_tokens: frozenset[int],
         causal: bool = True,
         options: Options | None = None,
+        embeddings: int | None = None,
     ) -> None:
-        """`options` is the command's config."""
+        """`options` is the command's config, and `embeddings` the number of tokens that the model can read."""
+        self._embeddings = embeddings if embeddings and embeddings < len(tokenizer) else None
         self.tokenizer, self._stop_tokens, self._tokens = tokenizer, stop_tokens, Tokenizing(tokenizer)
         self.version: int = getattr(options, "data_version", DataOptions.data_version)
         self.keep_special_tokens: bool = getattr(options, "keep_special_tokens", False)
@@ -123,7 +125,7 @@ class Codec:
             return None
         versions = self.version, self.date, transformers.__version__, tokenizers.__version__
         settings = tokenizer.chat_template, self.kwargs, tokenizer.special_tokens_map, tokenizer.split_special_tokens
-        ends = self.opening, self.closing, sorted(self.stop_tokens)
+        ends = self.opening, self.closing, sorted(self.stop_tokens), self._embeddings
         return repr((type(tokenizer), versions, settings, ends)) + backend.to_str()
 
     @contextmanager
@@ -255,6 +257,9 @@ class Codec:
 
     def _opened(self, conversation: Conversation, text: str, limit: int | None = None) -> list[int]:
         tokens = self._tokens(text, limit)
+        if self._embeddings and (highest := max(tokens, default=0)) >= self._embeddings:
+            token = self.tokenizer.convert_ids_to_tokens(highest)
+            raise UserError(f"The model has no embedding for {token}, which stands in {text!r:.200}. Remove it.")
         if self._template_for(conversation) or tokens[: len(self.opening)] == self.opening:
             return tokens
         return self.opening + tokens

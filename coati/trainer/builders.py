@@ -21,7 +21,8 @@ def spec_of(kind: Callable[..., Network], source: Source, *arguments: object) ->
 
 
 def codec_of(source: Source, config: Options | None = None) -> Codec:
-    return Codec(source.tokenizer, source.stop_tokens, causal=not source.is_encoder, options=config)
+    embeddings = getattr(source.config.get_text_config(), "vocab_size", None)
+    return Codec(source.tokenizer, source.stop_tokens, not source.is_encoder, config, embeddings)
 
 
 def model_reward(

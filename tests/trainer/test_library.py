@@ -214,3 +214,10 @@ def test_settings_that_do_nothing_are_warned_of(start, strategy, tmp_path, messa
     GRPOTrainer(strategy, Actor(start), count_vowels, config).fit(PROMPTS)
     said = [record.getMessage() for record in messages.records if record.levelname == "WARNING"]
     assert len(said) == len(warnings) and all(warning in "".join(said) for warning in warnings)
+
+
+def test_a_row_with_a_token_that_has_no_embedding_is_refused(start, strategy, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(start, mask_token="<hole>")
+    trainer = SFTTrainer(strategy, Actor(start, tokenizer), coati.SFTConfig(save_path=tmp_path))
+    with pytest.raises(coati.UserError, match="no embedding for <hole>"):
+        trainer.fit([{"text": "My <hole>"}])
