@@ -22,6 +22,7 @@ class LoadedModel(Protocol):
 
 
 SCHEDULES = ("constant", "linear", "cosine")
+EXPORT_DTYPES = ("fp32", "bf16", "fp16")
 FAMILY = "gpt2, bloom, opt, llama, roberta or deberta"
 _STRATEGIES = (
     "naive, ddp, fsdp, colossalai_zero2, colossalai_zero2_cpu, colossalai_gemini, "
@@ -93,6 +94,8 @@ class TrainConfig(TemplateOptions, LoraOptions, DataOptions, RunConfig):
     max_datasets_size: int | None = option(None, "use only this many training rows, from the start", least=1)
     eval_dataset: Dataset | None = option(None, "held-out rows, evaluated at the end")
     eval_every: int | None = option(None, "also evaluate every so many steps (RL: episodes)", least=1)
+    eval_start: bool = option(True, "also evaluate the starting model, for run.json and the report")
+    export_dtype: str = option("fp32", "of the model that the run saves; half is half the size", choices=EXPORT_DTYPES)
     save_every: int | None = option(None, "write a checkpoint every so many steps (RL: episodes)", least=1)
     keep_checkpoints: int = option(2, "how many of the newest are kept", least=1)
     need_optim_ckpt: bool = option(False, "write a checkpoint at the end too, so that the run can be taken further")

@@ -5,7 +5,8 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,18 +17,21 @@ from coati.errors import Interrupted, TrainingError, UserError, brief, spelled, 
 from coati.runs.checkpoints import Checkpoints
 from coati.runs.dashboards import dashboard_names
 from coati.runs.inputs import open_folder
+from coati.runs.lines import json_line
 from coati.runs.replacing import rebase_adapters, replace_folder, staged
 from coati.runs.resuming import EarlierRun
 from coati.runs.saving import can_save, export_model, load_checkpoint, save_checkpoint
 from coati.runs.settings import settings_of
 from coati.runs.tracker import Rows, Tracker
 from coati.strategies import Handle, TrainingEngine
+from coati.strategies.precision import DTYPES
 from coati.strategies.spec import ModelSpec
 from coati.strategies.state import counters
 
 log = logging.getLogger(__name__)
 
 LOGGED_SAMPLES = 8
+_HEADLINES = ("eval/reward", "eval/loss", "eval/accuracy")
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class Result:
     path: Path
     metrics: list[dict[str, float]]  # the lines of metrics.jsonl
     stopped: str | None = None  # why the run ended early, if it did
+    start: dict[str, float] = field(default_factory=dict)  # the starting model's held-out metrics, as `eval/...`
 
 
 @dataclass(frozen=True)
@@ -82,10 +87,16 @@ class Run:
         self.has_ended = False
 
     def describe(
-        self, config: TrainConfig, engines: Mapping[str, Handle], data: list[str], models: Mapping[str, Any]
+        self,
+        config: TrainConfig,
+        engines: Mapping[str, Handle],
+        data: list[str],
+        models: Mapping[str, Any],
+        chat_template: Any,
     ) -> None:
         """Once all is loaded and chosen. `data` and `models` are fingerprints."""
         self.config, self.engines, self.settings = config, engines, settings_of(config)
+        self.chat_template = chat_template  # with it, a checkpoint can be exported without the rows that chose it
         self.facts: dict[str, Any] = {"settings": self.settings, "world_size": self.world.size}
         self.facts |= {"batch_ranks": self.ranks, "data": data, "models": models}
         self.facts |= {"first_release": True} if self.earlier.is_from_first_release else {}
@@ -101,6 +112,18 @@ class Run:
             with self.world.sync_errors():
                 self.earlier.check_checkpoint(self.facts, total_steps)
         return self.saved
+
+    def keep_start(self) -> bool:
+        """Whether the checkpoint brings the starting model's evaluation, on the held-out rows of this run."""
+        saved = self.saved or {}
+        if "start" in saved and saved["settings"]["eval_dataset"] == self.settings["eval_dataset"]:
+            self.facts["start"] = saved["start"]
+        return "start" in self.facts
+
+    def note_start(self, metrics: Mapping[str, float], samples: Rows) -> None:
+        """The starting model's evaluation. It goes into run.json, because metrics.jsonl has a line for each step."""
+        shown = [{key: sample.get(key) for key in ("prompt", "completion", "reward")} for sample in varied(samples)]
+        self.facts["start"] = {"metrics": _as_json(metrics), "samples": list(map(_as_json, shown))}
 
     def load_weights(self) -> None:
         if saved := self.saved:
@@ -127,7 +150,7 @@ class Run:
         self._signals = self.resources.enter_context(noted_signals())
 
     def log(self, step: int, metrics: Mapping[str, float], samples: Rows, held_out_samples: Rows) -> None:
-        self.tracker.log(step, metrics, samples[:LOGGED_SAMPLES], held_out_samples[:LOGGED_SAMPLES])
+        self.tracker.log(step, metrics, varied(samples), varied(held_out_samples))
 
     def pending_signal(self) -> int:
         """One that has reached any rank, or 0."""
@@ -138,6 +161,7 @@ class Run:
         progress = {role: engine.submit(_progress)() for role, engine in self.engines.items()}
         state = self.facts | {"command": self.command, "best": self.best if math.isfinite(self.best) else None}
         state |= {"trainer": trainer_state, "engines": {role: own[0] for role, own in progress.items()}}
+        state |= {"chat_template": self.chat_template}
         state |= {"unlogged": unlogged} if unlogged else {}
         return Snapshot(trainer_state["step"], state, {role: own[1] for role, own in progress.items()})
 
@@ -185,7 +209,7 @@ class Run:
         path = self.path / "best"
         try:
             with staged(path, self.world.is_main) as staging:
-                export_model(*policy, staging)
+                export_model(*policy, staging, DTYPES[self.config.export_dtype])
                 with self.world.sync_errors():
                     if self.folder:
                         rebase_adapters(staging, staging, path)
@@ -202,7 +226,7 @@ class Run:
 
     def finish(self, step: int, exports: Mapping[str, Export], stop: Stop | None) -> Result:
         """An earlier model stays in the folder until all of the new one has been written."""
-        folder, history = self.folder, self.tracker.history
+        folder, history, start = self.folder, self.tracker.history, _start_metrics(self.facts)
         with self.world.sync_errors():
             if folder:
                 folder.claim()
@@ -211,7 +235,7 @@ class Run:
         with staged(self.path / "export", self.world.is_main) as staging:
             try:
                 for name, (spec, engine) in exports.items():
-                    export_model(spec, engine, staging / name)
+                    export_model(spec, engine, staging / name, DTYPES[self.config.export_dtype])
             except TrainingError as error:
                 for rescued in staging.glob("trained_weights.*") if folder else ():
                     rescued.replace(self.path / rescued.name)
@@ -224,20 +248,38 @@ class Run:
         self.has_ended = True
         if history and (held_out := [f"{k} {v:.4g}" for k, v in history[-1].items() if k.startswith("eval/")]):
             log.info("Held out: %s.", ", ".join(held_out))
+            for key in (key for key in _HEADLINES if key in start and key in history[-1]):
+                log.info("Training took %s from %.4g to %.4g.", key, start[key], history[-1][key])
         if stop and stop.failed:
             raise TrainingError.on_every_rank(f"{stop.reason} The last finite weights are in {self.path}.")
         if stop:
             log.warning("Stopped early, at step %d. %s", step, stop.reason)
         log.info("Saved to %s.", self.path)
-        return Result(self.path, history, spelled(stop.reason) if stop else None)
+        return Result(self.path, history, spelled(stop.reason) if stop else None, start)
 
     def earlier_result(self) -> Result:
         log.info("The run in %s has finished already.", self.path)
         reason = self.earlier.record.get("stop_reason")
-        return Result(self.path, self.tracker.history, reason and spelled(reason))
+        return Result(self.path, self.tracker.history, reason and spelled(reason), _start_metrics(self.earlier.record))
 
     def close(self) -> None:
         self.resources.close()
+
+
+def varied(samples: Rows) -> Rows:
+    """Those to log, in their order: every prompt's first, then every prompt's second, and so on, as far as they go."""
+    ranks = [rank for _, group in groupby(samples, lambda own: own.get("prompt")) for rank, _ in enumerate(group)]
+    chosen = sorted(range(len(samples)), key=ranks.__getitem__)[:LOGGED_SAMPLES]
+    return [samples[index] for index in sorted(chosen)]
+
+
+def _as_json(row: Mapping[str, Any]) -> Any:
+    return json.loads(json_line(row))
+
+
+def _start_metrics(record: Mapping[str, Any]) -> dict[str, float]:
+    metrics = record.get("start", {}).get("metrics", {})
+    return {key: math.nan if value is None else value for key, value in metrics.items()}
 
 
 def _progress(engine: TrainingEngine) -> tuple[dict[str, Any], int]:

@@ -17,6 +17,7 @@ from coati.errors import Interrupted, UserError
 from coati.models import Model
 from coati.runs.console import console
 from coati.runs.run import Result, Run, Snapshot, Stop
+from coati.seeding import generators_kept
 from coati.strategies import Handle, StepStats, Strategy
 from coati.trainer.arguments import check_lora, require_type, with_settings, with_strategy
 from coati.trainer.assembly import Assembly, Rates
@@ -202,7 +203,8 @@ class Trainer(ABC):
         warn_of_unused_settings(self.config, self.assembly, self.has_held_out_rows)
         self.config = self.assembly.fit_in_memory(self.config)
         self.engines = self.load_models()
-        run.describe(self.config, self.engines, list(map(fingerprint, data)), self.assembly.fingerprints())
+        fingerprints = list(map(fingerprint, data)), self.assembly.fingerprints()
+        run.describe(self.config, self.engines, *fingerprints, self.assembly.source.tokenizer.chat_template)
         if run.had_finished:
             self.step = self.total_steps
         else:
@@ -211,6 +213,8 @@ class Trainer(ABC):
             if saved:
                 self.restore(saved["trainer"])
             self.before_training()
+            if not run.keep_start() and self.config.eval_start and self.has_held_out_rows:
+                self._evaluate_start()
             run.load_weights()
             if self.config.compile:
                 run.settings["compile"] = self.assembly.compile()
@@ -224,6 +228,11 @@ class Trainer(ABC):
     @property
     def has_held_out_rows(self) -> bool:
         return self.config.eval_dataset is not None
+
+    def _evaluate_start(self) -> None:
+        with stage("evaluate"), generators_kept():  # a reward function may draw from them
+            report = self.evaluate()
+        self.run.note_start({f"eval/{key}": value for key, value in report.metrics.items()}, report.samples)
 
     def _evaluated(self, report: Report) -> Report:
         """Decide whether to stop, and evaluate if that is due."""

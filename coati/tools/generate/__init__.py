@@ -1,0 +1,89 @@
+"""`coati generate`: prompts -> rows of scored replies, which `sft` and `dpo` read as they are."""
+
+import json
+import logging
+import math
+from collections import Counter
+from collections.abc import Generator, Sequence
+from contextlib import ExitStack
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from coati.config.after import GenerateConfig
+from coati.config.paths import check_paths
+from coati.data import Conversation, fingerprint
+from coati.distributed.world import World
+from coati.runs.console import console
+from coati.runs.settings import settings_of
+from coati.tools.generate.output import Output
+from coati.tools.generate.replies import Replies
+from coati.trainer.arguments import require_type
+from coati.trajectory import Trajectory
+
+log = logging.getLogger(__name__)
+
+
+def generate(config: GenerateConfig) -> list[dict[str, Any]]:
+    """For each prompt a row with `prompt`, `completions`, `ended` and, given a reward, `scores`.
+
+    Under torchrun, call it on every rank. A resumed run also gives the rows that were written before.
+    """
+    rows = [row for batch in stream(config) for row in batch]
+    if config.output is None or not config.resume:
+        return rows
+    world = World.join()
+    lines = world.from_main(Path(config.output).read_bytes().splitlines() if world.is_main else None)
+    return list(map(json.loads, lines))
+
+
+def stream(config: GenerateConfig) -> Generator[list[dict[str, Any]], None, None]:
+    """Each new batch's rows, once they are in `config.output`."""
+    require_type(config, GenerateConfig, "config")
+    check_paths(config)
+    world, counts = World.join(config.distributed_timeout), Counter[str]()
+    with console(world), ExitStack() as resources:
+        replies, output = Replies(config, "pretrain", world, resources), None
+        with world.sync_errors():
+            if config.output is not None and world.is_main:
+                facts = {"settings": settings_of(config), "data": fingerprint(replies.prompts)}
+                output = Output(config, facts | {"models": replies.assembly.fingerprints()})
+        for groups in replies.batches(world.from_main(output.batches if output else 0)):
+            rows = [row for group in groups for row in _rows(group, replies, counts)]
+            with world.sync_errors():
+                if output:
+                    output.append(rows)
+            yield rows
+        _log_counts(counts)
+
+
+def _rows(group: Sequence[Trajectory], replies: Replies, counts: Counter[str]) -> list[dict[str, Any]]:
+    """One, unless no reply is usable, or an environment has set the prompt's samples different tasks."""
+    usable = [own for own in group if not own.fault and (math.isfinite(own.reward) or not replies.has_reward)]
+    counts.update(replies=len(usable), lost=len(group) - len(usable), cut_off=sum(not own.ended for own in usable))
+    rows = []
+    for seen, alike in groupby(usable, lambda own: own.source.seen):
+        samples = list(alike)
+        row = _asked(seen, replies)
+        row["completions"] = [own.messages if own.is_multi_turn else own.text for own in samples]
+        row |= {"scores": [own.reward for own in samples]} if replies.has_reward else {}
+        rows.append(row | {"ended": [own.ended for own in samples]})
+    return rows
+
+
+def _asked(seen: Conversation, replies: Replies) -> dict[str, Any]:
+    """The prompt in the simplest form that is read back to the tokens that the model saw."""
+    reads_alike = replies.had_template or (seen.style == "plain" and not replies.player)
+    is_text = reads_alike and [(turn.role, *turn.extra) for turn in seen.turns] == [("user",)]
+    row: dict[str, Any] = {"prompt": seen.turns[0].content if is_text else seen.messages}
+    row |= {"tools": list(seen.tools)} if seen.tools else {}
+    return row | ({"chat_template_kwargs": dict(seen.template_kwargs)} if seen.template_kwargs else {})
+
+
+def _log_counts(counts: Counter[str]) -> None:
+    log.info("Wrote %d replies.", counts["replies"])
+    if counts["lost"]:
+        log.warning("Left out %d replies that have no finite reward, or whose environment broke.", counts["lost"])
+    if counts["cut_off"]:
+        cure = "SFT would teach the model to stop there. Raise --max_new_tokens, if that is not meant"
+        log.warning("%d of them were cut off, and have `ended` false. %s.", counts["cut_off"], cure)

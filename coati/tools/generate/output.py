@@ -1,0 +1,104 @@
+"""The file of generated rows, and the hidden one beside it with which a run goes on after an interruption.
+
+That has a line with the settings and fingerprints, and then the size of the rows' file after each batch.
+"""
+
+import json
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from coati.config.after import GenerateConfig
+from coati.errors import TrainingError, UserError, brief
+from coati.runs.settings import conflicts
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+class Output:
+    """Making one only checks. An earlier file stays as it is until there are rows to write."""
+
+    def __init__(self, config: GenerateConfig, facts: Mapping[str, Any]) -> None:
+        self.path = Path(config.output or "")
+        self.progress = self.path.parent / f".{self.path.name}.progress"
+        self.header = {"format_version": FORMAT_VERSION, **facts}
+        self.label = f"--output {self.path}"
+        self._check(config)
+        is_new = not self.path.exists() or not self.path.stat().st_size
+        self.sizes = self._earlier_sizes() if config.resume and not is_new else []
+        self._has_begun = False
+        if not (is_new or config.resume or config.overwrite):
+            raise UserError(f"{self.label} exists. Add --resume to go on with it, or --overwrite to replace it.")
+        if self.sizes:
+            log.info("Resuming after batch %d.", self.batches)
+
+    @property
+    def batches(self) -> int:
+        """How many the file holds whole."""
+        return len(self.sizes)
+
+    def append(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        try:
+            if not self._has_begun:
+                self._begin()
+            with self.path.open("ab") as file:
+                file.write(_lines(rows))
+                file.flush()
+                os.fsync(file.fileno())
+                self.sizes.append(file.tell())
+            with self.progress.open("ab") as file:
+                file.write(_lines(self.sizes[-1:]))
+        except OSError as error:
+            problem = f"{self.label} cannot be written: {brief(error)}"
+            raise TrainingError(f"{problem}. Mend that, and go on with --resume.") from None
+
+    def _begin(self) -> None:
+        """Drop what follows the last whole batch."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with self.path.open("ab") as file:
+            file.truncate(max(self.sizes, default=0))
+        partial = self.progress.with_suffix(".partial")
+        partial.write_bytes(_lines([self.header, *self.sizes]))
+        partial.replace(self.progress)
+        self._has_begun = True
+
+    def _check(self, config: GenerateConfig) -> None:
+        nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
+        if not (nearest.is_file() if nearest == self.path else nearest.is_dir()) or not os.access(nearest, os.W_OK):
+            raise UserError(f"{self.label} is no file that can be written. Choose another path.")
+        prompts = config.prompt_dataset
+        if nearest == self.path and isinstance(prompts, str) and os.path.exists(prompts) and nearest.samefile(prompts):
+            raise UserError(f"{self.label} is also the --prompt_dataset. Choose another path.")
+
+    def _earlier_sizes(self) -> list[int]:
+        try:
+            *lines, _ = self.progress.read_bytes().split(b"\n")  # the last is empty, or half written
+            before, sizes = json.loads(lines[0]), list(map(int, lines[1:]))
+            found = self._changes(before)
+        except (OSError, ValueError, LookupError, TypeError):
+            found = [f"{self.progress.name}, which belongs beside it, is missing or damaged"]
+        if found:
+            cure = "Change that back, or give --overwrite instead to start afresh"
+            raise UserError(f"--resume cannot go on with {self.label}: {'; '.join(found)}. {cure}.")
+        return [size for size in sizes if size <= self.path.stat().st_size]
+
+    def _changes(self, before: Mapping[str, Any]) -> list[str]:
+        if before["format_version"] != FORMAT_VERSION:
+            return ["a later coati wrote it"]
+        now: dict[str, Any] = json.loads(json.dumps(self.header))
+        settings = {name: value for name, value in now["settings"].items() if name not in ("output", "batch_size")}
+        found = conflicts(settings, before["settings"], 1, 1)
+        if (size := now["settings"]["batch_size"]) != (earlier := before["settings"]["batch_size"]):
+            found.append(f"--batch_size is {size}, but was {earlier}")
+        hashes = {role: model["hash"] for role, model in before["models"].items()}
+        changed = [f"{own['name']} has changed" for role, own in now["models"].items() if own["hash"] != hashes.get(role)]
+        return found or changed or ["the prompts are not the same"] * (now["data"] != before["data"])
+
+
+def _lines(values: Sequence[Any]) -> bytes:
+    """UTF-8 that people can read. A lone surrogate, which UTF-8 lacks, becomes its JSON escape."""
+    return "".join(json.dumps(value, ensure_ascii=False) + "\n" for value in values).encode(errors="backslashreplace")
