@@ -13,6 +13,7 @@ from coati.models import Actor
 from coati.strategies import create_strategy
 from coati.trainer import GRPOTrainer, SFTTrainer
 
+PLAIN = {"precision": "fp32", "eval_start": False}
 OPENINGS = [
     {"prompt": f"{who} {did}"}
     for who in ("My uncle", "The committee", "Our teacher", "A stranger")
@@ -58,5 +59,5 @@ if __name__ == "__main__":
             lr = rates.rate(actor.config.hidden_size, flags.lora_rank > 0, auto=not is_default)
             lr *= 1 if is_default else float(name)
             with tempfile.TemporaryDirectory() as folder:
-                result = run(actor, lr=lr, lora_rank=flags.lora_rank, precision="fp32", save_path=folder)
+                result = run(actor, lr=lr, lora_rank=flags.lora_rank, save_path=folder, **PLAIN)
             print(f"{flags.command}, {model}, rank {flags.lora_rank}, {name}, lr {lr:.2g}: {result}", flush=True)

@@ -18,6 +18,7 @@ from coati.config import (
     ScoreConfig,
     SFTConfig,
 )
+from coati.config.after import EvalConfig, ExportConfig, GenerateConfig
 from coati.distributed.huge_pages import ask_for_huge_pages
 from coati.errors import TrainingError, UserError
 
@@ -34,6 +35,9 @@ if TYPE_CHECKING:
     )
     from coati.tools.chat.dialogue import chat
     from coati.tools.demo import DemoResult, demo
+    from coati.tools.evaluate import evaluate
+    from coati.tools.export import export
+    from coati.tools.generate import generate
     from coati.tools.ppo_loop import PPOLoop
     from coati.trainer import Callback, Result
 
@@ -45,7 +49,10 @@ __all__ = [
     "DemoConfig",
     "DemoResult",
     "DistillConfig",
+    "EvalConfig",
+    "ExportConfig",
     "GRPOConfig",
+    "GenerateConfig",
     "KTOConfig",
     "PPOConfig",
     "PPOLoop",
@@ -57,6 +64,9 @@ __all__ = [
     "UserError",
     "chat",
     "demo",
+    "evaluate",
+    "export",
+    "generate",
     "score",
     "train_distill",
     "train_dpo",
@@ -71,6 +81,7 @@ _PACKAGES = ("models", "rewards", "strategies", "trainer")
 _HOMES = {
     "chat": "tools.chat.dialogue",
     "score": "recipes.scoring",
+    **{name: f"tools.{name}" for name in ("generate", "evaluate", "export")},
     "PPOLoop": "tools.ppo_loop",
     **dict.fromkeys(("demo", "DemoResult"), "tools.demo"),
     **dict.fromkeys(("Callback", "Result"), "trainer"),

@@ -7,7 +7,7 @@ from itertools import zip_longest
 from typing import Any
 
 import coati
-from coati.cli import bench, data, experiments, plan, serving
+from coati.cli import after, bench, data, experiments, plan, serving
 from coati.cli.command import Command
 
 SHOWN_REPLIES = 5
@@ -67,6 +67,7 @@ COMMANDS = {
     "distill": Command(coati.DistillConfig, _recipe("train_distill")),
     "score": Command(coati.ScoreConfig, _score),
     "chat": Command(coati.ChatConfig, _chat),
+    **after.COMMANDS,
     **plan.COMMANDS,
     **data.COMMANDS,
     **serving.COMMANDS,

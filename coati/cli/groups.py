@@ -9,13 +9,25 @@ from coati.config.options import Options
 MAIN = "main flags"
 
 _MAIN_FLAGS = (
-    *("pretrain", "teacher", "dataset", "prompt_dataset", "rm_path", "reward_fn", "input", "save_path"),
+    *(
+        "pretrain",
+        "teacher",
+        "dataset",
+        "prompt_dataset",
+        "rm_path",
+        "reward_fn",
+        "baseline",
+        "samples",
+        "input",
+        "save_path",
+    ),
     *("algorithm", "strategy", "lora_rank", "lr", "max_epochs", "batch_size", "num_episodes"),
 )
 # In the order shown. A class that is not here gets a title from its name, and comes before these.
 _TITLES = {
     "RLConfig": "reinforcement learning",
     "SupervisedConfig": "batches and length",
+    "RepliesConfig": "prompts and replies",
     "RewardOptions": "rewards",
     "SamplingConfig": "sampling",
     "DataOptions": "data",

@@ -13,7 +13,7 @@ import coati
 from coati.cli.commands import COMMANDS
 from coati.cli.groups import MAIN, flag_groups
 from coati.config.files import flag_names, read_yaml
-from coati.config.options import Options, each, kind_of, name_of, takes_several
+from coati.config.options import Options, each, kind_of, name_of, takes_several, words_of
 from coati.config.paths import check_paths
 from coati.errors import UserError
 
@@ -87,6 +87,7 @@ def _add_flag(parser: argparse._ArgumentGroup, setting: Field[Any]) -> None:
     if setting.default not in (None, MISSING, ()) and setting.default is not False:
         help += f" (default: {setting.default})"
     metavar = "|".join(choices) if choices else {bool: "True|False", int: "N", float: "X", str: "VALUE"}[kind]
+    metavar = "|".join([metavar, *words_of(setting)])
     options: dict[str, Any] = {"dest": setting.name, "default": argparse.SUPPRESS, "metavar": metavar}
     if kind is bool:
         options |= {"nargs": "?", "const": "true"}

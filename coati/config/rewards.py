@@ -3,15 +3,15 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from coati.config.common import FAMILY, LABEL, REWARD_MODEL, LoadedModel, Location, TrainConfig
-from coati.config.options import option, secret
+from coati.config.common import FAMILY, LABEL, REWARD_MODEL, LoadedModel, Location
+from coati.config.options import Options, option, secret
 from coati.config.quantization import WIDTHS
 
 RewardFunction = Callable[..., Sequence[float | None]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class RewardOptions(TrainConfig):
+class RewardOptions(Options):
     rm_path: Location | LoadedModel | Sequence[Location | LoadedModel] | None = option(
         None, f"{REWARD_MODEL}; several rewards add up"
     )

@@ -79,6 +79,36 @@ def _replies_do_not_end(run: _History) -> str | None:
     )
 
 
+def _replies_are_cut_off(run: _History) -> str | None:
+    if not (ending := run.late("eos_rate")) < 0.5 or _replies_do_not_end(run):
+        return None
+    more = ", --max_turns or --max_seq_len" if "turns" in run.lines[-1] else ""
+    return (
+        f"Most replies are cut off: {1 - ending:.0%} reach their limit, so the reward judges unfinished text. Unless "
+        f"that is meant, try a higher --max_new_tokens{more}, or a --missing_eos_penalty."
+    )
+
+
+def _groups_are_tied(run: _History) -> str | None:
+    if not (tied := run.late("tied_groups")) > 0.5:
+        return None
+    return (
+        f"Most groups are tied: in {tied:.0%} every reply has the same reward, and such a group teaches nothing. The "
+        "prompts are too hard or too easy. Try others, a higher --group_size, or a --reward_fn with partial credit."
+    )
+
+
+def _policy_barely_moves(run: _History) -> str | None:
+    episodes = run.setting("num_episodes")
+    has_had_time = len(run.lines) >= min(episodes, max(episodes / 2, 2 * WINDOW))
+    if not (has_had_time and abs(kl := run.late("kl")) < 0.05) or run.setting("lr") == 0:
+        return None
+    return (
+        f"The policy has barely moved: after {len(run.lines)} episodes it is {max(kl, 0):.3f} nats a reply from where "
+        "it started. Try --lr auto or a higher rate, or a lower --kl_coef."
+    )
+
+
 def _reward_tracks_length(run: _History) -> str | None:
     early, late = run.early("response_length"), run.late("response_length")
     growth = late / early if early > 0 else math.nan
@@ -117,6 +147,9 @@ _RULES = {
     "runaway_kl": _runaway_kl,
     "entropy_collapse": _entropy_collapse,
     "replies_do_not_end": _replies_do_not_end,
+    "replies_are_cut_off": _replies_are_cut_off,
+    "groups_are_tied": _groups_are_tied,
+    "policy_barely_moves": _policy_barely_moves,
     "reward_tracks_length": _reward_tracks_length,
     "critic_diverges": _critic_diverges,
 }

@@ -122,7 +122,8 @@ class Run:
 
     def note_start(self, metrics: Mapping[str, float], samples: Rows) -> None:
         """The starting model's evaluation. It goes into run.json, because metrics.jsonl has a line for each step."""
-        shown = [{key: sample.get(key) for key in ("prompt", "completion", "reward")} for sample in varied(samples)]
+        keys = ("prompt", "completion", "reward", "messages")
+        shown = [{key: sample[key] for key in keys if key in sample} for sample in varied(samples)]
         self.facts["start"] = {"metrics": _as_json(metrics), "samples": list(map(_as_json, shown))}
 
     def load_weights(self) -> None:

@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -64,7 +65,7 @@ def _rows(group: Sequence[Trajectory], replies: Replies, counts: Counter[str]) -
     rows = []
     for seen, alike in groupby(usable, lambda own: own.source.seen):
         samples = list(alike)
-        row = _asked(seen, replies)
+        row = _asked(replace(seen, tools=replies.tools_for(samples[0])), replies)
         row["completions"] = [own.messages if own.is_multi_turn else own.text for own in samples]
         row |= {"scores": [own.reward for own in samples]} if replies.has_reward else {}
         rows.append(row | {"ended": [own.ended for own in samples]})

@@ -95,7 +95,9 @@ class Output:
         if (size := now["settings"]["batch_size"]) != (earlier := before["settings"]["batch_size"]):
             found.append(f"--batch_size is {size}, but was {earlier}")
         hashes = {role: model["hash"] for role, model in before["models"].items()}
-        changed = [f"{own['name']} has changed" for role, own in now["models"].items() if own["hash"] != hashes.get(role)]
+        changed = [
+            f"{own['name']} has changed" for role, own in now["models"].items() if own["hash"] != hashes.get(role)
+        ]
         return found or changed or ["the prompts are not the same"] * (now["data"] != before["data"])
 
 

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -16,6 +16,7 @@ from coati.agents import Player
 from coati.batch import Row
 from coati.config import RLConfig
 from coati.config.after import RepliesConfig
+from coati.config.options import each
 from coati.data import EncodedPrompt
 from coati.data.splits import column_names, encoded_prompts, prompt_rows
 from coati.distributed.workers import Pending
@@ -33,7 +34,7 @@ from coati.strategies.compute import Compute
 from coati.trainer.assembly import Assembly
 from coati.trainer.builders import codec_of, spec_of
 from coati.trainer.collector import Collector
-from coati.trainer.rewards import RewardBuilder, check_rewards, reward_models, rewards_of
+from coati.trainer.rewards import RewardBuilder, check_rewards, reward_models
 from coati.trainer.stages import stage
 from coati.trajectory import Trajectory
 
@@ -46,6 +47,7 @@ class Replies:
     def __init__(self, config: RepliesConfig, flag: str, world: World, resources: ExitStack) -> None:
         """`flag` names the setting that holds the model. What is started here ends with `resources`."""
         self.world, self.resources = world, resources
+        self._context = RewardContext(world, config.has_environment, total_steps=1)
         self.samples, self.batch_size = config.samples, config.batch_size
         with world.sync_errors():
             strategy = start_strategy(config, world)
@@ -55,7 +57,7 @@ class Replies:
             prompt, reply = reply_lengths(self.config, source)
             self.config = replace(self.config, max_input_len=prompt, max_new_tokens=reply)
             check_rollout(self.config, world, {})
-            rewards = [*ModelBuilder(self.config).reward_models(), *rewards_of(None, replace(self.config, rm_path=None))]
+            rewards = [*ModelBuilder(self.config).reward_models(), *each(config.reward_fn), *each(config.reward_url)]
             if rewards or config.reward_weights is not None:
                 check_rewards(self.config, rewards)
             models: dict[str, Model] = {"policy": Actor(source), **reward_models(rewards)}
@@ -63,7 +65,7 @@ class Replies:
             self.most_tokens = sample_length(self.config, source)
             self.codec, self.player = codec_of(source, self.config), None
             if config.is_multi_turn:
-                self.player = Player(self.config, self.codec, self.most_tokens, resources, {})
+                self.player = Player(self.config, self.codec, self.most_tokens, resources, self._context.imported)
                 data = self.player.prompts(self.config)
             else:
                 data = encoded_prompts(self.config, prompt_rows(self.config), self.codec, prompt, reply)
@@ -72,7 +74,6 @@ class Replies:
                 self.prompts = list(islice(cycle(data.prompts), config.max_datasets_size or TASKS))
             self.sampling = Sampling.of(self.config, self.codec, reply)
             self.has_reward = bool(rewards or (self.player and self.player.reward))
-            self._context = RewardContext(world, total_steps=1)
             self._rewards = RewardBuilder(self.config, rewards, self.assembly, column_names(data), self._context)
         self._spec = spec_of(ActorNetwork, source)
 
@@ -86,17 +87,25 @@ class Replies:
         pace, hidden = 0.2 if sys.stderr.isatty() else 10, not self.world.is_main
         with tqdm(total=count, initial=first * size, unit="prompt", disable=hidden, mininterval=pace) as bar:
             for number in range(first, math.ceil(count / size)):
-                own = self.prompts[number * size : (number + 1) * size]
-                prompts = [prompt for prompt in own for _ in range(self.samples)]
+                batch = self.prompts[number * size : (number + 1) * size]
+                prompts = [prompt for prompt in batch for _ in range(self.samples)]
                 with stage("evaluate"):
                     played = collector.generate(prompts, derive(self.config.seed, "replies", number), self.samples)
                     if self.has_reward:
                         played = collector.score(prompts, played)
                     else:
                         played = collector.complete(played, _no_scores(played))
+                        for own in played:
+                            own.source = replace(own.source, prompt=prompts[own.index].prompt)
                 self._context.metrics.clear()
-                bar.update(len(own))
+                bar.update(len(batch))
                 yield [played[start : start + self.samples] for start in range(0, len(played), self.samples)]
+
+    def tools_for(self, trajectory: Trajectory) -> Sequence[Mapping[str, Any]]:
+        """The schemas that the model was shown."""
+        player = self.player
+        name = player.environments.name_for(trajectory.columns) if player and player.environments.factories else ""
+        return (player and player.schemas[name]) or trajectory.source.seen.tools
 
     def log_probs(self, rows: Sequence[Row]) -> list[Tensor]:
         """For rows that all ranks hold, of each trained token [N], at the sampling temperature."""

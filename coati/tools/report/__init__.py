@@ -27,7 +27,7 @@ def report(config: ReportConfig) -> Path:
     elif drawn := [stage for stage in stages if stage.keys]:
         _write(output, png(drawn))
     else:
-        raise UserError(f"--output {output} would be empty, as no run has made a step. Try again later.")
+        raise UserError(f"--output {output} would be empty, as no run has a curve that changes. Try again later.")
     return output
 
 

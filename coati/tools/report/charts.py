@@ -77,7 +77,14 @@ def _draw(axes: Axes, groups: Sequence[RunGroup], key: str) -> None:
         else:
             axes.fill_between(x, low, high, color=colour, alpha=0.18, linewidth=0)
             axes.plot(x, mean, color=colour, linestyle=dashes, linewidth=1.4, marker="." if len(x) < 10 else "")
-    values = [value for each in curves for value in (*each.low, *each.high)]
+    held_out = [curve(group, f"eval/{key}") for group in groups]
+    for index, (x, mean, low, high) in enumerate(held_out):
+        colour, _ = pen(index)
+        axes.vlines(x, low, high, color=colour, linewidth=1)
+        axes.plot(x, mean, "o", color=colour, markerfacecolor="white", markersize=5, markeredgewidth=1.4, zorder=3)
+    if any(each.x for each in held_out):
+        axes.set_title("○ held out", loc="right", fontsize=8, color="#666666")
+    values = [value for each in curves + held_out for value in (*each.low, *each.high)]
     if key.endswith(("loss", "norm")) and values and 0 < 1000 * min(values) < max(values):
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter("{x:g}")

@@ -9,11 +9,13 @@ from typing import NamedTuple
 from coati.tools.report.groups import RunGroup
 
 MOST_POINTS = 300
+ROUNDING = 1e-6
 REWARD_AGAINST_KL = "reward_vs_kl"
 TITLES = {
     "reward": "Reward",
     "kl": "KL from the reference, nats a reply",
     REWARD_AGAINST_KL: "Reward against KL",
+    "teacher_kl": "KL from the teacher, nats a reply",
     "loss": "Loss",
     "accuracy": "Accuracy",
     "margin": "Margin",
@@ -24,6 +26,10 @@ TITLES = {
     "entropy": "Entropy, nats a token",
     "response_length": "Reply length, tokens",
     "eos_rate": "Share of replies that end",
+    "tied_groups": "Share of groups that are tied",
+    "turns": "Turns",
+    "tool_calls": "Tool calls",
+    "tool_errors": "Tool errors",
     "reward_length_correlation": "Correlation of reward and length",
     "grad_norm": "Gradient norm",
     "time/generate": "Time to generate, seconds",
@@ -48,10 +54,18 @@ def available(groups: Sequence[RunGroup]) -> list[str]:
 
 
 def usual(groups: Sequence[RunGroup]) -> list[str]:
-    """An evaluation that ran only once makes no curve."""
+    """Held-out results have no chart of their own: they are drawn over the training curve."""
     keys = available(groups)
-    more = [key for key in keys if key.startswith(("reward/", "eval/"))]
-    return [key for key in TITLES if key in keys] + [k for k in more if any(len(curve(g, k).x) > 1 for g in groups)]
+    wanted = [*(key for key in TITLES if key in keys), *(key for key in keys if key.startswith("reward/"))]
+    return [key for key in wanted if not _is_flat(groups, key)]
+
+
+def _is_flat(groups: Sequence[RunGroup], key: str) -> bool:
+    if key == REWARD_AGAINST_KL:
+        return _is_flat(groups, "reward") or _is_flat(groups, "kl")
+    curves = [run.curve(name) for group in groups for run in group.runs for name in (key, f"eval/{key}")]
+    values = [value for own in curves for value in own.values()]
+    return len(values) > 1 and max(values) - min(values) < ROUNDING
 
 
 def curve(group: RunGroup, key: str) -> Curve:

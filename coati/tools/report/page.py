@@ -6,10 +6,11 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
+from coati.tools.report.answers import answers
 from coati.tools.report.charts import pen, svg
 from coati.tools.report.curves import available
 from coati.tools.report.groups import RunGroup, StageRuns, compare_settings
-from coati.tools.report.samples import early_and_late
+from coati.tools.report.samples import before_and_after, early_and_late
 
 _RESULTS = ("reward", "kl", "loss", "accuracy", "eval/reward", "eval/kl", "eval/loss", "eval/accuracy")
 
@@ -32,7 +33,9 @@ small, .note { color: #666; }
 .legend { position: sticky; top: 0; background: #fff; padding: .3rem 0; display: flex; flex-wrap: wrap; gap: 0 1.5rem; }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(22rem, 100%), 1fr)); gap: .5rem; }
 .charts svg { width: 100%; height: auto; }
-.samples { display: table; table-layout: fixed; width: 100%; }
+.answers { font-size: 1.15rem; }
+details { margin: 1rem 0; }
+.samples, .held-out { display: table; table-layout: fixed; width: 100%; }
 .prompt, .completion { white-space: pre-wrap; max-height: 16rem; overflow: auto; }
 .prompt { color: #666; }
 </style>
@@ -43,7 +46,32 @@ small, .note { color: #666; }
 {% macro heads(groups) %}
 <tr><th></th>{% for group in groups %}<th>{{ name(group, loop.index0) }}</th>{% endfor %}</tr>
 {% endmacro %}
+{% macro replies(pairs, first, second) %}
+<tr><th>{{ first }}</th><th>{{ second }}</th></tr>
+{% for pair in pairs %}
+<tr>{% for sample in pair %}<td>{% if sample %}
+<div class="prompt">{{ sample.prompt }}</div><div class="completion">{{ sample.completion }}</div>
+<small>step {{ sample.step }}, reward {{ number(sample.reward) }}</small>
+{% endif %}</td>{% endfor %}</tr>
+{% endfor %}
+{% endmacro %}
 <h1>coati report</h1>
+
+{% if answers %}
+<h2>Before and after</h2>
+<table class="answers">
+<tr><th>run</th><th>measure</th><th>before</th><th>after</th><th>change</th></tr>
+{% for answer in answers %}
+<tr><td>{{ answer.label }}</td><td>{{ answer.measure }}</td><td>{{ spread(answer.before) }}</td>
+<td>{{ spread(answer.after) }}</td><td><b>{{ spread(answer.changes, "+") }}</b></td></tr>
+{% endfor %}
+</table>
+<p class="note">
+{% if answers | rejectattr("is_held_out") | list %}
+A training measure is the mean over the first or last tenth of the steps; --eval_dataset gives held-out ones.
+{% endif %}
+Whether a change in reward is more than noise, <code>coati eval --baseline</code> tells.</p>
+{% endif %}
 
 <h2>Findings</h2>
 {% for run, step, finding in findings %}
@@ -106,18 +134,15 @@ small, .note { color: #666; }
 
 {% for group in groups %}
 {% set run = group.runs | max(attribute="steps") %}
-{% set pairs = early_and_late(run) %}
+{% set held_out, pairs = before_and_after(run), early_and_late(run) %}
+{% if held_out %}
+<h3>Held-out replies from {{ run.name }}</h3>
+<table class="held-out">{{ replies(held_out, "early" if held_out[0][0].step else "before", "after") }}</table>
+{% endif %}
 {% if pairs %}
-<h3>Samples from {{ run.name }}</h3>
-<table class="samples">
-<tr><th>early</th><th>late</th></tr>
-{% for pair in pairs %}
-<tr>{% for sample in pair %}<td>{% if sample %}
-<div class="prompt">{{ sample.prompt }}</div><div class="completion">{{ sample.completion }}</div>
-<small>step {{ sample.step }}, reward {{ number(sample.reward) }}</small>
-{% endif %}</td>{% endfor %}</tr>
-{% endfor %}
-</table>
+<details{{ "" if held_out else " open" }}><summary>Training samples from {{ run.name }}</summary>
+<table class="samples">{{ replies(pairs, "early", "late") }}</table>
+</details>
 {% endif %}
 {% endfor %}
 {% endfor %}
@@ -130,8 +155,9 @@ def page(stages: Sequence[StageRuns]) -> str:
     findings = [(run, step, finding) for run in runs for step, finding in run.findings()]
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     environment.globals.update(pen=pen, svg=svg, compare_settings=compare_settings, early_and_late=early_and_late)
-    environment.globals.update(results=_results, result=_result, number=_number)
-    return environment.from_string(_PAGE).render(stages=stages, runs=runs, findings=findings)
+    environment.globals.update(results=_results, result=_result, number=_number, spread=_spread)
+    environment.globals.update(before_and_after=before_and_after)
+    return environment.from_string(_PAGE).render(stages=stages, runs=runs, findings=findings, answers=answers(stages))
 
 
 def _results(groups: Sequence[RunGroup]) -> list[str]:
@@ -140,10 +166,13 @@ def _results(groups: Sequence[RunGroup]) -> list[str]:
 
 
 def _result(group: RunGroup, key: str) -> str:
-    values = [value for run in group.runs if (value := run.result(key)) is not None]
-    spread = f" ({_number(min(values))} to {_number(max(values))})" if len(values) > 1 else ""
-    return _number(fmean(values) if values else None) + spread
+    return _spread([value for run in group.runs if (value := run.result(key)) is not None])
 
 
-def _number(value: Any) -> str:
-    return f"{value:.3g}" if isinstance(value, int | float) else "-"
+def _spread(seeds: Sequence[float], sign: str = "-") -> str:
+    ends = f" ({_number(min(seeds), sign)} to {_number(max(seeds), sign)})" if len(seeds) > 1 else ""
+    return _number(fmean(seeds) if seeds else None, sign) + ends
+
+
+def _number(value: Any, sign: str = "-") -> str:
+    return f"{value:{sign}.3g}" if isinstance(value, int | float) else "-"

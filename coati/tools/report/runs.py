@@ -39,12 +39,30 @@ class LoggedRun:
     def steps(self) -> int:
         return int(self.metrics[-1]["step"]) if self.metrics else 0
 
+    def start(self, part: str) -> Any:
+        """The `metrics` or `samples` of the starting model's evaluation, if the run made one."""
+        start = self.record.get("start")
+        return start.get(part) if isinstance(start, dict) else None
+
+    def before(self, key: str) -> float | None:
+        """The starting model's evaluation, or a training metric's mean over the first tenth of the steps."""
+        if not key.startswith("eval/"):
+            values = list(self._logged(key).values())
+            return fmean(values[: math.ceil(len(values) / 10)]) if len(values) > 1 else None
+        value = _number(metrics.get(key)) if isinstance(metrics := self.start("metrics"), dict) else math.nan
+        return None if math.isnan(value) else value
+
     def curve(self, key: str) -> dict[float, float]:
+        """The starting model's evaluation is step 0."""
+        first = self.before(key) if key.startswith("eval/") else None
+        return ({} if first is None else {0.0: first}) | self._logged(key)
+
+    def _logged(self, key: str) -> dict[float, float]:
         return {line["step"]: line[key] for line in self.metrics if math.isfinite(line.get(key, math.nan))}
 
     def result(self, key: str) -> float | None:
         """The last evaluation, or a training metric's mean over the last tenth of the steps."""
-        values = list(self.curve(key).values())
+        values = list(self._logged(key).values())
         count = 1 if key.startswith("eval/") else math.ceil(len(values) / 10)
         return fmean(values[-count:]) if values else None
 
