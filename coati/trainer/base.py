@@ -213,8 +213,7 @@ class Trainer(ABC):
             if saved:
                 self.restore(saved["trainer"])
             self.before_training()
-            if not run.keep_start() and self.config.eval_start and self.has_held_out_rows:
-                self._evaluate_start()
+            self._evaluate_start()
             run.load_weights()
             if self.config.compile:
                 run.settings["compile"] = self.assembly.compile()
@@ -230,9 +229,12 @@ class Trainer(ABC):
         return self.config.eval_dataset is not None
 
     def _evaluate_start(self) -> None:
+        if self.run.keep_start(self._held_out_print) or not (self.config.eval_start and self.has_held_out_rows):
+            return
         with stage("evaluate"), generators_kept():  # a reward function may draw from them
             report = self.evaluate()
-        self.run.note_start({f"eval/{key}": value for key, value in report.metrics.items()}, report.samples)
+        metrics = {f"eval/{key}": value for key, value in report.metrics.items()}
+        self.run.note_start(self._held_out_print, metrics, report.samples)
 
     def _evaluated(self, report: Report) -> Report:
         """Decide whether to stop, and evaluate if that is due."""
