@@ -9,18 +9,8 @@ from coati.config.options import Options
 MAIN = "main flags"
 
 _MAIN_FLAGS = (
-    *(
-        "pretrain",
-        "teacher",
-        "dataset",
-        "prompt_dataset",
-        "rm_path",
-        "reward_fn",
-        "baseline",
-        "samples",
-        "input",
-        "save_path",
-    ),
+    *("pretrain", "teacher", "dataset", "prompt_dataset", "rm_path", "reward_fn", "input", "save_path"),
+    *("baseline", "samples", "output"),
     *("algorithm", "strategy", "lora_rank", "lr", "max_epochs", "batch_size", "num_episodes"),
 )
 # In the order shown. A class that is not here gets a title from its name, and comes before these.

@@ -213,7 +213,8 @@ def _with_system(record: Record, conversation: Conversation) -> Conversation:
 
 
 def _joined(record: Record, question: Conversation, answer: Conversation) -> Conversation:
-    if any(turn.role == "user" for turn in answer.turns[:2]):
+    is_episode = record.version > 1 and _answers_then_goes_on(question, answer)
+    if not is_episode and any(turn.role == "user" for turn in answer.turns[:2]):
         return _overlapped(question, answer)
     if _has_prefill(record, question) and [turn.role for turn in answer.turns[:1]] == ["assistant"]:
         *earlier, prefill = question.turns
@@ -222,6 +223,12 @@ def _joined(record: Record, question: Conversation, answer: Conversation) -> Con
         question = _unanswered(question)
         answer = answer.with_turns(*(turn._replace(content=turn.content.removeprefix(" ")) for turn in answer.turns))
     return Conversation(question.turns + answer.turns, answer.style if question.style == "plain" else question.style)
+
+
+def _answers_then_goes_on(question: Conversation, answer: Conversation) -> bool:
+    """As in an environment: a reply to the last question, then what came of it."""
+    roles = [turn.role for turn in (*question.turns[-1:], *answer.turns[:1])]
+    return roles == ["user", "assistant"] and answer.turns[0] not in question.turns and answer.style != "transcript"
 
 
 def _overlapped(question: Conversation, answer: Conversation) -> Conversation:

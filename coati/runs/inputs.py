@@ -9,7 +9,7 @@ from coati.data.sources import files_of
 from coati.distributed.world import World
 from coati.runs.folder import RunFolder
 
-_FILES = ("pretrain", "model_path", "rm_path", "rm_pretrain", "plugin", "placement")
+_FILES = ("pretrain", "model_path", "rm_path", "rm_pretrain", "teacher", "plugin", "placement")
 _DATA = ("dataset", "eval_dataset", "prompt_dataset", "pretrain_dataset")
 
 

@@ -113,18 +113,11 @@ class Run:
                 self.earlier.check_checkpoint(self.facts, total_steps)
         return self.saved
 
-    def keep_start(self, held_out: str) -> bool:
-        """Whether the checkpoint brings the starting model's evaluation, on these held-out rows."""
-        saved = self.saved or {}
-        if saved.get("start", {}).get("rows") == held_out:
-            self.facts["start"] = saved["start"]
-        return "start" in self.facts
-
-    def note_start(self, held_out: str, metrics: Mapping[str, float], samples: Rows) -> None:
+    def note_start(self, metrics: Mapping[str, float], samples: Rows) -> None:
         """The starting model's evaluation. It goes into run.json, because metrics.jsonl has a line for each step."""
         keys = ("prompt", "completion", "reward", "messages")
         shown = [{key: sample[key] for key in keys if key in sample} for sample in varied(samples)]
-        self.facts["start"] = {"rows": held_out, "metrics": _as_json(metrics), "samples": list(map(_as_json, shown))}
+        self.facts["start"] = {"metrics": _as_json(metrics), "samples": list(map(_as_json, shown))}
 
     def load_weights(self) -> None:
         if saved := self.saved:

@@ -213,7 +213,8 @@ class Trainer(ABC):
             if saved:
                 self.restore(saved["trainer"])
             self.before_training()
-            self._evaluate_start()
+            if self.config.eval_start and self.has_held_out_rows:
+                self._evaluate_start()
             run.load_weights()
             if self.config.compile:
                 run.settings["compile"] = self.assembly.compile()
@@ -229,12 +230,10 @@ class Trainer(ABC):
         return self.config.eval_dataset is not None
 
     def _evaluate_start(self) -> None:
-        if self.run.keep_start(self._held_out_print) or not (self.config.eval_start and self.has_held_out_rows):
-            return
+        """A resumed run does so again, before it loads its own weights: its held-out rows may be others."""
         with stage("evaluate"), generators_kept():  # a reward function may draw from them
             report = self.evaluate()
-        metrics = {f"eval/{key}": value for key, value in report.metrics.items()}
-        self.run.note_start(self._held_out_print, metrics, report.samples)
+        self.run.note_start({f"eval/{key}": value for key, value in report.metrics.items()}, report.samples)
 
     def _evaluated(self, report: Report) -> Report:
         """Decide whether to stop, and evaluate if that is due."""

@@ -48,8 +48,13 @@ def raised(lines, **settings):
         ("runaway_kl", "--kl_horizon", episodes(kl=(0, 15)), {"kl_target": 3}),
         ("runaway_kl", "--kl_coef", [{"reward": 1, "kl": 101, "value_loss": None, "policy_loss": None}], {}),
         ("entropy_collapse", "--kl_coef", episodes(entropy=(3, 0.1)), {}),
-        ("replies_do_not_end", "--missing_eos_penalty", episodes(eos_rate=(0.9, 0.1)), {}),
-        ("replies_do_not_end", "--missing_eos_penalty", episodes(eos_rate=(0.4, 0)), {}),
+        ("replies_do_not_end", "--missing_eos_penalty", episodes()[:9] + episodes(eos_rate=(0.1, 0.1))[9:], {}),
+        ("replies_are_cut_off", "--max_new_tokens", episodes(eos_rate=(0.38, 0.16)), {}),
+        ("replies_are_cut_off", "--max_new_tokens", episodes(eos_rate=(0.1, 0)), {}),
+        ("replies_are_cut_off", "--max_turns", episodes(eos_rate=(0.3, 0.3), turns=(2, 3)), {}),
+        ("groups_are_tied", "--group_size", episodes(tied_groups=(0.3, 0.8)), {}),
+        ("policy_barely_moves", "--lr auto", episodes(kl=(0, 0.02)), {}),
+        ("policy_barely_moves", "--lr auto", episodes(kl=(-0.01, -0.01))[:6], {"num_episodes": 6}),
         ("reward_tracks_length", "--max_new_tokens", episodes(reward_length_correlation=(0.97, 0.97)), {}),
         (
             "reward_tracks_length",
@@ -66,7 +71,12 @@ def raised(lines, **settings):
 def test_each_fault_raises_its_finding_alone_and_names_flags_that_exist(key, flag, lines, settings):
     [(found, message)] = raised(lines, **settings).items()
     assert found == key and flag in message and "nan" not in message
-    assert set(re.findall(r"--(\w+)", message)) <= SETTINGS.keys()
+    assert set(re.findall(r"--(\w+)", message)) <= SETTINGS.keys() | asdict(coati.GRPOConfig()).keys()
+
+
+@pytest.mark.parametrize("ends", [(0.9, 0.1), (0.4, 0)])
+def test_replies_that_slowly_stop_ending_are_found(ends):
+    assert "replies_do_not_end" in raised(episodes(eos_rate=ends))
 
 
 @pytest.mark.parametrize(
@@ -77,7 +87,9 @@ def test_each_fault_raises_its_finding_alone_and_names_flags_that_exist(key, fla
         (episodes(("value_loss", "explained_variance", "kl")), {}),  # no critic and no reference
         (episodes(kl=(0, 12)), {"kl_target": 8}),
         (episodes(kl=(0, 150), response_length=(900, 900)), {"max_kl": 1000}),
-        (episodes(eos_rate=(0.1, 0)), {}),  # a base model that is cut off by design
+        (episodes(eos_rate=(0.6, 0.6), tied_groups=(0.4, 0.4)), {}),
+        (episodes(kl=(0, 0)), {"lr": 0}),
+        (episodes(kl=(0, 0.02)), {"num_episodes": 1000}),  # it has only begun
         (episodes(response_length=(20, 90)), {}),  # both grow, but within an episode length earns little
         (episodes(NEWER, reward=(0, 0))[:5] + episodes(reward=(0, 80), value_loss=(0, 400))[5:], {}),
         ([{"step": n, "loss": 1 / n, "accuracy": 0.5, "margin": n} for n in range(1, 30)], {}),

@@ -27,7 +27,9 @@ def test_evaluating_the_start_changes_no_log_and_no_weight(config, tmp_path):
     results = []
     for asked in (True, False):
         random.seed(0)
-        results.append(coati.train_grpo(replace(config, reward_fn=noisy, eval_start=asked, save_path=tmp_path / f"{asked}")))
+        results.append(
+            coati.train_grpo(replace(config, reward_fn=noisy, eval_start=asked, save_path=tmp_path / f"{asked}"))
+        )
     assert outcome(results[0].path) == outcome(results[1].path) and results[0].start and not results[1].start
     assert len({row["prompt"] for row in read_rows(results[0].path / "samples.jsonl")[:8]}) == 4
 
@@ -47,7 +49,7 @@ def test_the_start_is_the_untrained_model_also_after_a_resume(config, tmp_path):
 
 def test_logged_samples_are_spread_over_the_prompts():
     groups = [{"prompt": prompt, "n": n} for prompt in "abc" for n in range(8)]
-    assert [f"{row['prompt']}{row['n']}" for row in varied(groups)] == "a0 a1 a2 b0 b1 b2 c0 c1".split()
+    assert [f"{row['prompt']}{row['n']}" for row in varied(groups)] == ["a0", "a1", "a2", "b0", "b1", "b2", "c0", "c1"]
     assert varied(singles := [{"prompt": n} for n in range(20)]) == singles[:8]
 
 
@@ -68,7 +70,11 @@ def test_a_run_notes_its_automatic_rate_and_keeps_it(tiny, tmp_path, monkeypatch
 
 def test_auto_is_the_one_word_that_a_rate_takes(tmp_path):
     (tmp_path / "flags.yaml").write_text("lr: auto")
-    for words in (["ppo", "--lr", "auto"], ["plan", "sft", "--lr", "auto"], ["dpo", "--config", f"{tmp_path}/flags.yaml"]):
+    for words in (
+        ["ppo", "--lr", "auto"],
+        ["plan", "sft", "--lr", "auto"],
+        ["dpo", "--config", f"{tmp_path}/flags.yaml"],
+    ):
         assert parse(words)[1].lr == "auto"
     with pytest.raises(coati.UserError, match="a finite number or auto"):
         coati.SFTConfig(lr="fast")

@@ -43,7 +43,9 @@ def test_students_quantiles_are_those_of_the_tables(freedom, tabled):
     assert t_quantile(freedom) == pytest.approx(tabled, rel=5e-4)
 
 
-@pytest.mark.parametrize(("prompts", "samples", "a", "b"), [(50, 4, 1, 1), (100, 8, 0.3, 3), (30, 1, 1, 6), (200, 4, 4, 1)])
+@pytest.mark.parametrize(
+    ("prompts", "samples", "a", "b"), [(50, 4, 1, 1), (100, 8, 0.3, 3), (30, 1, 1, 6), (200, 4, 4, 1)]
+)
 def test_intervals_cover_the_truth_about_95_times_in_100(prompts, samples, a, b):
     """Prompts differ in how often they pass, so an interval over samples would be too short."""
     rng = np.random.default_rng(0)
@@ -118,7 +120,7 @@ def test_the_win_rate_is_paired_by_prompt(config, tiny):
 
 def test_the_kl_of_one_token_is_near_the_exact_one(config, tiny):
     model, other = tiny.causal("gpt2"), tiny.causal("llama")
-    settings = {"prompt_dataset": PROMPTS[:1] * 20, "samples": 20, "max_new_tokens": 1, "temperature": 0.8}
+    settings = {"prompt_dataset": PROMPTS[:1] * 20, "samples": 40, "max_new_tokens": 1, "temperature": 0.8}
     result = coati.evaluate(replace(config, pretrain=model, baseline=other, reward_fn=None, batch_size=20, **settings))
     tokens = torch.tensor([AutoTokenizer.from_pretrained(model)(PROMPTS[0]["prompt"])["input_ids"]])
     ours, theirs = ((plain_lm(folder)(tokens).logits[0, -1] / 0.8).log_softmax(0) for folder in (model, other))

@@ -111,7 +111,7 @@ def hub(monkeypatch):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             name = self.path.removeprefix("/api/models/").partition("?")[0]
-            self.answer({"id": name, "private": repositories[name]["private"]})
+            self.answer({"id": name, **repositories.get(name, {}), "files": None}, 200 if name in repositories else 404)
 
         def do_POST(self):
             body, name = self.rfile.read(int(self.headers["Content-Length"])), "/".join(self.path.split("/")[3:5])
@@ -119,8 +119,9 @@ def hub(monkeypatch):
                 asked = json.loads(body)
                 name = f"{asked['organization']}/{asked['name']}"
                 is_private = asked.get("private", asked.get("visibility") == "private")
-                repositories.setdefault(name, {"private": is_private})
-                self.answer({"url": f"{address}/{name}"}, 403 if asked["organization"] != "me" else 200)
+                if is_allowed := asked["organization"] == "me":
+                    repositories.setdefault(name, {"private": is_private})
+                self.answer({"url": f"{address}/{name}"}, 200 if is_allowed else 403)
             elif "/preupload/" in self.path:
                 plain = {"uploadMode": "regular", "shouldIgnore": False}
                 self.answer({"files": [{"path": file["path"], **plain} for file in json.loads(body)["files"]]})

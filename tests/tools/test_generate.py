@@ -9,13 +9,14 @@ from transformers import AutoTokenizer
 
 import coati
 from coati.cli import main
-from coati.data import DataSource, read_rows as recognised
+from coati.cli.parser import parse
 from coati.config.data import DataOptions
+from coati.data import DataSource
+from coati.data import read_rows as recognised
 from coati.data.shapes import as_answer, as_pairs
 from coati.rollout import placement
 from coati.rollout.remote import NativeGenerator
 from coati.strategies import StrategyOptions
-from coati.cli.parser import parse
 from coati.tools.generate import stream
 from tests.support.forks import on_ranks, run_commands
 from tests.support.models import plain_lm

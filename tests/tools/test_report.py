@@ -15,7 +15,7 @@ from PIL import Image
 
 import coati
 from coati.cli import main
-from coati.tools.report.curves import MOST_POINTS, curve
+from coati.tools.report.curves import MOST_POINTS, curve, usual
 from coati.tools.report.groups import RunGroup, by_stage
 from coati.tools.report.runs import LoggedRun, find_runs, read_run
 from tests.support.runs import PROMPTS, count_vowels, run
@@ -64,6 +64,43 @@ def test_a_real_finding_is_in_the_log_once_and_in_the_report_of_the_run_still_go
     assert messages.text.count("tracks length") == 1 and "Episode 5: The reward merely tracks length" in messages.text
     [finding] = pages[0].texts(".//p[@class='finding']")
     assert "step 5. The reward merely tracks length" in finding and pages[0].table("runs")[1][3:] == ["6", "running"]
+
+
+def test_the_page_opens_with_the_held_out_reward_before_and_after(tiny, tmp_path):
+    settings = {"num_episodes": 2, "experience_batch_size": 12, "group_size": 4, "max_new_tokens": 4, "lr": 0.01}
+    settings |= {"prompt_dataset": PROMPTS, "eval_dataset": PROMPTS[:3], "reward_fn": count_vowels}
+    result = coati.train_grpo(coati.GRPOConfig(pretrain=tiny.causal("gpt2"), save_path=tmp_path, **settings))
+    before, after, page = result.start["eval/reward"], result.metrics[-1]["eval/reward"], page_of(tmp_path, *BRIEF)
+    assert page.texts("h2")[0] == "Before and after" and before != after
+    wanted = ["held-out reward", f"{before:.3g}", f"{after:.3g}", f"{after - before:+.3g}"]
+    assert page.table("answers")[1][1:] == wanted
+    prompts = page.texts(".//table[@class='held-out']//div[@class='prompt']")
+    assert prompts == [row["prompt"] for row in PROMPTS[:3] for _ in range(2)]
+    assert all("step 0," in old and "step 2," in new for old, new in page.table("held-out")[1:])
+    assert curve(RunGroup(find_runs([tmp_path])), "eval/reward")[:2] == ([0, 2], [before, after])
+    assert "○ held out" in page.texts(".//svg//text")
+
+
+def test_a_run_with_no_evaluation_of_its_start_claims_none(tmp_path):
+    write_run(tmp_path / "a", episodes(20))
+    write_run(tmp_path / "b", episodes(2, **{"eval/reward": 0.5}), lr=1)
+    assert page_of(tmp_path, *BRIEF).table("answers")[1:] == [
+        ["b", "held-out reward", "-", "0.5", "-"],
+        ["a", "training reward", "1.5", "19.5", "+18"],
+    ]
+
+
+def test_flat_curves_get_no_chart_and_held_out_ones_none_of_their_own(tmp_path):
+    folder = write_run(tmp_path / "a", episodes(3, **{"eval/reward": 1, "eval/entropy": 2}))
+    assert usual([RunGroup(find_runs([folder]))]) == ["reward", "kl", "reward_vs_kl", "entropy"]
+
+
+def test_a_sample_of_several_turns_is_shown_whole(tmp_path):
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+    messages = [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": "<b>2"}]
+    write_run(tmp_path / "a", samples=[{"step": 1, "prompt": "p", "completion": "", "messages": messages}])
+    [text] = page_of(tmp_path, *BRIEF).texts(".//div[@class='completion']")
+    assert text == 'assistant: (calls {"name": "add", "arguments": {"a": 1}})\ntool: <b>2'
 
 
 def test_reports_and_sweeps_start_without_torch():

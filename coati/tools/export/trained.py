@@ -112,9 +112,7 @@ def _check_fingerprints(assembly: Assembly, state: Mapping[str, Any], folder: Pa
             continue
         if role == assembly.main_role:
             raise UserError(f"{now['name']} is not the model that {folder} started from. Give that as --pretrain.")
-        raise UserError(
-            f"{folder} was trained with a LoraConfig, which it does not hold. Finish its run with --resume."
-        )
+        raise UserError(f"{folder} was trained with a LoraConfig, which it lacks. Finish its run with --resume.")
 
 
 def _restore_template(assembly: Assembly, config: TrainConfig, state: Mapping[str, Any]) -> None:

@@ -34,7 +34,7 @@ class StageRuns(NamedTuple):
 def by_stage(runs: Sequence[LoggedRun]) -> dict[str, list[RunGroup]]:
     """Groups whose curves can share axes, under a title."""
     saved = {run.settings["save_path"]: run for run in runs if isinstance(run.settings.get("save_path"), str)}
-    stages = _split(runs, lambda run: "ppo" if run.command == "grpo" else run.command)
+    stages = _split(runs, lambda run: "ppo" if run.command in ("grpo", "distill") else run.command)
     return {
         ", ".join(dict.fromkeys(run.command for run in stage)): [
             RunGroup(group)
