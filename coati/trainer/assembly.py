@@ -131,7 +131,8 @@ class Assembly:
         if group not in self.workers:
             return self.strategy
         options = replace(self.strategy.options, precision=self.strategy.precision)
-        self._remote.append(RemoteStrategy(self.world, self.workers[group], self.config.strategy, options, group))
+        name, timeout = self.config.strategy, self.config.distributed_timeout
+        self._remote.append(RemoteStrategy(self.world, self.workers[group], name, options, group, timeout))
         return self._remote[-1]
 
     def compile(self) -> bool:

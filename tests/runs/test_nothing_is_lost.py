@@ -68,7 +68,7 @@ def assert_resumes_exactly(config, tmp_path):
     assert outcome(coati.train_ppo(config).path) == outcome(coati.train_ppo(unbroken).path)
 
 
-@pytest.mark.parametrize(("call", "step"), [(3, 1), (4, 2), (6, 3)], ids=["sampling", "evaluating", "at the end"])
+@pytest.mark.parametrize(("call", "step"), [(4, 1), (5, 2), (7, 3)], ids=["sampling", "evaluating", "at the end"])
 def test_a_reward_that_raises_leaves_a_checkpoint_that_resumes_exactly(ppo, tmp_path, call, step):
     config = replace(ppo, eval_dataset=PROMPTS[:2], eval_every=1)
     with pytest.raises(coati.UserError, match="raised AssertionError"):

@@ -36,7 +36,8 @@ def group_of(*seeds):
 
 def test_a_real_ppo_run_gets_every_curve_and_its_samples(tiny, tmp_path):
     settings = {"num_episodes": 2, "experience_batch_size": 2, "max_new_tokens": 3, "prompt_dataset": PROMPTS}
-    config = coati.PPOConfig(pretrain=tiny.causal("gpt2"), reward_fn=count_vowels, save_path=tmp_path, **settings)
+    model = tiny.causal("gpt2", stops=range(2, 150))  # so that the length varies
+    config = coati.PPOConfig(pretrain=model, reward_fn=count_vowels, save_path=tmp_path, **settings)
     last = coati.train_ppo(config).metrics[-1]
     page = page_of(tmp_path)
     titles = " ".join(page.texts(".//svg//text"))

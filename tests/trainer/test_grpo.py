@@ -111,7 +111,7 @@ def test_a_group_size_that_does_not_divide_the_episode_is_refused(grpo):
 
 
 def test_the_policy_that_is_best_on_held_out_prompts_is_kept(grpo, tmp_path):
-    scores = iter([1.0, 3.0, 2.0])
+    scores = iter([0.0, 1.0, 3.0, 2.0])  # the first is the starting model's
 
     def reward(prompts, completions):
         return [next(scores)] if len(prompts) == 1 else count_vowels(prompts, completions)
