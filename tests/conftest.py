@@ -1,9 +1,9 @@
 import logging
 import os
+from contextlib import suppress
 from unittest import mock
 
 import pytest
-from hypothesis import settings
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo")
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0", TOKENIZERS_PARALLELISM="false")
@@ -17,8 +17,11 @@ if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_seta
     os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) % workers :: workers] or cores)
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
-settings.load_profile("seeded")
+with suppress(ImportError):  # tests/gpu runs without it
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+    settings.load_profile("seeded")
 
 LONGEST = ("test_parity.py", "test_learning.py", "test_resume.py", "test_ray.py", "test_matrix.py", "test_hosts.py")
 

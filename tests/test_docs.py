@@ -51,7 +51,7 @@ def test_each_command_parses(name, tmp_path, monkeypatch):
 def test_each_flag_exists():
     configs = [command.config for command in COMMANDS.values()]
     known = {setting.name for config in configs for setting in fields(config)} | {"config", "help", "a_b", "a", "list"}
-    for script in [*ROOT.glob("examples/**/*.py"), *ROOT.glob("benchmarks/*.py")]:
+    for script in [*ROOT.glob("examples/**/*.py"), *ROOT.glob("benchmarks/*.py"), *ROOT.glob("scripts/*.py")]:
         known |= set(re.findall(r'"--(\w+)"', script.read_text()))
     shown = {(name, flag) for name, page in PAGES.items() for flag in re.findall(r"(?<![\w-])--([a-z]\w*)", page)}
     assert not {(name, flag) for name, flag in shown if flag not in known | OTHER_PROGRAMS}
