@@ -35,6 +35,12 @@ class ContextBuilder:
         return self._control.sub(rf"\g<0>{BREAK}", text.replace(BREAK, "\ufffd"))
 
     def first(self, conversation: Conversation) -> Context:
+        """It may hold the results of earlier calls."""
+        turns = (
+            each._replace(content=self.quoted(each.content)) if each.role == "tool" else each
+            for each in conversation.turns
+        )
+        conversation = conversation.with_turns(*turns)
         text = self.template.prompt(conversation)
         return Context(conversation, text, self._encoded(text))
 

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -13,10 +12,11 @@ from coati.agents.context import ContextBuilder
 from coati.agents.environments import Broken, Environment, EnvironmentReward, Environments
 from coati.agents.interaction import Interaction, Limits
 from coati.agents.loading import Imported, load_factories, load_tools
+from coati.agents.prompts import environment_prompts
 from coati.agents.tools import Toolbox, schemas_of
 from coati.config import RLConfig
 from coati.config.agents import ToolOptions
-from coati.data import Codec, Conversation, EncodedPrompt, Prompt, Turn
+from coati.data import Codec, Conversation, EncodedPrompt, Turn
 from coati.data.splits import PromptData, encoded_prompts, prompt_rows
 from coati.errors import TrainingError, UserError
 from coati.rewards import Reward
@@ -63,19 +63,18 @@ class Player:
             codec.enable_tools()
         self.builder = ContextBuilder(codec)
 
+    def require_reward(self, others: Sequence[object]) -> None:
+        if not others and not self.reward:
+            raise UserError("--environment_factory has no get_reward method. Add one, or give --reward_fn.")
+
     def prompts(self, config: RLConfig) -> PromptData:
-        """The config's data. An environment needs none, if `reset` gives the task."""
-        assert config.max_input_len and config.max_new_tokens
-        factories = self.environments.factories
-        rows = prompt_rows(config, embedded=not factories)
-        data = encoded_prompts(config, rows, self.builder.codec, config.max_input_len, config.max_new_tokens)
-        if not data.prompts:
-            blank = Conversation((Turn("user", ""),), "dialogue")
-            empty = [
-                Prompt(blank, blank.messages, {"environment": name} if len(factories) > 1 else {}) for name in factories
-            ]
-            data = replace(data, prompts=[EncodedPrompt(prompt, blank, []) for prompt in empty])
-        for item in chain(data.prompts, data.held_out) if len(factories) > 1 else ():
+        """The config's data. A row that names no environment is refused now, before any time is spent."""
+        codec, names = self.builder.codec, list(self.environments.factories)
+        if not names:
+            assert config.max_input_len and config.max_new_tokens
+            return encoded_prompts(config, prompt_rows(config), codec, config.max_input_len, config.max_new_tokens)
+        data = environment_prompts(config, codec, names)
+        for item in chain(data.prompts, data.held_out) if len(names) > 1 else ():
             self.environments.name_for(item.prompt.columns)
         return data
 
@@ -120,7 +119,7 @@ class Player:
             self._dropped_in_a_row = self._dropped_in_a_row + 1 if fault else 0
             if self._dropped_in_a_row >= most:
                 problem = f"The environments of {most} samples in a row broke. The last: {fault}"
-                raise TrainingError.on_every_rank(f"{problem}. Fix it, and go on with --resume.")
+                raise TrainingError.on_every_rank(f"{problem}. Fix the environment.")
         if found := list(filter(None, faults)):
             log.warning("Dropped %d of %d samples, whose environment broke: %s.", len(found), len(faults), found[0])
 

@@ -7,7 +7,7 @@ from itertools import zip_longest
 from typing import Any
 
 import coati
-from coati.cli import after, bench, data, experiments, plan, serving
+from coati.cli import after, bench, check, data, experiments, plan, serving
 from coati.cli.command import Command
 
 SHOWN_REPLIES = 5
@@ -68,6 +68,7 @@ COMMANDS = {
     "score": Command(coati.ScoreConfig, _score),
     "chat": Command(coati.ChatConfig, _chat),
     **after.COMMANDS,
+    **check.COMMANDS,
     **plan.COMMANDS,
     **data.COMMANDS,
     **serving.COMMANDS,

@@ -19,6 +19,8 @@ _TITLES = {
     "SupervisedConfig": "batches and length",
     "RepliesConfig": "prompts and replies",
     "RewardOptions": "rewards",
+    "ToolOptions": "tools and environments",
+    "EnvironmentOptions": "tools and environments",
     "SamplingConfig": "sampling",
     "DataOptions": "data",
     "TemplateOptions": "data",

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from coati.config.agents import ToolOptions
 from coati.config.common import LABEL, REWARD_MODEL, STATE_DICT, ComputeConfig, LoadedModel, Location
 from coati.config.data import DATA, DataOptions, Dataset
 from coati.config.options import option, required
@@ -23,7 +24,7 @@ class ScoreConfig(DataOptions, ComputeConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChatConfig(TemplateOptions, SamplingConfig, ComputeConfig):
+class ChatConfig(ToolOptions, TemplateOptions, SamplingConfig, ComputeConfig):
     """Talk to a model, or to two side by side. With --input, print one reply."""
 
     pretrain: Location | LoadedModel = required("a hub name, a model folder or an adapter folder")

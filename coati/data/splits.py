@@ -68,15 +68,15 @@ def feedback_rows(config: SupervisedConfig) -> tuple[Sequence[Texts], Sequence[T
     return _training(source, as_feedback, config), _held_out(config.eval_dataset, as_feedback, config, embedded)
 
 
-def prompt_rows(config: RLConfig, embedded: bool = True) -> Rows:
+def prompt_rows(config: RLConfig, embedded: bool = True, recognise: Recognise[Prompt] = as_prompt) -> Rows:
     """With `embedded`, those rows stand in for a missing --prompt_dataset."""
     embedded = embedded and config.prompt_dataset is None
     prompts: Sequence[Prompt] = []
     if embedded or config.prompt_dataset is not None:
         source = _open(config.prompt_dataset, "--prompt_dataset", config, helpdesk.prompt_rows)
-        prompts = _training(source, as_prompt, config)
+        prompts = _training(source, recognise, config)
     embedded_held_out = partial(helpdesk.prompt_rows, held_out=True) if embedded else None
-    held_out = _held_out(config.eval_dataset, as_prompt, config, embedded_held_out)
+    held_out = _held_out(config.eval_dataset, recognise, config, embedded_held_out)
     if config.pretrain_dataset is None:
         return prompts, held_out, []
     ptx = DataSource.open(config.pretrain_dataset, "--pretrain_dataset")

@@ -61,7 +61,7 @@ def _with_tokens(rows: Mapped[Any], config: PreviewConfig, label: str) -> Iterat
             if len(parts) > 1:
                 line["sequences"] = len(parts)
             if config.render:
-                line[f"{prefix}rendered"] = NEXT_SEQUENCE.join(_marked(row, codec) for row in parts)
+                line[f"{prefix}rendered"] = NEXT_SEQUENCE.join(marked(row, codec) for row in parts)
         yield line
     figures = sum(lengths), min(lengths), median_low(lengths), max(lengths)
     log.info("%d tokens in all; in one text at least %d, median %d, at most %d.", *figures)
@@ -86,7 +86,7 @@ def _encoded(rows: Mapped[Any], config: PreviewConfig, label: str) -> "tuple[Cod
     return codec, encode_prompts(rows, codec, max_len, label, "--max_len").map(lambda item: (Row(item.tokens, ()),))
 
 
-def _marked(row: "Row", codec: "Codec") -> str:
+def marked(row: "Row", codec: "Codec") -> str:
     """Cut by the decoded starts of the row, because a token alone may decode otherwise than in its place."""
     trained, parts, end, done = set(row.trained), [], 0, ""
     for is_trained, run in groupby(range(len(row.tokens)), trained.__contains__):

@@ -1,27 +1,35 @@
 """Reply to a prompt, or hold a dialogue."""
 
+import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
+from itertools import takewhile
 from typing import NamedTuple
 
 from jinja2 import TemplateError
 
+from coati.agents import Player
+from coati.agents.loading import Imported
 from coati.config import ChatConfig
-from coati.data import Conversation, Turn
+from coati.data import Conversation, EncodedPrompt, Prompt, Turn
 from coati.data.fitting import fit
 from coati.distributed.world import World
 from coati.errors import UserError, brief
 from coati.models import ActorNetwork, Source
-from coati.models.lengths import within_context
+from coati.models.lengths import MULTI_TURN_TOKENS, within_context
 from coati.recipes.builders import open_reward_model, open_source, start_strategy, with_state_dict
 from coati.rewards import ModelReward
+from coati.rewards.base import conversation_of
 from coati.rollout import NativeRollout, Sampling
 from coati.runs.console import console
 from coati.seeding import derive
 from coati.trainer.builders import codec_of, model_reward, spec_of, trained_max_len
 
 log = logging.getLogger(__name__)
+
+Earlier = tuple[str, Sequence[Turn], str]  # a message, the calls and results, and the reply
 
 
 def chat(config: ChatConfig) -> str:
@@ -36,6 +44,7 @@ class Exchange(NamedTuple):
     message: str
     replies: list[str]  # one for each model
     scores: list[float]  # likewise, or none
+    calls: Sequence[Sequence[Turn]] = ()  # for each model, the calls and results that came before its reply
 
 
 class Dialogue:
@@ -47,7 +56,8 @@ class Dialogue:
         self.attempts = 0
         strategy = start_strategy(config, World.alone())
         # All that can be checked comes before the first weights are read.
-        self.speakers = [_Speaker(config, source) for source in _sources(config)]
+        imported: Imported = {}
+        self.speakers = [_Speaker(config, source, imported) for source in _sources(config)]
         scorer = open_reward_model(config, config.rm_path, base=config.rm_pretrain) if config.rm_path else None
         self.rollouts = [
             NativeRollout(strategy.prepare(spec_of(ActorNetwork, speaker.source))) for speaker in self.speakers
@@ -62,11 +72,17 @@ class Dialogue:
         self.attempts += 1
         answered = []
         for number, (speaker, rollout) in enumerate(zip(self.speakers, self.rollouts, strict=True)):
-            earlier = [(exchange.message, exchange.replies[number]) for exchange in self.exchanges]
+            earlier = [(each.message, each.calls[number], each.replies[number]) for each in self.exchanges]
             answered.append(speaker.answer(rollout, earlier, message, seed, show and partial(show, number)))
         scores = self.reward.score(answered) if self.reward else []
-        self.exchanges.append(Exchange(message, [own.turns[-1].content for own in answered], scores))
+        replies = [own.turns[-1].content for own in answered]
+        self.exchanges.append(Exchange(message, replies, scores, list(map(_calls_in, answered))))
         return self.exchanges[-1]
+
+
+def _calls_in(answered: Conversation) -> list[Turn]:
+    """The turns between the last message and the reply."""
+    return list(takewhile(lambda turn: turn.role != "user", reversed(answered.turns[:-1])))[::-1]
 
 
 def _sources(config: ChatConfig) -> list[Source]:
@@ -82,9 +98,12 @@ def _sources(config: ChatConfig) -> list[Source]:
 class _Speaker:
     """A model's template, context and sampling."""
 
-    def __init__(self, config: ChatConfig, source: Source) -> None:
+    def __init__(self, config: ChatConfig, source: Source, imported: Imported) -> None:
         self.config, self.source, self.codec = config, source, codec_of(source, config)
         self.codec.choose_template(config.template, [])
+        self.player = None
+        if config.is_multi_turn:  # it has no environments to close
+            self.player = Player(config, self.codec, source.context or MULTI_TURN_TOKENS, ExitStack(), imported)
         new_tokens = config.max_new_tokens or min(128, (source.context or 256) // 2)
         within_context(new_tokens + 1, "--max_new_tokens, with room for a prompt,", source)
         self.room = source.context and source.context - new_tokens
@@ -95,7 +114,7 @@ class _Speaker:
     def answer(
         self,
         rollout: NativeRollout,
-        earlier: list[tuple[str, str]],
+        earlier: list[Earlier],
         message: str,
         seed: int,
         show: Callable[[str], None] | None,
@@ -107,6 +126,8 @@ class _Speaker:
             what = "--input" if self.config.input else "The dialogue"
             log.warning("%s lost its oldest text, to fit the model's context of %s tokens.", what, self.source.context)
         self.has_forgotten = seen != asked
+        if self.player:
+            return self._with_tools(self.player, rollout, EncodedPrompt(Prompt(seen, message, {}), seen, prompt), seed)
         text = partial(self.codec.reply_text, prompt)
         if show is None:
             return seen.answered(text(rollout.generate([prompt], [seed], self.sampling)[0].tokens))
@@ -114,12 +135,24 @@ class _Speaker:
         reply = rollout.stream(prompt, seed, self.sampling, lambda tokens: show(text(tokens).rstrip("\ufffd")))
         return seen.answered(text(reply.tokens))
 
-    def _conversation(self, earlier: list[tuple[str, str]], message: str) -> Conversation:
+    def _with_tools(self, player: Player, rollout: NativeRollout, prompt: EncodedPrompt, seed: int) -> Conversation:
+        [trajectory] = player.play(rollout, self.sampling, {0: prompt}, seed)
+        answered = conversation_of(trajectory)
+        for turn in _calls_in(answered):
+            for function in (call["function"] for call in turn.tool_calls):
+                log.info("Call: %s(%.500s)", function["name"], json.dumps(function["arguments"], ensure_ascii=False))
+            if turn.role == "tool":
+                log.info("Result: %.500s", turn.content)
+        if trajectory.cut_off and answered.turns[-1].tool_calls:
+            log.warning("The model was still calling tools when it met its limit: %s.", trajectory.cut_off)
+        return answered
+
+    def _conversation(self, earlier: list[Earlier], message: str) -> Conversation:
         turns = [Turn("system", self.config.system)] if self.config.system else []
-        for said, reply in [*earlier, (message, "")]:
+        for said, calls, reply in [*earlier, (message, (), "")]:
             new_line = bool(turns) and not self.codec.tokenizer.chat_template  # nothing else would part the turns
-            turns += [Turn("user", "\n" * new_line + said), Turn("assistant", reply)]
-        return Conversation(tuple(turns[:-1]), "plain")
+            turns += [Turn("user", "\n" * new_line + said), *calls, Turn("assistant", reply)]
+        return Conversation(tuple(turns[:-1]), "plain", self.player.schemas[""] if self.player else ())
 
     def _fit(self, asked: Conversation) -> tuple[Conversation, list[int]]:
         try:

@@ -1,0 +1,43 @@
+"""The prompts of a run with environments. A row needs no text, and a run no rows, where `reset` gives the task."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from coati.config import RLConfig
+from coati.data import Codec, Conversation, EncodedPrompt, Mapped, Prompt, Record, Turn, as_prompt
+from coati.data.columns import DIALOGUE, QUESTION
+from coati.data.splits import PromptData, encoded_prompts, prompt_rows
+
+_BLANK = Conversation((Turn("user", ""),), "dialogue")
+_STAND_IN = Turn("user", "(the environment's first observation)")  # while rows are encoded, which drops empty ones
+
+
+def environment_prompts(config: RLConfig, codec: Codec, names: Sequence[str]) -> PromptData:
+    """`names` are the environments'."""
+    assert config.max_input_len and config.max_new_tokens
+    rows = prompt_rows(config, embedded=False, recognise=_as_task)
+    data = encoded_prompts(config, rows, codec, config.max_input_len, config.max_new_tokens)
+    if not data.prompts:
+        columns = [{"environment": name} for name in names] if len(names) > 1 else [{}]
+        data = replace(
+            data, prompts=[EncodedPrompt(Prompt(_BLANK, _BLANK.messages, own), _BLANK, []) for own in columns]
+        )
+    return replace(data, prompts=_restored(data.prompts), held_out=_restored(data.held_out))
+
+
+def _as_task(record: Record) -> Prompt:
+    has_prompt = record.first(*QUESTION, *DIALOGUE, "text")
+    prompt = as_prompt(record) if has_prompt else Prompt(_BLANK, _BLANK.messages, record.columns)
+    if all(turn.is_empty for turn in prompt.conversation.turns):
+        return replace(prompt, conversation=prompt.conversation.with_turns(_STAND_IN))
+    return prompt
+
+
+def _restored(prompts: Sequence[EncodedPrompt]) -> Sequence[EncodedPrompt]:
+    def restore(item: EncodedPrompt) -> EncodedPrompt:
+        if item.prompt.conversation.turns != (_STAND_IN,):
+            return item
+        blank = item.prompt.conversation.with_turns(*_BLANK.turns)
+        return EncodedPrompt(replace(item.prompt, conversation=blank), blank, [])
+
+    return prompts.map(restore) if isinstance(prompts, Mapped) else prompts

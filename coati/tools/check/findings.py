@@ -1,0 +1,124 @@
+"""Samples -> what a reader should know of them, and what to try."""
+
+import math
+import textwrap
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from statistics import fmean, median, pstdev
+
+from coati.config.check import CheckConfig
+from coati.data import Codec
+from coati.tools.preview import MARKS, NEXT_SEQUENCE, marked
+from coati.trajectory import Trajectory
+
+Finding = tuple[str, str, str]  # a name, what was found, and what to try if anything
+
+SLOW_SECONDS = 1.0
+MOST_TIED = 0.5
+
+_FOR_ERRORS = {
+    "malformed": "Teach the form with SFT on a few traces, or lower --temperature.",
+    "unknown tool": "Give the tools plainer names and docstrings, or teach them with SFT.",
+    "exception": "Fix the tool, or say in its docstring what it takes.",
+    "time-out": "Make the tool faster, or raise --tool_timeout.",
+    "too long": "Have the tool return less, or raise --max_seq_len.",
+}
+_FOR_CUTS = {
+    "max_new_tokens": "Raise --max_new_tokens, or give --stop if the model writes no end token.",
+    "max_turns": "Raise --max_turns, unless this limit is part of the task.",
+    "max_seq_len": "Raise --max_seq_len, or shorten results and observations.",
+    "template": "The chat template cannot show that turn: see the warning above. Use another template.",
+}
+
+
+def transcripts(samples: Sequence[Trajectory], codec: Codec, count: int) -> Iterator[str]:
+    """Evenly spread from the best sample to the worst."""
+    ranked = sorted((own for own in samples if own.rows), key=lambda own: -own.reward if own.is_finite else math.inf)
+    count = min(count, len(ranked))
+    for place in range(count):
+        own = ranked[place * (len(ranked) - 1) // max(count - 1, 1)]
+        turns = f", by turn {' '.join(f'{reward:g}' for reward in own.turn_rewards)}" * (len(own.turn_rewards) > 1)
+        title = f"--- Sample {own.index + 1}: reward {own.reward:g}{turns}. {'Trained'.join(MARKS)} tokens are marked."
+        yield f"{title}\n{NEXT_SEQUENCE.join(marked(row, codec) for row in own.rows)}"
+
+
+def findings(samples: Sequence[Trajectory], config: CheckConfig, has_tools: bool) -> str:
+    intact = [own for own in samples if not own.fault]
+    found = list(_faults(samples))
+    if intact:
+        found += [*_lengths(intact), *(_calls(intact) if has_tools else ()), *_cuts(intact), *_rewards(intact, config)]
+    lines = [f"--- {len(samples)} samples, {config.group_size} for each prompt"]
+    for name, text, advice in found:
+        lines.append(f"{name:<19} {text}")
+        lines += textwrap.wrap(advice, 110, initial_indent=f"{'':20}Try: ", subsequent_indent=" " * 25)
+    return "\n".join(lines)
+
+
+def _faults(samples: Sequence[Trajectory]) -> Iterator[Finding]:
+    if faults := [own.fault for own in samples if own.fault]:
+        yield "dropped", f"{_share(len(faults), len(samples))}, as in: {faults[0]}", "Fix the environment."
+
+
+def _lengths(samples: Sequence[Trajectory]) -> Iterator[Finding]:
+    if samples[0].is_multi_turn:
+        yield "turns", _spread([len(own.turn_lengths) for own in samples]), ""
+    yield "trained tokens", _spread([own.length for own in samples]), ""
+    yield "all tokens", _spread([sum(len(row.tokens) for row in own.rows) for own in samples]), ""
+    if rewritten := sum(len(own.rows) > 1 for own in samples):
+        yield "rewritten history", f"{_share(rewritten, len(samples))} are trained as several rows", ""
+
+
+def _calls(samples: Sequence[Trajectory]) -> Iterator[Finding]:
+    calls, calling = [call for own in samples for call in own.calls], sum(bool(own.calls) for own in samples)
+    advice = "RL can only strengthen what is tried. Ask for the tool in the prompt, or run SFT on a few traces first."
+    yield "tool calls", f"{len(calls)}, in {_share(calling, len(samples))} samples", "" if calling else advice
+    for error, advice in _FOR_ERRORS.items():
+        if failed := [call for call in calls if call.error == error]:
+            name = "parse failures" if error == "malformed" else f"error: {error}"
+            yield name, f"{_share(len(failed), len(calls))} calls, as in {failed[0].name:.40}: {failed[0].text}", advice
+    if calls and not any(call.error for call in calls):
+        yield "errors", "no parse failure and no tool error", ""
+    ran = sorted((call for call in calls if call.error not in ("malformed", "unknown tool")), key=lambda c: c.name)
+    for name, own in groupby(ran, lambda call: call.name):
+        seconds = [call.seconds for call in own]
+        advice = "Each turn waits for its slowest call. Cache its results, or lower --tool_timeout."
+        text = f"{name}: median {median(seconds):.3f} s, longest {max(seconds):.3f} s"
+        yield "tool time", text, advice if max(seconds) > SLOW_SECONDS else ""
+
+
+def _cuts(samples: Sequence[Trajectory]) -> Iterator[Finding]:
+    reasons = Counter(own.cut_off or "max_new_tokens" for own in samples if not own.ended)
+    for reason, count in reasons.most_common():
+        limit = "the template" if reason == "template" else f"--{reason}"
+        yield "cut off", f"{_share(count, len(samples))}, by {limit}", _FOR_CUTS[reason]
+    if not reasons:
+        yield "cut off", "none", ""
+
+
+def _rewards(samples: Sequence[Trajectory], config: CheckConfig) -> Iterator[Finding]:
+    finite = [own for own in samples if math.isfinite(own.reward)]
+    if missing := len(samples) - len(finite):
+        yield "no reward", _share(missing, len(samples)), "These are not trained on. Return a finite number for each."
+    if not finite:
+        return
+    rewards = [own.reward for own in finite]
+    advice = "Nothing can be learnt from one value. Check the reward against a transcript, or give partial credit."
+    yield "reward", f"{_spread(rewards)}, deviation {pstdev(rewards):.3g}", advice if len(set(rewards)) == 1 else ""
+    for name in finite[0].reward_parts:
+        if parts := list(filter(math.isfinite, (own.reward_parts[name] for own in finite))):
+            yield "", f"{name}: {_spread(parts)}", ""
+    groups = [{own.reward for own in group} for _, group in groupby(finite, lambda own: own.index // config.group_size)]
+    tied = sum(len(group) == 1 for group in groups)
+    advice = (
+        "GRPO learns nothing from these. Raise --group_size or --temperature, or use tasks that it sometimes solves."
+    )
+    yield "tied groups", _share(tied, len(groups)), advice if tied > MOST_TIED * len(groups) else ""
+
+
+def _share(count: int, total: int) -> str:
+    return f"{count} of {total} ({count / total:.0%})"
+
+
+def _spread(values: Sequence[float]) -> str:
+    return f"mean {fmean(values):.4g}, from {min(values):.4g} to {max(values):.4g}"
