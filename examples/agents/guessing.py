@@ -14,7 +14,7 @@ HELD_OUT = [(0, 7), (1, 9), (2, 6), (3, 8)]
 
 
 class Guessing:
-    """Find a digit in three guesses. A win gives 1, and a guess that the hints have ruled out costs 0.2."""
+    """Three guesses at a digit; + means higher. A win gives 1, and a guess that was ruled out costs 0.5."""
 
     def reset(self, low: int, high: int, secret: int) -> None:
         self.low, self.high, self.secret, self.guesses = low, high, secret, 0
@@ -23,16 +23,16 @@ class Guessing:
         self.guesses += 1
         done = self.guesses == GUESSES
         if reply not in list("0123456789"):
-            return "?", -0.2, done
+            return "?", -0.5, done
         guess = int(reply)
         if guess == self.secret:
             return "", 1.0, True
-        reward = 0.0 if self.low <= guess <= self.high else -0.2
+        reward = 0.0 if self.low <= guess <= self.high else -0.5
         if guess < self.secret:
             self.low = max(self.low, guess + 1)
-            return "up", reward, done
+            return "+", reward, done
         self.high = min(self.high, guess - 1)
-        return "down", reward, done
+        return "-", reward, done
 
 
 def won(completions: list, secret: list[int], **columns: list) -> list[float]:

@@ -15,7 +15,7 @@ import coati
 from coati.agents import calls
 from tests.support.agents import FILE, ROWS, scripted
 from tests.support.runs import read_rows
-from tests.support.tool_file import Game, Tally, add
+from tests.support.tool_file import Game, Tally, add, last_digit
 
 
 def call(name, **arguments):
@@ -141,7 +141,7 @@ def test_the_environment_column_chooses_and_each_kind_has_its_own_tools():
 
     with scripted(environment_factory={"a": Tally, "b": Silent}, tools=add) as play:
         first, second = play([call("put", a=2) + "</s>", "</s>"], [{"environment": name, "start": 1} for name in "ab"])
-        with pytest.raises(coati.UserError, match="environment is 'c', but must be one of .*: a, b"):
+        with pytest.raises(coati.UserError, match=r"environment is 'c', but must be one of .*: a, b"):
             play([], [{"environment": "c"}])
     assert (first.calls[0].text, first.turn_rewards) == ("3", [0, 0.3])
     assert (second.calls[0].error, second.turn_rewards) == ("unknown tool", [])
@@ -163,7 +163,7 @@ def counted():
     """A game that notes how often each instance is closed."""
 
     class Counted(Game):
-        closed = Counter()
+        closed = Counter()  # noqa: RUF012
 
         def __init__(self):
             self.closed[self] = 0
@@ -265,9 +265,9 @@ def test_a_signal_ends_the_wait_for_a_step_and_the_run_is_saved(ppo, counted, ne
         ({"environment": Game, "overlap": True}, "overlap generates single replies"),
         ({"environment": Game, "template": "none"}, "cannot tell turns apart"),
         ({"environment_factory": type("Idle", (), {"reset": lambda self: None})}, "no get_reward"),
-        ({"tools": add, "reward_fn": lambda completions: []}, "leaves no room in max_seq_len 130"),
+        ({"tools": add}, "leaves no room in max_seq_len 130"),
     ],
 )
 def test_mistakes_are_named_with_their_cure(ppo, settings, message):
     with pytest.raises(coati.UserError, match=message):
-        ppo(**{"environment": None} | settings)
+        ppo(**{"environment": None, "reward_fn": last_digit if "tools" in settings else None} | settings)

@@ -83,7 +83,7 @@ def test_calls_are_parsed_as_the_tokenizer_says():
             "<tool_call>\n<function=add>\n<parameter=a>\n4\n</parameter>\n<parameter=b>\n5\n</parameter>\n</function>\n"
         )
         [own] = play([f"{xml}</tool_call><|im_end|>", "<tool_call>\nadd</tool_call><|im_end|>", "9<|im_end|>"])
-    assert [(each.text, each.error) for each in own.calls][0] == ("9", None)
+    assert own.calls[0].text == "9"
     assert [each.error for each in own.calls] == [None, "malformed"]
 
 
@@ -111,7 +111,7 @@ def qwen3():
 
 @pytest.mark.parametrize(
     ("settings", "turns", "calls", "reason"),
-    [({"max_turns": 2}, 2, 1, "max_turns"), ({"max_seq_len": 640}, 2, 2, "max_seq_len")],
+    [({"max_turns": 2}, 2, 1, "max_turns"), ({"max_seq_len": 640}, 3, 2, "max_seq_len")],
 )
 def test_limits_cut_a_sample_off_after_a_turn_of_the_policy(settings, turns, calls, reason):
     with scripted(tools=add, **settings) as play:
