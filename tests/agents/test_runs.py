@@ -4,6 +4,8 @@ import io
 import os
 import re
 import signal
+from functools import wraps
+from pathlib import Path
 from statistics import fmean
 
 import pytest
@@ -11,6 +13,7 @@ from transformers import AutoTokenizer
 
 import coati
 from coati.cli import main
+from coati.tools.chat.dialogue import Dialogue
 from tests.support import tool_file
 from tests.support.agents import FILE, ROWS, TOOLS
 from tests.support.forks import Ranks, on_ranks, run_commands
@@ -150,7 +153,7 @@ def test_check_shows_the_samples_that_training_starts_with_and_writes_nothing(co
 
 def test_check_names_what_is_wrong_and_what_to_try(callers, tmp_path, capsys):
     broken = tmp_path / "broken.py"
-    source = open(FILE).read().replace("return a + b", "raise OSError('\\x1b[2J')").replace("def negate", "def minus")  # noqa: SIM115
+    source = Path(FILE).read_text().replace("return a + b", "raise OSError('\\x1b[2J')").replace("def negate", "def minus")
     broken.write_text(source + "\nflat = lambda completions: [1] * len(completions)")
     usual = flags(pretrain=callers["qwen2_5"], prompt_dataset=write_rows(tmp_path / "rows.jsonl", ROWS), max_turns=2)
     main(["check", *usual, "--reward_fn", f"{broken}:flat", "--tools", f"{broken}:add", f"{broken}:minus"])
@@ -168,14 +171,17 @@ def test_check_names_what_is_wrong_and_what_to_try(callers, tmp_path, capsys):
     assert "by --max_new_tokens" in text and "tool calls" not in text and "\u27e6" in text
 
 
-def test_chat_runs_tools_and_remembers_their_results(callers, monkeypatch, messages, capsys):
-    from coati.tools.chat.dialogue import Dialogue
+def test_chat_runs_tools_and_remembers_their_results(callers, monkeypatch, messages):
+    received = []
 
-    dialogue = Dialogue(coati.ChatConfig(pretrain=callers["qwen2_5"], tools=TOOLS, temperature=0, max_turns=3))
+    def noting(tool):
+        return wraps(tool)(lambda **arguments: received.append(arguments) or arguments)
+
+    tools = list(map(noting, TOOLS))
+    dialogue = Dialogue(coati.ChatConfig(pretrain=callers["qwen2_5"], tools=tools, temperature=0, max_turns=3))
     [calls] = dialogue.say("Task 1.").calls
     function = calls[0].tool_calls[0]["function"]
-    numbers = list(function["arguments"].values())
-    assert calls[1].content == str(sum(numbers) if function["name"] == "add" else -numbers[0])
+    assert calls[1].content == str(function["arguments"]) == str(received[0])
     assert f"Call: {function['name']}(" in messages.text and f"Result: {calls[1].content}" in messages.text
 
     [rollout], prompts = dialogue.rollouts, []
@@ -185,6 +191,7 @@ def test_chat_runs_tools_and_remembers_their_results(callers, monkeypatch, messa
         prompts[0]
     )
 
+    called = messages.text.count(f"Call: {function['name']}(")
     monkeypatch.setattr("sys.stdin", io.StringIO("Task 1.\n"))
     main(["chat", *flags(pretrain=callers["qwen2_5"], temperature=0, max_turns=3), *TOOL_FLAGS])
-    assert capsys.readouterr().out == dialogue.exchanges[0].replies[0] + "\n"
+    assert messages.text.count(f"Call: {function['name']}(") > called

@@ -5,6 +5,7 @@ import copy
 import inspect
 import json
 import re
+from contextlib import suppress
 from statistics import fmean, stdev
 
 import pytest
@@ -41,21 +42,35 @@ def encoded(tokenizer, messages, tools=None):
     return tokenizer.apply_chat_template(messages, tools, add_generation_prompt=True)["input_ids"]
 
 
+def calls_in(text):
+    for found in re.findall(r"(?s)<tool_call>(.*?)</tool_call>", text):
+        with suppress(ValueError):
+            yield json.loads(found)
+
+
+def run(call):
+    try:
+        result = {tool.__name__: tool for tool in TOOLS}[call["name"]](**call["arguments"])
+    except TypeError as error:
+        return {"error": str(error)}
+    return asyncio.run(result) if inspect.isawaitable(result) else result
+
+
 def use_tools(model, tokenizer, row, seeds):
     """Qwen 2.5 keeps history, so tokens are only ever appended. Gives each turn's context and reply, and rewards."""
     context, turns, messages = encoded(tokenizer, row["prompt"], TOOLS), [], []
     for seed in seeds[:3]:
         turns.append((context, reply := write(model, context, seed, tokenizer.eos_token_id)))
         text = tokenizer.decode(reply, skip_special_tokens=True)
-        found = re.fullmatch(r"<tool_call>\n(.*)\n</tool_call>", text)
-        messages.append({"content": "" if found else text})
-        if not found or len(turns) == 3:
+        results = [run(call) for call in calls_in(text)]
+        messages.append({"content": "" if results else text})
+        if text.count("<tool_call>") > len(results):
+            results.append({"error": "The tool call is malformed."})
+        if not results or len(turns) == 3 or reply[-1] != tokenizer.eos_token_id:
             break
-        call = json.loads(found[1])
-        result = {tool.__name__: tool for tool in TOOLS}[call["name"]](**call["arguments"])
-        result = asyncio.run(result) if inspect.isawaitable(result) else result
-        messages.append({"content": result})
-        answer = f"\n<|im_start|>user\n<tool_response>\n{result}\n</tool_response><|im_end|>\n<|im_start|>assistant\n"
+        messages += [{"content": result} for result in results]
+        answer = "".join(f"\n<tool_response>\n{result}\n</tool_response>" for result in results)
+        answer = f"\n<|im_start|>user{answer}<|im_end|>\n<|im_start|>assistant\n"
         context = context + reply + tokenizer.encode(answer)
     return turns, [0.0] * (len(turns) - 1) + last_digit([messages])
 
@@ -170,7 +185,7 @@ def test_tokens_log_probs_advantages_and_updates_equal_the_textbooks(callers, tm
             assert trained == [
                 (context + reply[:i], token) for context, reply in turns for i, token in enumerate(reply)
             ]
-            assert len(own.rows) == (1 if task == "tools" else len(turns))
+            assert len(own.rows) == 1 + sum("<think>" in tokenizer.decode(reply) for _, reply in turns[:-1])
             assert own.reward == pytest.approx(sum(rewards))
         torch.testing.assert_close(torch.cat([own.log_probs for own in ours]), torch.cat(old), atol=1e-4, rtol=0)
         torch.testing.assert_close(torch.cat([own.advantages for own in ours]), advantages, atol=1e-3, rtol=0)
@@ -182,4 +197,5 @@ def test_tokens_log_probs_advantages_and_updates_equal_the_textbooks(callers, tm
         assert metrics["kl"] == pytest.approx((torch.cat(old) - torch.cat(base)).sum().item() / SAMPLES, abs=1e-3)
         assert metrics["response_length"] == pytest.approx(len(new) / SAMPLES)
         assert metrics["turns"] == pytest.approx(fmean(len(turns) for turns, _ in played)) and metrics["turns"] > 1.3
+    assert any(len(own.rows) > 1 for own in episodes[0]) == (task == "game")
     assert weight_gap(plain_lm(tmp_path), policy, reference) < 1e-3

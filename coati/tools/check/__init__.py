@@ -9,7 +9,7 @@ from coati.data.splits import column_names, encoded_prompts, prompt_rows
 from coati.distributed.terminal import harmless
 from coati.distributed.world import World
 from coati.models import ActorNetwork
-from coati.models.lengths import sample_length
+from coati.models.lengths import reply_lengths, sample_length
 from coati.recipes.builders import start_strategy
 from coati.recipes.training import models_and_rewards
 from coati.rewards import RewardContext
@@ -17,7 +17,6 @@ from coati.rollout import NativeRollout, Sampling
 from coati.runs.console import console
 from coati.seeding import cycled, derive
 from coati.tools.check.findings import findings, transcripts
-from coati.trainer import RLTrainer
 from coati.trainer.assembly import Assembly
 from coati.trainer.builders import codec_of, spec_of
 from coati.trainer.collector import Collector
@@ -34,8 +33,9 @@ def check(config: CheckConfig) -> str:
         strategy, models = start_strategy(config, world), models_and_rewards(config)
         rewards = models["reward"]
         check_rewards(config, rewards)
+        lengths = reply_lengths(config, models["actor"].source)
         assembly = Assembly(strategy, {"actor": models["actor"], **reward_models(rewards)}, config, False)
-        config = assembly.choose_settings(RLTrainer.default_rates)  # type: ignore[assignment]
+        config = replace(config, max_input_len=lengths[0], max_new_tokens=lengths[1])
         assert config.max_input_len and config.max_new_tokens
 
         codec, context, player = codec_of(assembly.source, config), RewardContext(world, config.has_environment), None
