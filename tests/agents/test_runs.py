@@ -153,7 +153,9 @@ def test_check_shows_the_samples_that_training_starts_with_and_writes_nothing(co
 
 def test_check_names_what_is_wrong_and_what_to_try(callers, tmp_path, capsys):
     broken = tmp_path / "broken.py"
-    source = Path(FILE).read_text().replace("return a + b", "raise OSError('\\x1b[2J')").replace("def negate", "def minus")
+    source = (
+        Path(FILE).read_text().replace("return a + b", "raise OSError('\\x1b[2J')").replace("def negate", "def minus")
+    )
     broken.write_text(source + "\nflat = lambda completions: [1] * len(completions)")
     usual = flags(pretrain=callers["qwen2_5"], prompt_dataset=write_rows(tmp_path / "rows.jsonl", ROWS), max_turns=2)
     main(["check", *usual, "--reward_fn", f"{broken}:flat", "--tools", f"{broken}:add", f"{broken}:minus"])

@@ -51,6 +51,8 @@ def calls_in(text):
 def run(call):
     try:
         result = {tool.__name__: tool for tool in TOOLS}[call["name"]](**call["arguments"])
+    except KeyError:
+        return {"error": f"Tool {call['name']} not found. The tools are: add, negate."}
     except TypeError as error:
         return {"error": str(error)}
     return asyncio.run(result) if inspect.isawaitable(result) else result
@@ -185,7 +187,8 @@ def test_tokens_log_probs_advantages_and_updates_equal_the_textbooks(callers, tm
             assert trained == [
                 (context + reply[:i], token) for context, reply in turns for i, token in enumerate(reply)
             ]
-            assert len(own.rows) == 1 + sum("<think>" in tokenizer.decode(reply) for _, reply in turns[:-1])
+            thoughts = sum("<think>" in tokenizer.decode(reply) for _, reply in turns[:-1])
+            assert len(own.rows) == 1 + thoughts * (task == "game")
             assert own.reward == pytest.approx(sum(rewards))
         torch.testing.assert_close(torch.cat([own.log_probs for own in ours]), torch.cat(old), atol=1e-4, rtol=0)
         torch.testing.assert_close(torch.cat([own.advantages for own in ours]), advantages, atol=1e-3, rtol=0)
