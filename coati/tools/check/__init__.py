@@ -45,7 +45,8 @@ def check(config: CheckConfig) -> str:
             data = player.prompts(config)
         else:
             data = encoded_prompts(config, prompt_rows(config), codec, config.max_input_len, config.max_new_tokens)
-        reward = RewardBuilder(config, rewards, assembly, column_names(data), context).build(player and player.reward)
+        own_reward = player.reward if player else None
+        reward = RewardBuilder(config, rewards, assembly, column_names(data), context).build(own_reward)
         engine = assembly.strategy.prepare(spec_of(ActorNetwork, assembly.source))
         sampling = Sampling.of(config, codec, config.max_new_tokens)
         rollout = NativeRollout(engine)
