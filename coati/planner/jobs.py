@@ -15,7 +15,7 @@ from coati.config.placement import ROLES, WorkerGroup, read_placement
 from coati.distributed.world import World
 from coati.errors import UserError, brief
 from coati.models import Critic, Model, RewardModel, Tuning
-from coati.models.lengths import reply_lengths, row_length
+from coati.models.lengths import reply_lengths, row_length, sample_length
 from coati.planner.advice import changes, fitted, suggestions
 from coati.planner.plan import GIB, Flags, Plan, Rows, TrainingJob
 from coati.planner.shape import PlannedModel
@@ -94,7 +94,8 @@ def _reinforcement(models: list[PlannedModel], config: RLConfig, world: World, m
     ordered = [model for model in models if model.trained] + reference + [m for m in models if not m.trained]
     (prompt, reply), samples = reply_lengths(config, actor), config.num_collect_steps * config.experience_batch_size
     siblings = config.group_size if isinstance(config, GroupOptions) else 1
-    rows = Rows(prompt + reply, reply, min(samples, config.train_batch_size), generated=samples, siblings=siblings)
+    tokens = sample_length(config, actor)
+    rows = Rows(tokens, tokens - prompt, min(samples, config.train_batch_size), generated=samples, siblings=siblings)
     length = config.max_seq_len or prompt + reply
     ptx = Rows(length, length, config.ptx_batch_size) if config.pretrain_dataset and config.ptx_coef else None
     return TrainingJob(tuple(ordered), rows, world, memory, ptx)
