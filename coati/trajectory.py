@@ -51,7 +51,7 @@ class Trajectory:
     turn_rewards: list[float] = field(default_factory=list)  # an environment's, if it gives any; `reward` includes them
     environment: Any = None  # its instance, while rewards are computed
     cut_off: CutOff | None = None  # the limit that it last met
-    fault: str | None = None  # how its environment broke; it then has no reward, and may have no rows
+    fault: str | None = None  # why it was dropped; it then has no reward, and may have no rows
 
     reward: float = math.nan  # as the rewards gave it
     reward_parts: dict[str, float] = field(default_factory=dict)  # where several add up: each before its weight

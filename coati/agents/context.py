@@ -1,6 +1,5 @@
 """What the policy is given for each turn. Sampled tokens stay as they are, unless the template rewrites history."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -26,13 +25,14 @@ class ContextBuilder:
         self.codec, self.template, self._tokens = codec, template, Tokenizing(codec.tokenizer)
         added = codec.tokenizer.added_tokens_decoder
         self._added = {token: each.content for token, each in added.items()}
-        special = [each.content for token, each in added.items() if each.special or token in codec.stop_tokens]
+        stops = codec.stop_tokens
+        self._special = {token: each.content for token, each in added.items() if each.special or token in stops}
         marks = [text for text in self._added.values() if text.strip() and text in template.text]
-        self._special, self._control = _first_characters(special), _first_characters(special + marks)
+        self._control = [*self._special.values(), *marks]
 
     def quoted(self, text: str) -> str:
         """A text from outside, in which no control token will be read."""
-        return self._control.sub(rf"\g<0>{BREAK}", text.replace(BREAK, "\ufffd"))
+        return _broken_up(text.replace(BREAK, "\ufffd"), self._control)
 
     def first(self, conversation: Conversation) -> Context:
         """It may hold the results of earlier calls."""
@@ -46,8 +46,11 @@ class ContextBuilder:
 
     def following(self, context: Context, reply: list[int], turn: Turn, answers: Sequence[Turn]) -> Context:
         """`turn` is the message that `reply` spells, and `answers` are what tools or an environment said to it."""
-        if not self.codec.keep_special_tokens:  # then it has such text only where the policy spelled it out
-            turn = turn._replace(content=self._special.sub(rf"\g<0>{BREAK}", turn.content))
+        sampled = set(reply) - self.codec.stop_tokens
+        unsampled = [text for token, text in self._special.items() if token not in sampled]  # but maybe spelled out
+        turn = turn._replace(
+            content=_broken_up(turn.content, unsampled), reasoning=_broken_up(turn.reasoning, unsampled)
+        )
         answered = context.conversation.answered(turn.message)
         quoted = (answer._replace(content=self.quoted(answer.content)) for answer in answers)
         conversation = answered.with_turns(*answered.turns, *quoted)
@@ -80,10 +83,12 @@ class ContextBuilder:
         return tokens + [token for part in others for token in self._tokens.continuation(part)]
 
 
-def _first_characters(texts: list[str]) -> re.Pattern[str]:
-    """Matches the first character of any of them."""
-    choices = "|".join(re.escape(text.strip()) for text in texts if len(text.strip()) > 1)
-    return re.compile(f"(?={choices}).", re.DOTALL) if choices else re.compile("(?!)")
+def _broken_up(text: str, tokens: Sequence[str]) -> str:
+    """With a break inside each of these tokens."""
+    for token in map(str.strip, tokens):
+        if len(token) > 1 and token in text:
+            text = text.replace(token, token[0] + BREAK + token[1:])
+    return text
 
 
 def _after(history: str, text: str) -> str | None:

@@ -22,7 +22,7 @@ NOT_TOOLS = ("reset", "get_reward", "close")
 
 
 class Broken(Exception):
-    """An environment has failed, which drops its sample."""
+    """A sample cannot be played, mostly because its environment has failed. It is dropped."""
 
 
 class Environment:

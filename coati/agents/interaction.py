@@ -53,6 +53,8 @@ class Interaction:
     def begin(self, observation: str) -> Request:
         """As in TRL, the first observation is added to the last question."""
         source = self.trajectory.source
+        if len(observation) > MOST_CHARACTERS * self.limits.max_seq_len:
+            raise Broken(f"reset gave {len(observation)} characters, which leaves no room in --max_seq_len")
         conversation = _observed(source.seen, self.builder.quoted(_valid(observation)))
         conversation = replace(conversation, tools=self.toolbox.schemas or conversation.tools)
         try:
@@ -60,8 +62,7 @@ class Interaction:
         except TemplateError as error:
             raise UserError(f"The chat template refuses a prompt with its tools: {brief(error)}.") from None
         if (length := len(self.context.tokens)) >= self.limits.max_seq_len:
-            problem = f"A prompt has {length} tokens with its tools and first observation"
-            raise UserError(f"{problem}, which leaves no room in --max_seq_len {self.limits.max_seq_len}. Raise it.")
+            raise Broken(f"the first turn's prompt has {length} tokens, which leaves no room in --max_seq_len")
         self.trajectory.source = _with_observation(source, _valid(observation), self.context.tokens)
         return self._request()
 

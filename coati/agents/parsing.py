@@ -1,5 +1,6 @@
 """A reply -> its message and calls; their results -> messages."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -34,11 +35,12 @@ def result_turns(turn: Turn, results: Sequence[ToolCall]) -> list[Turn]:
 
 
 def _is_well_formed(call: Any) -> bool:
-    """A tokenizer's parser hands on any JSON."""
-    function = call.get("function") if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping):
+    """A parser hands on any JSON, and also NaN and lone surrogates, which could be neither encoded nor logged."""
+    try:
+        json.dumps(call, ensure_ascii=False, allow_nan=False).encode()
+        return isinstance(call["function"]["name"], str) and isinstance(call["function"]["arguments"], Mapping)
+    except (TypeError, KeyError, ValueError, RecursionError):
         return False
-    return isinstance(function.get("name"), str) and isinstance(function.get("arguments"), Mapping)
 
 
 def _opening(tokenizer: Any) -> re.Pattern[str]:

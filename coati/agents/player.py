@@ -2,10 +2,12 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import chain
 from typing import Any
+
+from jinja2 import TemplateError
 
 from coati.agents.calls import finished, in_thread
 from coati.agents.context import ContextBuilder
@@ -62,6 +64,8 @@ class Player:
         if any(self.schemas.values()):
             codec.enable_tools()
         self.builder = ContextBuilder(codec)
+        for schemas in self.schemas.values():
+            self._require_room(schemas)
 
     def require_reward(self, others: Sequence[object]) -> None:
         if not others and not self.reward:
@@ -96,32 +100,36 @@ class Player:
                 for own, each in environments.items()
             }
             for own in trajectories:
-                try:
-                    observation = finished(resets[own]) if resets else ""
-                except Broken as error:
-                    own.fault = str(error)
-                    continue
                 environment = environments.get(own)
                 game = environment if self.has_steps else None
-                interactions.append(Interaction(own, seed, self.builder, limits, self._toolbox(environment), game))
-                requests.append(interactions[-1].begin(observation))
+                interaction = Interaction(own, seed, self.builder, limits, self._toolbox(environment), game)
+                try:
+                    requests.append(interaction.begin(finished(resets[own]) if resets else ""))
+                    interactions.append(interaction)
+                except Broken as error:
+                    own.fault = str(error)
         rollout.interact(requests, sampling, lambda row, reply: interactions[row].respond(reply))
         with rollout.world.sync_errors():
             _finish({own: each for own, each in environments.items() if not own.fault})
-        if self.environments.factories:
-            outcomes = sorted(rollout.world.pooled([(own.index, own.fault) for own in trajectories])[0])
-            self._count_faults([fault for _, fault in outcomes], max(MOST_DROPPED_IN_A_ROW, 2 * group_size + 1))
+        outcomes = sorted(rollout.world.pooled([(own.index, own.fault) for own in trajectories])[0])
+        self._count_faults([fault for _, fault in outcomes], max(MOST_DROPPED_IN_A_ROW, 2 * group_size + 1))
         return trajectories
+
+    def _require_room(self, schemas: Sequence[Mapping[str, Any]]) -> None:
+        with suppress(TemplateError):  # it may ask for more than a lone question, which the rows then show
+            length = len(self.builder.first(Conversation((Turn("user", "?"),), "dialogue", schemas)).tokens)
+            if length >= self.max_seq_len:
+                problem = f"The template and the tools' schemas take {length} tokens"
+                raise UserError(f"{problem}, which leaves no room in --max_seq_len {self.max_seq_len}. Raise it.")
 
     def _count_faults(self, faults: Sequence[str | None], most: int) -> None:
         """Those of all ranks, in the samples' order."""
         for fault in faults:
             self._dropped_in_a_row = self._dropped_in_a_row + 1 if fault else 0
             if self._dropped_in_a_row >= most:
-                problem = f"The environments of {most} samples in a row broke. The last: {fault}"
-                raise TrainingError.on_every_rank(f"{problem}. Fix the environment.")
+                raise TrainingError.on_every_rank(f"{most} samples in a row were dropped. Fix this first: {fault}.")
         if found := list(filter(None, faults)):
-            log.warning("Dropped %d of %d samples, whose environment broke: %s.", len(found), len(faults), found[0])
+            log.warning("Dropped %d of %d samples. The first: %s.", len(found), len(faults), found[0])
 
     def _environments_for(self, trajectories: list[Trajectory]) -> dict[Trajectory, Environment]:
         if not self.environments.factories:

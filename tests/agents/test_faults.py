@@ -46,6 +46,8 @@ def never():
     [
         ('<tool_call>\n{"name": "run", \n</tool_call>', None, "malformed", "malformed"),
         ('<tool_call>\n{"name": "run", "arguments": 3}\n</tool_call>', None, "malformed", "malformed"),
+        (call("run", x="\ud800"), None, "malformed", "malformed"),
+        (call("run", x=float("nan")), None, "malformed", "malformed"),
         ("<tool_call>\nrun", None, "malformed", "malformed"),
         (call("__init__"), None, "unknown tool", "The tools are: run."),
         (call("run", x=1), None, "exception", "unexpected keyword argument 'x'"),
@@ -148,6 +150,17 @@ def test_the_environment_column_chooses_and_each_kind_has_its_own_tools():
     assert second.prompt[0]["content"] == "Hi. ['prompt', 'start']"
 
 
+@pytest.mark.parametrize("length", [3000, 10**7])
+def test_a_first_observation_that_does_not_fit_drops_its_sample_alone(length):
+    class Wordy(Game):
+        def reset(self, start):
+            return super().reset(0) * start
+
+    with scripted(environment=Wordy) as play:
+        long, short = play(["0</s>"], [{"start": length}, {"start": 1}])
+    assert "no room in --max_seq_len" in long.fault and not long.rows and not short.fault and short.text == "0"
+
+
 @pytest.fixture
 def ppo(tiny, tmp_path):
     def train(environment, **settings):
@@ -214,7 +227,7 @@ def test_many_broken_samples_in_a_row_stop_the_run_with_a_checkpoint(ppo, counte
             Failing.resets += 1
             return super().reset(start) if self.resets <= 8 or self.is_up else fail(ConnectionError("down"))
 
-    with pytest.raises(coati.TrainingError, match=r"16 samples in a row broke.*ConnectionError \(down\)"):
+    with pytest.raises(coati.TrainingError, match=r"16 samples in a row were dropped.*ConnectionError \(down\)"):
         ppo(Failing, num_episodes=4)
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-000002"]
     Failing.is_up = True

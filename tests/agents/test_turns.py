@@ -69,6 +69,17 @@ def test_a_template_that_drops_thoughts_is_followed_and_each_thought_is_still_tr
     assert own.prompt == [{"role": "user", "content": "Hi. Play."}] and own.turn_rewards == [1.0, 0.0, 0.25]
 
 
+def test_thought_marks_that_are_special_tokens_count_and_an_end_token_that_is_spelled_out_does_not():
+    codec = codec_for(trl_template("qwen3"))
+    codec.tokenizer.add_tokens(["<think>", "</think>"], special_tokens=True)
+    parts, builder = ["<think>\nidea\n</think>\n\nsay <|im_", "end|>", "<|im_end|>"], ContextBuilder(codec)
+    reply = [token for part in parts for token in codec.tokenizer.encode(part, add_special_tokens=False)]
+    first = builder.first(Conversation((Turn("user", "Hi."),), "dialogue"))
+    turn = Turn.of(codec.reply_message(first.tokens, reply))
+    tokens = builder.following(first, reply, turn, [Turn("user", "Again.")]).tokens
+    assert "assistant\nsay <|im_end|><|im_end|>\n" in codec.tokenizer.decode(tokens) and tokens.count(reply[-1]) == 3
+
+
 def test_a_game_goes_on_after_a_turn_that_is_cut_off_and_its_end_token_is_not_trained():
     with scripted(environment=Game) as play:
         [own] = play(["1", "2 ", "3</s>"], [{"start": 0}])

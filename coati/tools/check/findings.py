@@ -57,7 +57,7 @@ def findings(samples: Sequence[Trajectory], config: CheckConfig, has_tools: bool
 
 def _faults(samples: Sequence[Trajectory]) -> Iterator[Finding]:
     if faults := [own.fault for own in samples if own.fault]:
-        yield "dropped", f"{_share(len(faults), len(samples))}, as in: {faults[0]}", "Fix the environment."
+        yield "dropped", f"{_share(len(faults), len(samples))}, as in: {faults[0]}", "Fix that: these are not trained."
 
 
 def _lengths(samples: Sequence[Trajectory]) -> Iterator[Finding]:
