@@ -74,7 +74,7 @@ def inexact_sampler(monkeypatch):
 
     def inexact(*arguments):
         return [
-            replace(reply, log_probs=[p - (t % 9 - 3) / 6 for p, t in zip(reply.log_probs, reply.tokens, strict=True)])
+            replace(reply, log_probs=[p - (t % 9 - 4) / 6 for p, t in zip(reply.log_probs, reply.tokens, strict=True)])
             for reply in generate(*arguments)
         ]
 

@@ -1,5 +1,6 @@
 """Each step's loss and gradient equal those of TRL's own trainer, with the same weights on the same samples."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +9,11 @@ from datasets import Dataset
 from transformers import AutoTokenizer
 
 import coati
+from coati.models import Actor
 from coati.objectives.preferences import orpo_loss
+from coati.rollout import NativeRollout
+from coati.strategies import create_strategy
+from coati.trainer import DistillTrainer
 from tests.support.models import plain_lm
 from tests.support.runs import PROMPTS
 from tests.trainer.test_dpo import PAIRS
@@ -21,12 +26,12 @@ CAP = 10
 
 @pytest.fixture
 def start(tiny):
-    return str(tiny.causal("llama", stops=range(2, 400, 7), attention_dropout=0.0))
+    return str(tiny.causal("llama", attention_dropout=0.0))
 
 
 @pytest.fixture
 def usual(tmp_path):
-    return {"output_dir": str(tmp_path / "trl"), "use_cpu": True, "bf16": False, "gradient_checkpointing": False}
+    return {"output_dir": str(tmp_path / "trl"), "use_cpu": True, "bf16": False}
 
 
 def odd_tokens(prompts, completions, completion_ids, **others):
@@ -51,10 +56,10 @@ OPTIONS = {
     "grpo": ({"kl_coef": 0.3}, KL),
     "dapo": ({"algorithm": "dapo", "dynamic_sampling": False}, {"epsilon_high": 0.28}),
     "dr_grpo": ({"algorithm": "dr_grpo"}, {"loss_type": "dr_grpo", "scale_rewards": "none"}),
-    "gspo": ({"algorithm": "gspo"}, GSPO),
+    "gspo": ({"algorithm": "gspo", "lr": 5e-7}, GSPO),
     "gspo, wide": (
-        {"algorithm": "gspo", "clip_range": 0.5, "clip_range_high": 0.6},
-        GSPO | {"epsilon": 0.5, "epsilon_high": 0.6},
+        {"algorithm": "gspo", "clip_range": 0.15, "clip_range_high": 0.2},
+        GSPO | {"epsilon": 0.15, "epsilon_high": 0.2},
     ),
     "cispo": ({"algorithm": "cispo", "ratio_cap": 1.1}, {"loss_type": "cispo", "epsilon_high": 1.1}),
     "by batch, with entropy": (
@@ -81,7 +86,10 @@ OPTIONS = {
 
 
 @pytest.mark.parametrize("name", OPTIONS)
-def test_grpo_and_its_options(name, start, usual, steps, episodes, tmp_path, request, monkeypatch):
+def test_grpo_and_its_options(name, tiny, usual, steps, episodes, tmp_path, request, monkeypatch):
+    from trl.rewards import get_soft_overlong_punishment
+
+    start = str(tiny.causal("llama", stops=range(2, 400, 7), attention_dropout=0.0))
     ours, theirs = OPTIONS[name]
     if is_inexact := "importance_cap" in ours:
         request.getfixturevalue("inexact_sampler")
@@ -89,7 +97,7 @@ def test_grpo_and_its_options(name, start, usual, steps, episodes, tmp_path, req
     sizes = {"experience_batch_size": 12, "train_batch_size": 12, "group_size": 4, "micro_batch_tokens": 40}
     sizes |= {"num_episodes": 1, "num_update_steps": 2, "max_new_tokens": CAP, "temperature": 0.8, "lr": 3e-4}
     data = {"pretrain": start, "prompt_dataset": PROMPTS[:3], "reward_fn": rewards, "precision": "fp32"}
-    [line] = coati.train_grpo(coati.GRPOConfig(**data, **sizes, **ours, save_path=tmp_path / "run")).metrics
+    [line] = coati.train_grpo(coati.GRPOConfig(**data, **sizes | ours, save_path=tmp_path / "run")).metrics
     [samples] = episodes
     assert 0 < line["eos_rate"] < 1 and line["clip_fraction"] > 0, "too easy a case"
 
@@ -101,7 +109,7 @@ def test_grpo_and_its_options(name, start, usual, steps, episodes, tmp_path, req
     monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
     sizes = {"per_device_train_batch_size": 12, "num_generations": 4, "num_iterations": 2}
     arguments = trl.GRPOConfig(**usual, **sizes, **theirs, max_completion_length=CAP, temperature=0.8)
-    rewards += [trl.rewards.get_soft_overlong_punishment(CAP, CAP // 5)] * (name == "dapo")
+    rewards += [get_soft_overlong_punishment(CAP, CAP // 5)] * (name == "dapo")
     peer = trl.GRPOTrainer(start, rewards, arguments, Dataset.from_list(PROMPTS), rollout_func=same_samples)
     peer.model.train()
     inputs = peer._generate_and_score_completions([{"prompt": own.prompt} for own in samples])
@@ -159,3 +167,33 @@ def test_orpos_odds_ratio(monkeypatch):
     losses = orpo_loss(*sides, 0.3), -sides[0].float() - ORPOTrainer.odds_ratio_loss(peer, *sides)[0]
     got, wanted = ((loss, torch.autograd.grad(loss.sum(), sides)) for loss in losses)
     torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-6)
+
+
+def test_distillations_expected_gradient_is_that_of_the_exact_reverse_kl(start, tiny, steps, tmp_path, monkeypatch):
+    """Every token of the vocabulary is a reply once, and weighs as much as it is likely."""
+    from trl.trainer.distillation_trainer import _chunked_divergence_loss
+
+    student, teacher = plain_lm(start), plain_lm(tiny.causal("gpt2")).requires_grad_(False)
+    size, generate = student.config.vocab_size, NativeRollout.generate
+
+    def every_token(self, prompts, seeds, sampling):
+        [reply] = generate(self, prompts[:1], seeds[:1], sampling)
+        log_probs = (student(torch.tensor(prompts[:1])).logits[0, -1] / 0.8).log_softmax(0).tolist()
+        return [replace(reply, tokens=[token], log_probs=[log_probs[token]]) for token in range(size)]
+
+    class InExpectation(DistillTrainer):
+        def token_weights(self, minibatch):
+            return [trajectory.log_probs.exp().item() for trajectory in minibatch]
+
+    monkeypatch.setattr(NativeRollout, "generate", every_token)
+    sizes = {"experience_batch_size": size, "train_batch_size": size, "max_new_tokens": 1, "num_episodes": 1}
+    config = coati.DistillConfig(**sizes, temperature=0.8, precision="fp32", save_path=tmp_path)
+    InExpectation(create_strategy(), Actor(start), Actor(tiny.causal("gpt2")), config=config).fit(PROMPTS[:1])
+    tokens = AutoTokenizer.from_pretrained(start)(PROMPTS[0]["prompt"], return_tensors="pt").input_ids
+
+    def exact(model):
+        hidden = [own.base_model(tokens).last_hidden_state[:, -1:] for own in (model, teacher)]
+        heads = model.lm_head.weight, teacher.lm_head.weight
+        return _chunked_divergence_loss(*hidden, *heads, torch.ones(1, 1), beta=1.0, temperature=0.8)[0]
+
+    steps[0].assert_is(student, exact)

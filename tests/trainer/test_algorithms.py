@@ -109,14 +109,18 @@ def test_tied_groups_get_no_pass_unless_there_is_a_kl_term(train, episodes, monk
 
 
 def test_dynamic_sampling_takes_the_next_prompts_in_place_of_tied_groups(train, episodes):
-    plain = train(name="plain", num_episodes=10, lr=0)
-    stream = [row["prompt"] for row in read_rows(plain.path / "samples.jsonl")]
-    episodes.clear()
-    result = train(dynamic_sampling=True, max_resamples=9, num_episodes=2)
-    rows = read_rows(result.path / "samples.jsonl")
-    assert [row["prompt"] for row in rows] == stream[: len(rows)]
-    for number, (line, kept) in enumerate(zip(result.metrics, episodes, strict=True), 1):
-        sampled = [row for row in rows if row["step"] == number]
+    heard = []
+
+    class Listener(coati.Callback):
+        def on_episode(self, episode, metrics, samples):
+            heard.append(samples)
+
+    train(name="plain", callbacks=[Listener()], num_episodes=1, experience_batch_size=60, lr=0)
+    stream, _ = heard.pop(), episodes.pop()
+    result = train(callbacks=[Listener()], dynamic_sampling=True, max_resamples=9, num_episodes=2)
+    rows = [row for samples in heard for row in samples]
+    assert [row["prompt"] for row in rows] == [row["prompt"] for row in stream[: len(rows)]]
+    for line, sampled, kept in zip(result.metrics, heard, episodes, strict=True):
         assert sorted(own.prompt for own in kept) == sorted(
             row["prompt"] for row in sampled if row["prompt"] not in EASY
         )
@@ -132,7 +136,7 @@ def test_groups_that_are_tied_at_the_limit_stay(train):
     assert (line["replaced_groups"], line["tied_groups"], line["grad_norm"]) == (6, 1, 0)
 
 
-@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("overlap", [False, pytest.param(True, marks=pytest.mark.extra)])
 def test_dynamic_sampling_resumes_exactly_and_only_with_the_same_options(train, overlap):
     class Crash(coati.Callback):
         def on_episode(self, episode, metrics, samples):

@@ -50,20 +50,6 @@ def test_distillation_equals_its_formula(distill, models, steps, episodes, rewar
         assert "kl" not in line and (reward or line["reward"] == pytest.approx(-line["teacher_kl"]))
 
 
-def test_over_many_samples_the_gradient_is_that_of_the_exact_reverse_kl(distill, models, steps):
-    """The exact one, over the whole vocabulary, is what TRL's DistillationTrainer takes at beta 1."""
-    sizes = {"experience_batch_size": 2000, "train_batch_size": 2000, "max_new_tokens": 1, "num_episodes": 1}
-    [line] = distill(prompt_dataset=PROMPTS[:1], temperature=0.5, **sizes).metrics
-    student, teacher = map(plain_lm, models.values())
-    tokens = AutoTokenizer.from_pretrained(models["teacher"])(PROMPTS[0]["prompt"], return_tensors="pt").input_ids
-    own, taught = ((model(tokens).logits[0, -1] / 0.5).log_softmax(-1) for model in (student, teacher))
-    (kl := (own.exp() * (own - taught)).sum()).backward()
-    got = torch.cat([gradient.flatten() for gradient in steps[0].gradients.values()])
-    wanted = torch.cat([student.get_parameter(name).grad.flatten() for name in steps[0].gradients])
-    assert line["teacher_kl"] == pytest.approx(kl.item(), rel=0.05)
-    assert (got - wanted).norm() < 0.25 * wanted.norm()
-
-
 def test_a_resumed_run_is_exact_and_needs_the_same_teacher(distill, tiny):
     settings = {"save_every": 1, "resume": True, "num_update_steps": 2}
     wanted = outcome(distill("whole", **settings).path)
