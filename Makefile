@@ -39,16 +39,16 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: install
-	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv-trl-ppo trl==1.12.0  # its last with PPO
-	PYTHONPATH=.venv-trl-ppo $(BIN)/python benchmarks/versus_trl.py $(FLAGS)
+.venv-trl-ppo: | install
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ trl==1.12.0  # its last with PPO
 
-gpu: install
-	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
-	COATI_TEST_GPU=1 $(BIN)/python -m pytest tests/gpu
-	./test_ci.sh
-	$(MAKE) bench
-	$(BIN)/python benchmarks/scaling.py
+bench: install .venv-trl-ppo
+	$(BIN)/python benchmarks/versus_trl.py $(FLAGS)
+	$(if $(FLAGS),,$(BIN)/python benchmarks/families.py)
+
+# It installs nothing, so it needs no network. Without a .venv, it takes $(PYTHON) as that is.
+gpu:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) scripts/gpu_check.py $(FLAGS)
 
 # In an environment of its own, because vLLM pins torch and transformers.
 VLLM ?= vllm

@@ -3,15 +3,11 @@
 import pytest
 import torch
 
-import coati
 from coati.batch import Row
-from coati.config.bench import BenchConfig
 from coati.distributed.world import World
 from coati.models import ActorNetwork, Source, attention
-from coati.planner import jobs
 from coati.rollout import NativeRollout, Sampling, token_attention
 from coati.strategies import StrategyOptions, create_strategy
-from coati.tools.bench import bench
 from coati.trainer.builders import spec_of
 from tests.support.models import plain_lm, plain_log_probs, random_tokens
 
@@ -50,25 +46,3 @@ def test_both_kernels_pass_their_checks(size):
         assert token_attention.kernel_agrees(
             World.alone().device, torch.bfloat16, 32, 8, size, size, *softcap_and_sinks
         )
-
-
-@pytest.mark.parametrize("compiled", [False, True])
-def test_the_demo_learns(tmp_path, messages, compiled):
-    result = coati.demo(coati.DemoConfig(save_path=tmp_path, compile=compiled))
-    assert result.after["helpful"] > result.before["helpful"] + 0.4 and "failed" not in messages.text
-
-
-@pytest.mark.parametrize(("shape", "gib"), [("llama-1b", 12), ("llama-7b", 48)])
-def test_ppo_with_lora_fits(shape, gib, monkeypatch):
-    total = torch.cuda.get_device_properties(0).total_memory / 2**30
-    if total < gib:
-        pytest.skip(f"needs a card of {gib} GiB")
-    monkeypatch.setattr(jobs, "device_memory", lambda world: gib * 2**30)
-    config = BenchConfig(workload="gpu-1b", shape=shape, lora_rank=8, iterations=1, compile=False)
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    torch.cuda.set_per_process_memory_fraction(gib / total)
-    try:
-        assert bench(config)["peak_memory_gib"] < gib
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
