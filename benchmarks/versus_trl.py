@@ -34,7 +34,7 @@ SMALL, FULL_STOP = "--workload cpu-small --precision fp32", 13
 CONTESTS = {
     "cpu-grpo": ("--workload cpu-grpo --precision fp32", Tuning(8)),
     "cpu-agent": ("--workload cpu-agent --precision fp32", Tuning(8)),
-    "cpu-dpo": ("--workload cpu-dpo --precision fp32", Tuning(1)),
+    "cpu-dpo": ("--workload cpu-dpo --precision fp32", Tuning(2)),
     "cpu-sft": ("--workload cpu-sft --precision fp32", Tuning(2)),
     "cpu-small": (SMALL, Tuning(8)),
     "cpu-small-bf16": ("--workload cpu-small --precision bf16", Tuning(8, has_masters=False)),
