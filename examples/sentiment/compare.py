@@ -20,7 +20,14 @@ from coati.trainer import DistillTrainer, GRPOTrainer, KTOTrainer
 
 SAMPLING = {"max_new_tokens": 16, "lr_scheduler": "linear"}
 KTO = {"lr": 4e-5, "warmup_steps": 5}
-GRPO = {"group_size": 4, "experience_batch_size": 16, "kl_coef": 0.1, "lr": 3e-5, **SAMPLING}
+GRPO = {
+    "group_size": 4,
+    "experience_batch_size": 16,
+    "advantage_scale": "batch",
+    "kl_coef": 0.1,
+    "lr": 4e-5,
+    **SAMPLING,
+}
 DISTILL = {"experience_batch_size": 8, "lr": 5e-5, **SAMPLING}
 
 

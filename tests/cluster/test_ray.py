@@ -9,6 +9,7 @@ import tempfile
 import pytest
 from safetensors.torch import load_file
 
+from coati.cli import main
 from coati.runs.checkpoints import Checkpoints
 from tests.support.runs import ROOT, flags, read_rows, run
 
@@ -18,6 +19,7 @@ PLACEMENTS = {
     "paired": {"actor, reference": 1, "critic, reward": 1},
     "colocated": {"actor": 2},
     "alone": {"actor": 1},
+    "taught": {"actor": 1, "teacher": 1},
     "too large": {"actor": 6, "critic": 3},
 }
 # A plug-in is imported by every worker. In this one, two stages each wait until the other has begun.
@@ -71,6 +73,12 @@ Trainer.record = signalled
 """
 
 
+def distilling(cases, label):
+    models = flags(pretrain=cases.tiny.causal("gpt2"), teacher=cases.tiny.causal("llama"), precision="fp32")
+    sizes = flags(num_episodes=2, max_new_tokens=4, experience_batch_size=4, prompt_dataset=cases.data["ppo"])
+    return ["distill", *models, *sizes, *flags(save_path=cases.path("distill", label))]
+
+
 @pytest.fixture(scope="module")
 def on_ray(cases, tmp_path_factory):
     if not (shutil.which("unshare") and shutil.which("ip")) or run(*ISOLATED, "true", check=False).returncode:
@@ -87,6 +95,7 @@ def on_ray(cases, tmp_path_factory):
         "too large": ["ppo", "--placement", "too large"],
         "split": [*cases.command("ppo", "fsdp --need_optim_ckpt", 2), *flags(placement="split", plugin="meeting.py")],
         "colocated": [*cases.command("grpo", "ddp # colocated", 2), "--placement", "colocated"],
+        "taught": [*distilling(cases, "on Ray"), "--placement", "taught"],
         "reported": killed,
         "survived": [*killed, "--resume", "--max_restarts", "1"],
         "signalled": [*cases.command("grpo", "naive # signal", 1), *flags(placement="alone", plugin="signalling.py")],
@@ -119,6 +128,14 @@ def test_each_rank_of_the_actor_and_of_the_remote_critic_writes_a_file_of_the_ch
 
 def test_a_colocated_placement_gives_it_too(on_ray, cases):
     cases.assert_matches_one_process("grpo", "ddp # colocated", 2)
+
+
+def test_a_teacher_on_workers_of_its_own_teaches_the_same(on_ray, cases):
+    assert on_ray["taught"] is None
+    main(distilling(cases, "here"))
+    got, wanted = (read_rows(cases.path("distill", label) / "metrics.jsonl") for label in ("on Ray", "here"))
+    for key in ("teacher_kl", "grad_norm"):
+        assert [line[key] for line in got] == pytest.approx([line[key] for line in wanted], rel=1e-4)
 
 
 def test_a_killed_worker_is_reported_or_survived(on_ray, cases):

@@ -27,6 +27,7 @@ CASES = {
         "fsdp --frozen_models shard",
         f"distill --teacher {{teacher}} {SPARSE} --eval_dataset {{folder}}/one.jsonl",
     ),
+    "gemini": ("colossalai_gemini", f"grpo --algorithm dr_grpo --group_size 2 {SPARSE} --entropy_coef 1"),
     "kto": ("fsdp", "kto"),
     "simpo": ("ddp", "dpo --loss_fn simpo"),
     "orpo": ("ddp", "dpo --loss_fn orpo"),
@@ -44,6 +45,7 @@ def folder(tiny, tmp_path_factory):
     def command(name, ranks):
         strategy, words = CASES[name]
         settings = {"pretrain": start, "precision": "fp32", "lr": 1e-3, "save_path": folder / f"{name}-{ranks}"}
+        settings |= {"precision": "bf16"} if name == "gemini" else {}  # it has no fp32
         settings["micro_batch_tokens"] = 2048 if ranks == 1 else 40
         if words.startswith(("kto", "dpo")):
             settings |= {"dataset": pairs, "eval_dataset": pairs, "batch_size": 6 // ranks}
@@ -59,7 +61,7 @@ def folder(tiny, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [name for name in CASES if name != "gemini"])
 def test_two_ranks_give_the_result_of_one_process(folder, tiny, name):
     runs = folder / f"{name}-2", folder / f"{name}-1"
     for got, wanted in zip(*(read_rows(run / "metrics.jsonl") for run in runs), strict=True):
@@ -69,3 +71,9 @@ def test_two_ranks_give_the_result_of_one_process(folder, tiny, name):
     got, wanted, start = (load_file(path / "model.safetensors") for path in (*runs, start))
     error, moved = (sum((other[key] - wanted[key]).square().sum() for key in wanted).sqrt() for other in (got, start))
     assert error < 1e-4 * moved
+
+
+def test_the_entropy_bonus_under_gemini_follows_plain_bf16(folder):
+    got, wanted = (read_rows(folder / f"gemini-{ranks}/metrics.jsonl")[0] for ranks in (2, 1))
+    assert got["entropy_bonus"] == pytest.approx(wanted["entropy_bonus"], rel=0.01)
+    assert got["grad_norm"] == pytest.approx(wanted["grad_norm"], rel=0.05)
