@@ -11,6 +11,7 @@ from coati.config import GRPOConfig
 from coati.config.objectives import GroupOptions
 from coati.objectives.advantages import group_advantages, whiten
 from coati.seeding import derive
+from coati.trainer.base import Report
 from coati.trainer.rl import RLTrainer
 from coati.trainer.stages import Stopwatch
 from coati.trajectory import Trajectory
@@ -29,7 +30,7 @@ class GRPOTrainer(RLTrainer):
 
     def update(self, trajectories: list[Trajectory], watch: Stopwatch) -> dict[str, float]:
         tied = [len({trajectory.score for trajectory in group}) == 1 for group in self.groups(trajectories)]
-        return super().update(trajectories, watch) | {"tied_groups": fmean(tied)} | self._replaced
+        return super().update(trajectories, watch) | {"tied_groups": fmean(tied)}
 
     def collect(self, episode: int, watch: Stopwatch) -> tuple[list[Trajectory], list[Trajectory]]:
         """Dynamic sampling (Yu et al., 2025): a group with equal rewards gives its place to a new prompt's."""
@@ -54,8 +55,13 @@ class GRPOTrainer(RLTrainer):
         kept = [trajectory for group in groups.values() for trajectory in group]
         for index, trajectory in enumerate(kept):
             trajectory.index = index
-        self._replaced = {"replaced_groups": (len(sampled) - len(kept)) // size}
         return sampled, kept
+
+    def learn(self, sampled: list[Trajectory], watch: Stopwatch, kept: list[Trajectory] | None = None) -> Report:
+        report = super().learn(sampled, watch, kept)
+        if self.config.dynamic_sampling:
+            report.metrics["replaced_groups"] = (len(sampled) - len(kept or sampled)) // self.group_size
+        return report
 
     @property
     def group_size(self) -> int:
@@ -63,7 +69,6 @@ class GRPOTrainer(RLTrainer):
 
     def before_training(self) -> None:
         config = self.config
-        self._replaced: dict[str, float] = {}
         names = dict.fromkeys(["kl_coef", "reference", "clip_range", *config.defaults()])
         log.info("--algorithm %s: %s.", config.algorithm, ", ".join(f"--{n} {getattr(config, n)}" for n in names))
 
