@@ -2,7 +2,6 @@
 
 import argparse
 import random
-from dataclasses import replace
 from pathlib import Path
 
 import coati
@@ -25,12 +24,11 @@ config = coati.GRPOConfig(
     max_new_tokens=12,
     num_episodes=flags.num_episodes,
     train_batch_size=32,
-    lr=2e-5,
+    lr="auto",
     lr_scheduler="linear",
     kl_coef=0.01,
-    save_path=flags.save_path / "after",
+    save_path=flags.save_path,
 )
-before = coati.train_grpo(replace(config, lr=0, num_episodes=1, save_path=flags.save_path / "before"))
-for name, run in (("before", before), ("after", coati.train_grpo(config))):
-    line = run.metrics[-1]
+result = coati.train_grpo(config)
+for name, line in (("before", result.start), ("after", result.metrics[-1])):
     print(f"{name}: {line['eval/reward']:.1%} right, {line['eval/eos_rate']:.0%} ended, KL {line['eval/kl']:.1f}")

@@ -15,6 +15,7 @@ SCRIPTS = {"train_sft": "sft", "train_reward_model": "reward", "train_prompts": 
 OTHER_PROGRAMS = {
     "nproc_per_node",
     "nnodes",
+    *("outtype", "outfile", "jinja", "temp"),
     "config_file",
     "no",
     "job",

@@ -2,6 +2,8 @@ import json
 import math
 from concurrent.futures import Future
 from dataclasses import replace
+from datetime import date, timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,10 +16,11 @@ from coati.config.data import DataOptions
 from coati.data import DataSource
 from coati.data import read_rows as recognised
 from coati.data.shapes import as_answer, as_pairs
+from coati.models import Actor
 from coati.rollout import placement
 from coati.rollout.remote import NativeGenerator
 from coati.strategies import StrategyOptions
-from coati.tools.generate import stream
+from coati.tools.generate import replies, stream
 from tests.support.forks import on_ranks, run_commands
 from tests.support.models import plain_lm
 from tests.support.runs import PROMPTS, ROOT, count_vowels, flags, read_rows, write_rows
@@ -90,6 +93,16 @@ def test_a_file_cut_off_anywhere_is_completed_to_the_same_bytes(config, tmp_path
         file.write_bytes(whole[:size])
         calls.clear()
         assert coati.generate(config) == wanted and file.read_bytes() == whole and calls == redone
+
+
+def test_a_template_that_prints_the_date_keeps_the_first_day(config, tmp_path, monkeypatch):
+    tokenizer = AutoTokenizer.from_pretrained(config.pretrain)
+    tokenizer.chat_template = "{{ strftime_now('%d') }}{% for m in messages %}{{ m.content }}{% endfor %}"
+    config = replace(config, pretrain=Actor(config.pretrain, tokenizer), output=tmp_path / "out.jsonl", resume=True)
+    wanted = coati.generate(replace(config, output=None, resume=False))
+    next(stream(config))
+    monkeypatch.setattr(replies, "date", SimpleNamespace(today=lambda: date.today() + timedelta(days=1)))
+    assert coati.generate(config) == wanted != coati.generate(replace(config, output=None, resume=False))
 
 
 def test_an_earlier_file_is_never_lost_or_mixed_with_other_rows(config, tiny, tmp_path):

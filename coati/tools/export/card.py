@@ -1,5 +1,6 @@
 """The model card. It is made to be shared, so it names files without their folders, and holds no samples or URLs."""
 
+import json
 import math
 import os
 import re
@@ -44,7 +45,7 @@ def card(trained: Trained, config: ExportConfig) -> str:
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
         f"# {_code(name)}",
         about,
-        f'```python\nfrom transformers import pipeline\n\nprint(pipeline("{task}", {name!r})({text}))\n```',
+        f'```python\nfrom transformers import pipeline\n\nprint(pipeline("{task}", {json.dumps(name)})({text}))\n```',
         *_history(trained, record),
     ]
     return "\n\n".join(parts) + "\n"
@@ -72,7 +73,10 @@ def _is_on_the_hub(start: object) -> bool:
     """A relative path such as runs/sft looks like a name too, so only one that the hub's cache knows counts."""
     if not isinstance(start, str) or not could_be_hub_name(start) or os.path.exists(start):
         return False
-    return isinstance(try_to_load_from_cache(start, "config.json"), str)
+    try:
+        return isinstance(try_to_load_from_cache(start, "config.json"), str)
+    except ValueError:  # no repository may have this name
+        return False
 
 
 def _base_name(location: object) -> str:

@@ -17,7 +17,7 @@ from coati.data import Conversation, fingerprint
 from coati.distributed.world import World
 from coati.runs.console import console
 from coati.runs.settings import settings_of
-from coati.tools.generate.output import Output
+from coati.tools.generate.output import Output, first_day
 from coati.tools.generate.replies import Replies
 from coati.trainer.arguments import require_type
 from coati.trajectory import Trajectory
@@ -44,11 +44,13 @@ def stream(config: GenerateConfig) -> Generator[list[dict[str, Any]], None, None
     check_paths(config)
     world, counts = World.join(config.distributed_timeout), Counter[str]()
     with console(world), ExitStack() as resources:
-        replies, output = Replies(config, "pretrain", world, resources), None
+        day = world.from_main(first_day(config) if world.is_main else None)
+        replies, output = Replies(config, "pretrain", world, resources, day), None
         with world.sync_errors():
             if config.output is not None and world.is_main:
-                facts = {"settings": settings_of(config), "data": fingerprint(replies.prompts)}
-                output = Output(config, facts | {"models": replies.assembly.fingerprints()})
+                facts: dict[str, Any] = {"settings": settings_of(config), "data": fingerprint(replies.prompts)}
+                facts |= {"models": replies.assembly.fingerprints(), "day": replies.config.template_date}
+                output = Output(config, facts)
         for groups in replies.batches(world.from_main(output.batches if output else 0)):
             rows = [row for group in groups for row in _rows(group, replies, counts)]
             with world.sync_errors():

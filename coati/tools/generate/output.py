@@ -7,6 +7,8 @@ import json
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +26,7 @@ class Output:
 
     def __init__(self, config: GenerateConfig, facts: Mapping[str, Any]) -> None:
         self.path = Path(config.output or "")
-        self.progress = self.path.parent / f".{self.path.name}.progress"
+        self.progress = _progress_of(self.path)
         self.header = {"format_version": FORMAT_VERSION, **facts}
         self.label = f"--output {self.path}"
         self._check(config)
@@ -99,6 +101,19 @@ class Output:
             f"{own['name']} has changed" for role, own in now["models"].items() if own["hash"] != hashes.get(role)
         ]
         return found or changed or ["the prompts are not the same"] * (now["data"] != before["data"])
+
+
+def first_day(config: GenerateConfig) -> str | None:
+    """The date that the template printed in the run that is resumed, so that its prompts stay the same."""
+    with suppress(OSError, ValueError, LookupError, TypeError):  # `Output` says what is wrong with the file
+        if config.resume and config.output is not None:
+            header = json.loads(_progress_of(Path(config.output)).read_bytes().partition(b"\n")[0])
+            return date.fromisoformat(header["day"]).isoformat()
+    return None
+
+
+def _progress_of(path: Path) -> Path:
+    return path.parent / f".{path.name}.progress"
 
 
 def _lines(values: Sequence[Any]) -> bytes:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, fields, replace
+from datetime import date
 from functools import cached_property
 from itertools import cycle, islice
 from typing import Any, cast
@@ -44,8 +45,13 @@ TASKS = 100  # that an environment without data sets
 class Replies:
     """Making one checks the settings and reads the prompts, but loads no weights. All ranks call each method."""
 
-    def __init__(self, config: RepliesConfig, flag: str, world: World, resources: ExitStack) -> None:
-        """`flag` names the setting that holds the model. What is started here ends with `resources`."""
+    def __init__(
+        self, config: RepliesConfig, flag: str, world: World, resources: ExitStack, day: str | None = None
+    ) -> None:
+        """`flag` names the setting that holds the model. What is started here ends with `resources`.
+
+        `day` stands for today, in a template that prints the date.
+        """
         self.world, self.resources = world, resources
         self._context = RewardContext(world, config.has_environment, total_steps=1)
         self.samples, self.batch_size = config.samples, config.batch_size
@@ -56,6 +62,8 @@ class Replies:
             self.config = _rl_config(config)
             prompt, reply = reply_lengths(self.config, source)
             self.config = replace(self.config, max_input_len=prompt, max_new_tokens=reply)
+            if config.template_date is None and "strftime_now" in str(source.tokenizer.chat_template):
+                self.config = replace(self.config, template_date=day or date.today().isoformat())
             check_rollout(self.config, world, {})
             rewards = [*ModelBuilder(self.config).reward_models(), *each(config.reward_fn), *each(config.reward_url)]
             if rewards or config.reward_weights is not None:
