@@ -49,19 +49,21 @@ def games(ranges: list[tuple[int, int]]) -> list[dict]:
 
 
 def trace(row: dict, rng: random.Random) -> dict:
-    """A player who knows the form of the game, but guesses blindly."""
+    """A poor player: it starts anywhere, and moves one to four steps as the last hint says."""
     game, messages, done = Guessing(), list(row["prompt"]), False
     game.reset(row["low"], row["high"], row["secret"])
+    guess = rng.randrange(10)
     while not done:
-        guess = str(rng.randrange(10))
-        hint, _, done = game.step(guess)
-        messages += [{"role": "assistant", "content": guess}, {"role": "user", "content": hint}]
+        hint, _, done = game.step(str(guess))
+        messages += [{"role": "assistant", "content": str(guess)}, {"role": "user", "content": hint}]
+        steps = rng.randint(1, 4)
+        guess = min(guess + steps, 9) if hint == "+" else max(guess - steps, 0)
     return {"messages": messages[:-1]}
 
 
 def write_data(folder: Path) -> None:
     rng, train = random.Random(0), games([each for each in RANGES if each not in HELD_OUT])
-    files = {"traces": [trace(row, rng) for row in train * 12], "train": train, "test": games(HELD_OUT) * 10}
+    files = {"traces": [trace(row, rng) for row in train * 60], "train": train, "test": games(HELD_OUT) * 10}
     folder.mkdir(parents=True, exist_ok=True)
     for name, rows in files.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -50,7 +50,7 @@ def alone(command, algorithm):
     return path
 
 
-OTHERS = ["fsdp", "colossalai_zero2", "colossalai_zero2_cpu", "colossalai_gemini", "accelerate"]
+OTHERS = ["fsdp", "colossalai_zero2", "colossalai_zero2_cpu", "accelerate"]
 OTHERS += ["deepspeed_zero1", "deepspeed_zero2", "deepspeed_zero3"]
 
 
@@ -68,6 +68,22 @@ def test_two_ranks_give_the_result_of_one_process(command, callers, label):
             assert {k: ours[k] for k in keys} == pytest.approx({k: theirs[k] for k in keys}, rel=1e-4, abs=2e-5)
             assert ours["turns"] > 1
         assert weight_gap(plain_lm(got), plain_lm(wanted), plain_lm(callers["qwen3"])) < 1e-4
+
+
+@pytest.mark.extra
+@pytest.mark.parametrize("algorithm", ["ppo", "grpo"])
+def test_gemini_which_has_no_fp32_follows_plain_bf16(command, algorithm):
+    ours, got = command(algorithm, "colossalai_gemini --precision bf16 --num_episodes 1", 2)
+    theirs, wanted = command(algorithm, "naive --precision bf16 --num_episodes 1")
+    on_ranks(2, run_commands, [ours])
+    main(theirs)
+    samples = zip(read_rows(got / "samples.jsonl"), read_rows(wanted / "samples.jsonl"), strict=True)
+    same = [one == other for one, other in samples]
+    [first], [second] = (read_rows(path / "metrics.jsonl") for path in (got, wanted))
+    # Its weights are rounded too, which can tip a draw, and the gradients of different samples say nothing.
+    assert fmean(same) > 0.5 and first["first_ratio_error"] < 0.1 and first["turns"] > 1
+    if all(same):
+        assert first["grad_norm"] == pytest.approx(second["grad_norm"], rel=0.02)
 
 
 def test_a_run_that_is_killed_inside_a_step_resumes_bit_for_bit(command):
