@@ -115,7 +115,7 @@ def measure(strategy: Strategy, lora_rank: int, trained: bool) -> dict[str, dict
         if trained:
             measured = bytes_in_training(strategy.prepare(spec, ADAM), storages)
             # A CPU has nowhere to offload to, so there is no offloading to plan for.
-            kind = Zero2Strategy if isinstance(strategy, Zero2Strategy) else strategy
+            kind = Zero2Strategy if isinstance(strategy, Zero2Strategy) else type(strategy)
             planned = footprints.trained(shape.weights, replace(strategy.compute, offload=False), kind)
         else:
             strategy.prepare(spec).infer([Row.reply([5], [6, 7])])

@@ -52,13 +52,13 @@ def _parser(chosen: str | None) -> _Parser:
     parser.add_argument("--version", action="version", version=f"coati {coati.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (config, _) in COMMANDS.items():
-        about = config.__doc__
+        about = config.__doc__ or ""
         bare = [setting for setting in fields(config) if "positional" in setting.metadata]
         usage = " ".join(
             ["%(prog)s", *(name_of(setting) + "..." * takes_several(setting) for setting in bare), "[flags]"]
         )
         flags = commands.add_parser(
-            name, help=about, description=about, allow_abbrev=False, usage=usage, add_help=False
+            name, help=about.replace("%", "%%"), description=about, allow_abbrev=False, usage=usage, add_help=False
         )
         if name == chosen:
             _add_groups(flags, config)
@@ -77,7 +77,7 @@ def _add_groups(parser: argparse.ArgumentParser, config: type[Options]) -> None:
 
 def _add_positional(parser: argparse._ArgumentGroup, setting: Field[Any]) -> None:
     options: dict[str, Any] = {"nargs": "+"} if takes_several(setting) else {}
-    help, metavar = setting.metadata["help"], name_of(setting)
+    help, metavar = setting.metadata["help"].replace("%", "%%"), name_of(setting)
     argument = parser.add_argument(setting.name, help=help, metavar=metavar, default=argparse.SUPPRESS, **options)
     argument.required = False  # --config may give it
 

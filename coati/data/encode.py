@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from jinja2 import TemplateError
 
@@ -15,6 +15,7 @@ from coati.batch import Row
 from coati.data.cache import built_once
 from coati.data.codec import Codec, Use
 from coati.data.conversation import Conversation, Pair, Prompt, Texts, Turn, common_start
+from coati.data.feedback import answer_of
 from coati.data.filters import IDENTICAL, drop_notes, drop_reason
 from coati.data.fitting import excess, fit
 from coati.data.packing import pack_integers, unpack_integers
@@ -55,6 +56,19 @@ def encode_answers(
         return _numbers(kept), sum(len(row.trained) for row in kept) < sum(len(row.trained) for row in rows)
 
     return _encode_all(items, encode, codec, "answers", flag, f"cut at {limit_flag} {max_len}").map(_rows)
+
+
+class Feedback(NamedTuple):
+    answers: Sequence[Sequence[Row]]
+    desirable: list[bool]
+
+
+def encode_feedback(items: Sequence[Texts], codec: Codec, max_len: int, flag: str) -> Feedback:
+    if not items:
+        return Feedback((), [])
+    assert isinstance(items, Mapped)
+    answers = encode_answers(items.map(answer_of), codec, max_len, flag)
+    return Feedback(answers, ["desirable" in items[int(index)].named for index in answers.origins])
 
 
 def encode_pairs(items: Sequence[Pair], codec: Codec, max_len: int, flag: str) -> Mapped[tuple[Row, ...]]:

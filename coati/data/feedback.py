@@ -1,22 +1,10 @@
 """Answers with a thumbs-up or thumbs-down, as KTO reads them."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
-from coati.batch import Row
-from coati.data.codec import Codec
 from coati.data.conversation import Conversation, Texts, common_start
-from coati.data.encode import encode_answers
 from coati.data.record import Record
 from coati.data.shapes import as_pair, as_texts, is_pair
-from coati.data.store import Mapped
 
 _LABELS = {**dict.fromkeys(("true", "1", "1.0"), True), **dict.fromkeys(("false", "0", "0.0"), False)}
-
-
-class Feedback(NamedTuple):
-    answers: Sequence[Sequence[Row]]
-    desirable: list[bool]
 
 
 def as_feedback(record: Record) -> list[Texts]:
@@ -38,14 +26,6 @@ def as_feedback(record: Record) -> list[Texts]:
 
 def answer_of(item: Texts) -> Conversation:
     return next(iter(item.named.values()))
-
-
-def encode_feedback(items: Sequence[Texts], codec: Codec, max_len: int, flag: str) -> Feedback:
-    if not items:
-        return Feedback((), [])
-    assert isinstance(items, Mapped)
-    answers = encode_answers(items.map(answer_of), codec, max_len, flag)
-    return Feedback(answers, ["desirable" in items[int(index)].named for index in answers.origins])
 
 
 def _labelled(record: Record, answer: Conversation, since: int, desirable: bool) -> Texts:

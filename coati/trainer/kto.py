@@ -14,7 +14,8 @@ from torch import Tensor
 from coati.batch import Row, TokenBatch
 from coati.config import KTOConfig
 from coati.data import Codec
-from coati.data.feedback import answer_of, encode_feedback
+from coati.data.encode import encode_feedback
+from coati.data.feedback import answer_of
 from coati.data.splits import feedback_rows
 from coati.errors import UserError
 from coati.objectives.preferences import kto_loss

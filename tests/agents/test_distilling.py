@@ -15,7 +15,7 @@ def test_a_teacher_scores_every_turn_and_a_reply_is_all_of_them(callers, tmp_pat
     start = callers[template]
     teacher = plain_lm(start).requires_grad_(False)
     teacher.lm_head.weight *= 0.7
-    options = {"ratio": "reply", "loss_weighting": "reply", "clip_range": 0.01, "num_update_steps": 2, "lr": 1e-3}
+    options = {"ratio": "reply", "loss_weighting": "reply", "num_update_steps": 2, "lr": 1e-4}
     options |= {"experience_batch_size": 4, "train_batch_size": 4, "max_new_tokens": 30, "micro_batch_tokens": 100}
     data = {"pretrain": start, "teacher": Actor(teacher, AutoTokenizer.from_pretrained(start)), "prompt_dataset": ROWS}
     coati.train_distill(
@@ -35,7 +35,7 @@ def test_a_teacher_scores_every_turn_and_a_reply_is_all_of_them(callers, tmp_pat
             new, old = log_probs(student, own), log_probs(plain_lm(start), own).detach()
             advantage = log_probs(teacher, own) - old + standing
             ratio = (new - old).mean().exp().detach() * (new - new.detach()).exp()
-            total -= torch.min(ratio * advantage, ratio.clamp(0.99, 1.01) * advantage).mean() / 4
+            total -= torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage).mean() / 4
         return total
 
     for step in steps:

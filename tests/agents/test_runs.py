@@ -179,11 +179,12 @@ def test_check_names_what_is_wrong_and_what_to_try(callers, tmp_path, capsys):
     for pattern in (
         "error: exception.*\n +Try: Fix the tool",
         "error: unknown tool.*\n +Try",
-        "by --max_turns\n +Try",
         r"deviation 0\n +Try",
         r"tied groups +4 of 4 \(100%\)\n +Try",
     ):
         assert re.search(pattern, text), text
+    main(["check", *usual, "--reward_fn", f"{broken}:flat", "--tools", f"{broken}:add", "--max_turns", "1"])
+    assert re.search("by --max_turns\n +Try", capsys.readouterr().out)
     main(["check", *usual[:-2], "--reward_fn", f"{broken}:flat", "--max_new_tokens", "1", "--num_prompts", "1"])
     text = capsys.readouterr().out
     assert "by --max_new_tokens" in text and "tool calls" not in text and "\u27e6" in text

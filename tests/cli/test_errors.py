@@ -54,7 +54,7 @@ MISTAKES = {
     "ppo --model gpt2 --reward_fn rewards.py": "FILE.py:NAME",
     "ppo --model gpt2 --reward_fn rewards.py:absent": "has no function 'absent'",
     "ppo --model gpt2 --reward_fn rewards.py:needy": "solution",
-    "ppo --model gpt2 --max_new_tokens 2 --reward_fn rewards.py:short": "1 rewards for 32 completions",
+    "ppo --model gpt2 --max_new_tokens 2 --reward_fn rewards.py:short": "1 rewards for 72 completions",
     "ppo --model gpt2 --max_new_tokens 2 --reward_fn rewards.py:wordy": "must return a list of numbers",
     "ppo --model gpt2 --max_new_tokens 2 --reward_fn rewards.py:broken": "ZeroDivisionError.*rewards.py, line 7",
     "demo --pretrain ./nowhere": "no such folder",

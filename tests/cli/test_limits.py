@@ -103,6 +103,7 @@ def test_a_path_that_cannot_exist_is_refused_by_every_command(tmp_path, monkeypa
     for command, (config, _) in COMMANDS.items():
         needed = {setting.name: "any" for setting in fields(config) if setting.default is MISSING}
         needed |= {"rm_path": "any"} if command == "chat" else {}
+        needed |= {"prompt_dataset": "any"} if command in ("generate", "eval") else {}
         for setting in fields(config):
             if named.fullmatch(setting.name) and kind_of(setting) is str:
                 Path("flags.yaml").write_text(json.dumps(needed | {setting.name: path}))

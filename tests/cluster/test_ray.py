@@ -139,7 +139,7 @@ def test_a_teacher_on_workers_of_its_own_teaches_the_same(on_ray, cases):
 
 
 def test_a_killed_worker_is_reported_or_survived(on_ray, cases):
-    assert "Worker 0 of critic+reward died" in on_ray["reported"] and "--resume" in on_ray["reported"]
+    assert "Worker 0 of critic+reward died" in on_ray["reported"] and "resume goes on" in on_ray["reported"]
     assert on_ray["survived"] is None and "Restart 1 of 1" in on_ray["log"]
     cases.assert_matches_one_process("ppo", "naive # killed", 1)
 

@@ -1,5 +1,6 @@
 """The plan's peak against that of torch's CPU allocator. tests/gpu runs the same set-ups on larger models."""
 
+import gc
 from itertools import accumulate
 
 import pytest
@@ -19,6 +20,7 @@ def peak_of_second_step(train):
         with record_function("stepped"):
             pass
 
+    gc.collect()  # or an earlier test's tensors are freed within the count
     # oneDNN's scratch space differs between processors.
     with torch.backends.mkldnn.flags(enabled=False), profile(profile_memory=True) as profiled:
         train(mark)

@@ -84,5 +84,5 @@ def test_the_readme_example_runs(tmp_path, monkeypatch, capsys):
     [code] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     scope = {}
     exec(code, scope)
-    rewards = [line["reward"] for line in scope["ppo"].metrics]
+    rewards = [line["reward"] for line in scope["result"].metrics]
     assert fmean(rewards[-3:]) > fmean(rewards[:3]) + 0.3 and capsys.readouterr().out.strip()

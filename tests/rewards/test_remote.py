@@ -216,7 +216,8 @@ def test_a_huge_text_is_cut_before_it_is_tokenized_or_else_refused(tiny, served,
     sizes, whole = [], server.reward.codec.whole
     monkeypatch.setattr(server.reward.codec, "whole", lambda item: sizes.append(item.characters) or whole(item))
     status, reply = post(server, json.dumps({"query": [text, text[:5500]]}))
-    assert status == 200 and reply["rewards"][0] == pytest.approx(reply["rewards"][1]) and max(sizes) < 10**6
+    assert status == 200 and max(sizes) < 10**6
+    assert reply["rewards"][0] == pytest.approx(reply["rewards"][1], abs=1e-6)  # one borrows the other's prefix
     server.reward.max_len = None
     status, reply = post(server, json.dumps({"query": [text]}))
     assert status == 400 and "max_len" in reply["error"]

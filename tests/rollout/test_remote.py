@@ -22,7 +22,7 @@ from coati.models import ActorNetwork, Tuning
 from coati.models.lora import merged_weights
 from coati.rollout import placement, remote, vllm
 from coati.strategies.spec import OptimizerConfig
-from coati.trainer import rl
+from coati.trainer import rl_setup
 from tests.support.forks import on_ranks
 from tests.support.models import plain_lm, plain_log_probs, weight_gap
 from tests.support.runs import count_vowels, engine_of, outcome
@@ -49,7 +49,7 @@ class Thread:
 
 def use_threads(setattr):
     setattr(placement, "Subprocess", Thread)
-    setattr(rl, "init_worker", lambda *_: None)
+    setattr(rl_setup, "init_worker", lambda *_: None)
     setattr(remote, "BUCKET_BYTES", 20_000)
 
 

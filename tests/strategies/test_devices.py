@@ -80,7 +80,7 @@ def test_a_run_is_saved_and_resumed(cases, on_device, messages, tmp_path, case, 
 
 def test_scores_and_chat_are_the_hosts(tiny, on_device, monkeypatch):
     # Weights mapped from their file are aligned unlike a device's copy, and AVX-512 then sums in another order.
-    monkeypatch.setattr(Source, "load", lambda source, load=Source.load: deepcopy(load(source)))
+    monkeypatch.setattr(Source, "load", lambda source, load=Source.load, **how: deepcopy(load(source, **how)))
     scoring = coati.ScoreConfig(rm_path=tiny.classifier("llama"), dataset=PAIRS, precision="fp32")
     chatting = coati.ChatConfig(pretrain=tiny.causal("llama"), input="Hello", max_new_tokens=4, precision="fp32")
     with on_device():

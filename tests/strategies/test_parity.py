@@ -40,6 +40,11 @@ def test_two_ranks_give_the_result_of_one_process(cases, on_two, case, label):
     cases.assert_matches_one_process(case, label, 2)
 
 
+def have_the_same_replies(ours, theirs):
+    same_entropy = ours["entropy"] == pytest.approx(theirs["entropy"], rel=2e-4)
+    return same_entropy and ours["reward"] == pytest.approx(theirs["reward"], abs=5e-3)
+
+
 @pytest.mark.parametrize(("case", "label"), GEMINI)
 def test_gemini_follows_plain_bf16(cases, on_two, case, label):
     runs = cases.path(case, f"{label} on 2"), cases.alone(case, "naive --precision bf16")
@@ -47,7 +52,7 @@ def test_gemini_follows_plain_bf16(cases, on_two, case, label):
     for ours, theirs in zip(*(read_rows(path / "metrics.jsonl") for path in runs), strict=True):
         keys = ["ptx_loss"] if case.startswith(RL) else ["loss"]
         # Rounding in bf16 can tip a draw, and the value losses of different replies say nothing.
-        if case.startswith("ppo") and ours["entropy"] == pytest.approx(theirs["entropy"], rel=2e-4):
+        if case.startswith("ppo") and have_the_same_replies(ours, theirs):
             keys.append("value_loss")
         gaps += [abs(ours[key] / theirs[key] - 1) for key in keys]
     print(f"\nparity | {label} on 2 | {case} | losses {max(gaps):.1e}")

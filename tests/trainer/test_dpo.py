@@ -114,7 +114,8 @@ def test_a_resumed_run_scores_only_new_pairs_and_with_the_starting_policy(dpo, p
     dpo(**settings, max_steps=2)
     assert not passes, "it has finished already"
     got = dpo(**settings, max_steps=4, eval_dataset=PAIRS[:1]).metrics
-    assert [trains for _, trains in passes].count(False) == 2 + 2 + 2  # the third pair, the held-out one, evaluating
+    # The third pair, the held-out one, and evaluating at the start and at the end.
+    assert [trains for _, trains in passes].count(False) == 2 + 2 + 2 + 2
     for key, line in [*(("loss", line) for line in range(4)), ("eval/loss", 3)]:
         assert got[line][key] == pytest.approx(wanted[line][key], abs=1e-5)
 
