@@ -17,11 +17,12 @@ from coati.rollout.cache import KVCache
 from coati.rollout.decoder import Decoder
 from coati.rollout.graph import Graphs
 from coati.rollout.lockstep import in_lockstep
+from coati.rollout.matmul import few_row_matmuls
 from coati.rollout.plain import PlainDecoder, tolerates_left_padding
 from coati.rollout.rows import RowState
 from coati.rollout.sampler import compiled_distribution, distribution
 from coati.rollout.scheduler import Scheduler
-from coati.rollout.weights import addresses, few_row_matmuls, is_compiled, rounded_into
+from coati.rollout.weights import addresses, is_compiled, rounded_into
 from coati.strategies import Engine, TrainingEngine
 
 

@@ -4,7 +4,7 @@ from torch.testing import assert_close
 
 from coati.batch import Row
 from coati.models import ActorNetwork, Tuning
-from coati.rollout import NativeRollout, Sampling, native, plain, weights
+from coati.rollout import NativeRollout, Sampling, matmul, native, plain
 from coati.rollout.cache import KVCache
 from coati.rollout.scheduler import Scheduler
 from coati.strategies.spec import OptimizerConfig
@@ -172,15 +172,20 @@ def test_a_cache_that_fails_its_trial_is_left_to_generate(tiny, monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "opt", "bloom"])
-def test_the_matmul_for_few_rows_gives_the_same_numbers(tiny, family, monkeypatch):
-    engine, calls, linear = engine_of(ActorNetwork, tiny.causal(family)), [], weights._linear
+@pytest.mark.parametrize("is_large, is_trained", [(False, True), (True, True), (True, False)])
+def test_the_matmul_for_few_rows_gives_the_same_numbers(tiny, family, is_large, is_trained, monkeypatch):
+    engine, calls = engine_of(ActorNetwork, tiny.causal(family)), []
+    engine.module.requires_grad_(is_trained)
     model = plain_lm(tiny.causal(family))
     for each in (engine.module, model):
         for name, bias in each.named_parameters():
             if name.endswith("bias"):
                 bias.data = torch.linspace(-0.3, 0.3, len(bias))
-    monkeypatch.setattr(weights, "LEAST_WEIGHTS", 1)
-    monkeypatch.setattr(weights, "_linear", lambda *arguments: calls.append(1) or linear(*arguments))
+    monkeypatch.setattr(matmul, "LEAST_WEIGHTS", 1)
+    monkeypatch.setattr(matmul, "ONEDNN_WEIGHTS", 1 if is_large else 2**30)
+    name = "_weight_first" if not is_trained else "_onednn" if is_large else "linear"
+    route = getattr(matmul, name)
+    monkeypatch.setattr(matmul, name, lambda *given, **named: calls.append(1) or route(*given, **named))
     assert_exact(model, PROMPTS, NativeRollout(engine).generate(PROMPTS, SEEDS, Sampling(12, MANY_STOPS)))
     assert bool(calls) == torch.backends.mkldnn.is_available()
     assert not any("forward" in vars(layer) for layer in engine.module.modules())
