@@ -67,7 +67,7 @@ class Storages(TorchDispatchMode):
         with torch._C.DisableTorchFunction():  # Gemini's parameters have seen this call already
             result = operator(*arguments, **(options or {}))
         for item in result if isinstance(result, list | tuple) else [result]:
-            if type(item) is torch.Tensor and item.is_cpu:
+            if type(item) is torch.Tensor and item.is_cpu and not item.is_mkldnn:
                 self.live.add(item.untyped_storage())
         return result
 

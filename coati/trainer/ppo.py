@@ -3,25 +3,22 @@
 import math
 from collections.abc import Sequence
 from itertools import accumulate
-from statistics import fmean
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from coati.batch import Row, TokenBatch
 from coati.config import PPOConfig
 from coati.errors import UserError
 from coati.models import Actor, Critic, CriticNetwork
 from coati.models.model import default_critic
 from coati.objectives.advantages import gae, token_rewards, whiten
-from coati.objectives.losses import value_loss
-from coati.strategies import Engine, Handle, Loss, StepStats, Strategy, TrainingEngine
+from coati.strategies import Engine, Handle, Strategy, TrainingEngine
 from coati.trainer.actor_step import actor_metrics
 from coati.trainer.base import require_model
-from coati.trainer.batches import TrajectoryBatch, by_trajectory, owners_of
+from coati.trainer.batches import by_trajectory
 from coati.trainer.callbacks import Callback
 from coati.trainer.collector import portable
+from coati.trainer.critic_step import critic_metrics, critic_steps, first_critic_step
 from coati.trainer.rl import RLTrainer
 from coati.trainer.stages import Stopwatch
 from coati.trajectory import Trajectory
@@ -52,31 +49,39 @@ class PPOTrainer(RLTrainer):
         self.critic = self.models["critic"] = critic
 
     def update(self, trajectories: list[Trajectory], watch: Stopwatch) -> dict[str, float]:
-        config, critic = self.config, self.critic_engine
+        critic, clip = self.critic_engine, self.config.value_clip_range
+        minibatches = self.minibatches(trajectories)
 
-        # 1. The critic's value of each state.
+        # 1. The critic's value of each state, and the returns. A critic on these ranks values the first minibatch in
+        #    its first step, which saves a forward pass. One on other workers would make the actor wait for that step.
         with watch("score"):
-            rows = [row for trajectory in trajectories for row in trajectory.rows]
-            values = by_trajectory(critic.submit(Engine.infer_together, rows)(), trajectories)
+            first = minibatches[0] if isinstance(critic, TrainingEngine) else []
+            others = [trajectory for trajectory in trajectories if trajectory not in first]
+            values = critic.submit(Engine.infer_together, [row for other in others for row in other.rows])()
+            self._set_values(others, by_trajectory(values, others))
 
         with watch("update"):
-            # 2. Returns, by generalized advantage estimation, and from them the advantages.
-            rewards = [self.token_rewards(trajectory) for trajectory in trajectories]
-            estimates = gae(rewards, values, config.gamma, config.gae_lambda)
-            for trajectory, value, estimate in zip(trajectories, values, estimates, strict=True):
-                trajectory.values, trajectory.returns = value, value + estimate
+            steps = [critic.submit(first_critic_step, first, clip, self._set_values)()] if first else []
+
+            # 2. The advantages.
             self.set_advantages(trajectories)
 
             # 3. Several passes in minibatches. A critic on other workers makes its steps beside the actor's.
-            minibatches = self.minibatches(trajectories)
-            for_critic = [list(map(portable, minibatch)) for minibatch in minibatches]
-            critic_steps = critic.submit(_update_critic, for_critic, config.value_clip_range)
+            waiting = [list(map(portable, minibatch)) for minibatch in minibatches[len(steps) :]]
+            later_steps = critic.submit(critic_steps, waiting, clip)
             actor_steps = [self.update_actor(minibatch) for minibatch in minibatches]
-            both = list(zip(actor_steps, critic_steps(), strict=True))
+            steps += later_steps()
 
-        for steps in both:
-            self.count(*steps)
-        return actor_metrics(actor_steps) | _critic_metrics([steps[1] for steps in both], trajectories)
+        for both in zip(actor_steps, steps, strict=True):
+            self.count(*both)
+        return actor_metrics(actor_steps) | critic_metrics(steps, trajectories)
+
+    def _set_values(self, trajectories: Sequence[Trajectory], values: Sequence[Tensor]) -> None:
+        """And the returns, by generalized advantage estimation."""
+        rewards = [self.token_rewards(trajectory) for trajectory in trajectories]
+        estimates = gae(rewards, values, self.config.gamma, self.config.gae_lambda) if trajectories else []
+        for trajectory, value, estimate in zip(trajectories, values, estimates, strict=True):
+            trajectory.values, trajectory.returns = value, value + estimate
 
     def token_rewards(self, trajectory: Trajectory) -> Tensor:
         """[length]: the KL penalty on each token, a turn's reward on its last, and the rest of the score last."""
@@ -103,31 +108,3 @@ class PPOTrainer(RLTrainer):
             "critic", CriticNetwork, rate, self.optimizer_steps, "critic"
         )
         return engines | {"critic": self.critic_engine}
-
-
-def _update_critic(critic: TrainingEngine, minibatches: list[list[Trajectory]], clip: float) -> list[StepStats]:
-    return [_critic_step(critic, minibatch, clip) for minibatch in minibatches]
-
-
-def _critic_step(critic: TrainingEngine, minibatch: list[Trajectory], clip: float) -> StepStats:
-    owners, tokens = owners_of(minibatch), sum(trajectory.length for trajectory in minibatch)
-
-    def loss(values: Tensor, rows: TokenBatch[Row]) -> Loss:
-        batch = TrajectoryBatch.of(rows, owners)
-        old_values = batch.join([trajectory.values for trajectory in batch.trajectories])
-        returns = batch.join([trajectory.returns for trajectory in batch.trajectories])
-        return Loss(value_loss(values, old_values, returns, clip).sum() / tokens)
-
-    return critic.step(critic.micro_batches(critic.share([trajectory.rows for trajectory in minibatch])), loss)
-
-
-def _critic_metrics(steps: list[StepStats], trajectories: list[Trajectory]) -> dict[str, float]:
-    metrics = {
-        "value_loss": fmean(stats.metrics["loss"] for stats in steps),
-        "critic_grad_norm": fmean(stats.grad_norm for stats in steps),
-    }
-    values = torch.cat([trajectory.values for trajectory in trajectories])
-    returns = torch.cat([trajectory.returns for trajectory in trajectories])
-    if (variance := returns.var(correction=0)) > 1e-8:
-        metrics["explained_variance"] = 1 - ((returns - values).var(correction=0) / variance).item()
-    return metrics

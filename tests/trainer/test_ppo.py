@@ -180,7 +180,8 @@ class LiveBytes(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, arguments=(), options=None):
         result = operation(*arguments, **options or {})
-        if torch.is_tensor(result) and (storage := result.untyped_storage()).nbytes() > 2**20:
+        has_storage = torch.is_tensor(result) and not result.is_mkldnn  # only rearranged weights have none
+        if has_storage and (storage := result.untyped_storage()).nbytes() > 2**20:
             self.live = {key: size for key, size in self.live.items() if not key.expired()}
             self.live[torch.multiprocessing.reductions.StorageWeakRef(storage)] = storage.nbytes()
             self.peak = max(self.peak, sum(self.live.values()))
