@@ -11,10 +11,11 @@ import json
 import sys
 import time
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from judge import JUDGE, judge
-from sentences import add_data_flags, first_words, read_sentences
+from sentences import Sentences, add_data_flags, first_words, read_task
 
 import coati
 from coati.models import Actor, Critic, RewardModel
@@ -30,29 +31,47 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("--algorithm", choices=("ppo", "grpo", "dpo"), default="ppo")
     parser.add_argument("--resume", action="store_true", help="reuse the stages that --save_path has already")
     parser.add_argument("--sft_sentences", type=int, default=1000)
-    parser.add_argument("--pairs", type=int, default=2400, help="for the reward model; DPO takes half as many")
-    parser.add_argument("--num_episodes", type=int, default=40, help="of 32 samples each")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--pairs", type=int, default=1500, help="for the reward model; DPO takes half as many")
+    parser.add_argument("--num_episodes", type=int, default=40, help="of 16 samples each")
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--save_path", type=Path, default=Path("runs/sentiment"))
     return parser.parse_args()
 
 
-def reinforce(flags: argparse.Namespace, strategy: Strategy, sentences: list[str], **settings: Any) -> None:
-    actor, reward = Actor(flags.save_path / "sft"), RewardModel(flags.save_path / "reward")
-    prompts = [{"prompt": prompt} for prompt in first_words(sentences)]
-    settings |= {"num_episodes": flags.num_episodes, "experience_batch_size": 32, "train_batch_size": 16}
-    settings |= {"max_new_tokens": 16, "num_update_steps": 1, "lr": 4e-5, "lr_scheduler": "linear"}
+class CappedPPOTrainer(PPOTrainer):
+    """A reply that is positive already gains nothing from more praise, so the KL goes to those that are not."""
+
+    cap: float
+
+    def set_scores(self, trajectories):
+        super().set_scores(trajectories)
+        for trajectory in trajectories:
+            trajectory.score = min(trajectory.score, self.cap)
+
+
+def usual_score(reward: Path, sentences: list[str]) -> float:
+    rows = coati.score(coati.ScoreConfig(rm_path=reward, dataset=[{"text": sentence} for sentence in sentences]))
+    return fmean(row["score"] for row in rows)
+
+
+def reinforce(
+    flags: argparse.Namespace, strategy: Strategy, train: Sentences, mixed: list[str], **settings: Any
+) -> None:
+    actor, reward = Actor(flags.save_path / "sft"), flags.save_path / "reward"
+    settings |= {"num_episodes": flags.num_episodes, "experience_batch_size": 16, "train_batch_size": 16}
+    settings |= {"max_new_tokens": 16, "num_update_steps": 1, "lr": 7e-5, "lr_scheduler": "linear"}
     if flags.algorithm == "grpo":
-        GRPOTrainer(strategy, actor, reward, coati.GRPOConfig(group_size=4, kl_coef=0.1, **settings)).fit(prompts)
-    else:  # a fixed coefficient ends at a KL that varies with the reward model
-        config = coati.PPOConfig(kl_coef=0.3, kl_target=8, kl_horizon=128, **settings)
-        PPOTrainer(strategy, actor, Critic(flags.save_path / "reward"), reward, config).fit(prompts)
+        config = coati.GRPOConfig(group_size=4, kl_coef=0.1, **settings)
+        trainer = GRPOTrainer(strategy, actor, RewardModel(reward), config)
+    else:
+        config = coati.PPOConfig(kl_coef=0.14, gae_lambda=0.7, **settings)
+        trainer = CappedPPOTrainer(strategy, actor, Critic(reward), RewardModel(reward), config)
+        trainer.cap = usual_score(reward, train.positive[-256:])
+    trainer.fit([{"prompt": prompt} for prompt in first_words(mixed)])
 
 
 def main(flags: argparse.Namespace) -> None:
-    train, held_out = read_sentences(flags)
-    train, mixed = train.shuffled(flags.seed)
+    train, mixed, held_out = read_task(flags)
     strategy, shared = create_strategy(precision=flags.precision), {"seed": flags.seed, "resume": flags.resume}
     clock = [time.perf_counter()]
 
@@ -69,7 +88,7 @@ def main(flags: argparse.Namespace) -> None:
         trainer = RewardModelTrainer(strategy, RewardModel(sft.path), config)
         ranker = trainer.fit(train.pairs()[: flags.pairs], held_out.pairs())
         clock.append(time.perf_counter())
-        reinforce(flags, strategy, mixed, save_path=path, **shared)
+        reinforce(flags, strategy, train, mixed, save_path=path, **shared)
     clock.append(time.perf_counter())
 
     prompts = held_out.to_judge()

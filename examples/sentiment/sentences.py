@@ -39,6 +39,8 @@ def add_data_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--positive", help="instead: a text file with a positive sentence on each line")
     parser.add_argument("--negative", help="and one with negative sentences")
     parser.add_argument("--held_out", type=int, default=331, help="the last so many of each kind are never trained on")
+    parser.add_argument("--validate", action="store_true", help="to choose settings: judge on training lines set aside")
+    parser.add_argument("--seed", type=int, default=0)
 
 
 def read_sentences(flags: argparse.Namespace) -> tuple[Sentences, Sentences]:
@@ -47,6 +49,16 @@ def read_sentences(flags: argparse.Namespace) -> tuple[Sentences, Sentences]:
         raise UserError("Give either --dataset, or both --positive and --negative.")
     everything = from_dataset(flags.dataset) if flags.dataset else from_files(flags.positive, flags.negative)
     return everything.split(flags.held_out)
+
+
+def read_task(flags: argparse.Namespace) -> tuple[Sentences, list[str], Sentences]:
+    """The training sentences by kind, both kinds mixed, and those to judge on."""
+    train, held_out = read_sentences(flags)
+    train, mixed = train.shuffled(flags.seed)
+    train, validation = train.split(min(128, flags.held_out))
+    set_aside = {*validation.positive, *validation.negative}
+    mixed = [sentence for sentence in mixed if sentence not in set_aside]
+    return train, mixed, validation if flags.validate else held_out
 
 
 def from_files(positive: str, negative: str) -> Sentences:

@@ -39,11 +39,11 @@ def test_sentiment_from_text_files_and_from_a_data_set(example, tmp_path):
 
     assert after("--positive", 1, "--negative", 0) == (ppo := after("--dataset", "set")) and ppo["kl"] > 0
     assert all(after("--dataset", "set", "--resume", "--algorithm", name)["kl"] > 0 for name in ("grpo", "dpo"))
-    methods = "kto", "grpo", "distill", "best_of_n"
+    methods = "kto", "distill", "best_of_n"
     lines = example("sentiment/compare.py", *methods, "--dataset", "set", "--held_out", 1, "--num_episodes", 1)
     results = {name: result for line in lines.splitlines() for name, result in json.loads(line).items()}
     assert results.pop("best_of_n")["2"]["kl"] == pytest.approx(0.193, abs=1e-3)
-    assert [result["kl"] > 0 for result in results.values()] == [True] * 3
+    assert [result["kl"] > 0 for result in results.values()] == [True] * 2
 
 
 def test_hh_rlhf_gives_wilsons_interval(example, tmp_path):

@@ -124,6 +124,27 @@ def test_the_pair_trainers_take_the_mean_of_a_subclasss_losses(start, strategy, 
     assert [(line["loss"], line["grad_norm"]) for line in metrics] == [(pytest.approx(7), 0)] * 3
 
 
+def test_a_subclass_shapes_scores_as_a_reward_function_would(start, strategy, tmp_path):
+    class Halved(PPOTrainer):
+        def set_scores(self, trajectories):
+            super().set_scores(trajectories)
+            for trajectory in trajectories:
+                trajectory.score /= 2
+
+    def half(prompts, completions, **columns):
+        return [reward / 2 for reward in count_vowels(prompts, completions, **columns)]
+
+    def weights(name, kind, reward):
+        config = coati.PPOConfig(**RL, save_path=tmp_path / name)
+        return outcome(kind(strategy, Actor(start), reward=reward, config=config).fit(PROMPTS).path)[
+            "model.safetensors"
+        ]
+
+    assert (
+        weights("a", Halved, count_vowels) == weights("b", PPOTrainer, half) != weights("c", PPOTrainer, count_vowels)
+    )
+
+
 def test_the_example_algorithm_learns_its_reward(start, strategy, tmp_path):
     kind = runpy.run_path(str(ROOT / "examples/raft.py"))["RAFTTrainer"]
     sizes = {"num_episodes": 12, "experience_batch_size": 16, "train_batch_size": 16, "lr": 1e-2}
