@@ -11,11 +11,10 @@ import json
 import sys
 import time
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from judge import JUDGE, judge
-from sentences import Sentences, add_data_flags, first_words, read_task
+from sentences import add_data_flags, first_words, read_task
 
 import coati
 from coati.models import Actor, Critic, RewardModel
@@ -38,36 +37,24 @@ def parse_flags() -> argparse.Namespace:
     return parser.parse_args()
 
 
-class CappedPPOTrainer(PPOTrainer):
-    """A reply that is positive already gains nothing from more praise, so the KL goes to those that are not."""
+class CenteredRewardTrainer(RewardModelTrainer):
+    """A pair fixes only the difference of its scores. This also pulls their sum to 0 (Eisenstein et al., 2023)."""
 
-    cap: float
-
-    def set_scores(self, trajectories):
-        super().set_scores(trajectories)
-        for trajectory in trajectories:
-            trajectory.score = min(trajectory.score, self.cap)
+    def pair_losses(self, chosen, rejected, batch):
+        return super().pair_losses(chosen, rejected, batch) + 0.03 * (chosen + rejected) ** 2
 
 
-def usual_score(reward: Path, sentences: list[str]) -> float:
-    rows = coati.score(coati.ScoreConfig(rm_path=reward, dataset=[{"text": sentence} for sentence in sentences]))
-    return fmean(row["score"] for row in rows)
-
-
-def reinforce(
-    flags: argparse.Namespace, strategy: Strategy, train: Sentences, mixed: list[str], **settings: Any
-) -> None:
+def reinforce(flags: argparse.Namespace, strategy: Strategy, sentences: list[str], **settings: Any) -> None:
     actor, reward = Actor(flags.save_path / "sft"), flags.save_path / "reward"
-    settings |= {"num_episodes": flags.num_episodes, "experience_batch_size": 16, "train_batch_size": 16}
-    settings |= {"max_new_tokens": 16, "num_update_steps": 1, "lr": 7e-5, "lr_scheduler": "linear"}
+    settings |= {"num_episodes": flags.num_episodes, "experience_batch_size": 16, "max_new_tokens": 16}
+    settings |= {"num_update_steps": 2, "train_batch_size": 8, "lr": 4e-5, "lr_scheduler": "linear"}
     if flags.algorithm == "grpo":
         config = coati.GRPOConfig(group_size=4, kl_coef=0.1, **settings)
         trainer = GRPOTrainer(strategy, actor, RewardModel(reward), config)
     else:
-        config = coati.PPOConfig(kl_coef=0.14, gae_lambda=0.7, **settings)
-        trainer = CappedPPOTrainer(strategy, actor, Critic(reward), RewardModel(reward), config)
-        trainer.cap = usual_score(reward, train.positive[-256:])
-    trainer.fit([{"prompt": prompt} for prompt in first_words(mixed)])
+        config = coati.PPOConfig(kl_coef=0.09, kl_target=7.5, kl_horizon=160, gae_lambda=0.7, **settings)
+        trainer = PPOTrainer(strategy, actor, Critic(reward), RewardModel(reward), config)
+    trainer.fit([{"prompt": prompt} for prompt in first_words(sentences)])
 
 
 def main(flags: argparse.Namespace) -> None:
@@ -84,11 +71,13 @@ def main(flags: argparse.Namespace) -> None:
         config, stages = coati.DPOConfig(lr=3e-5, warmup_steps=10, save_path=path, **shared), ("sft", "dpo")
         ranker = DPOTrainer(strategy, Actor(sft.path), config).fit(train.pairs()[: flags.pairs // 2], held_out.pairs())
     else:
-        config = coati.RewardConfig(lr=1e-4, warmup_steps=10, save_path=flags.save_path / "reward", **shared)
-        trainer = RewardModelTrainer(strategy, RewardModel(sft.path), config)
+        config = coati.RewardConfig(
+            lr=1e-4, max_epochs=2, warmup_steps=10, save_path=flags.save_path / "reward", **shared
+        )
+        trainer = CenteredRewardTrainer(strategy, RewardModel(sft.path), config)
         ranker = trainer.fit(train.pairs()[: flags.pairs], held_out.pairs())
         clock.append(time.perf_counter())
-        reinforce(flags, strategy, train, mixed, save_path=path, **shared)
+        reinforce(flags, strategy, mixed, save_path=path, **shared)
     clock.append(time.perf_counter())
 
     prompts = held_out.to_judge()
