@@ -33,9 +33,9 @@ def sft(actor, **settings):
 
 
 def grpo(actor, **settings):
-    settings |= {"num_episodes": 9, "experience_batch_size": 16, "max_new_tokens": 6, "template": "none"}
+    settings |= {"num_episodes": 25, "experience_batch_size": 16, "max_new_tokens": 6, "template": "none"}
     config = coati.GRPOConfig(prompt_dataset=OPENINGS, **settings)
-    last = metrics_of(GRPOTrainer(create_strategy(), actor, short_words, config))[-3:]
+    last = metrics_of(GRPOTrainer(create_strategy(), actor, short_words, config))[-5:]
     return ", ".join(f"{key} {fmean(line[key] for line in last):.2f}" for key in ("reward", "kl"))
 
 

@@ -27,7 +27,7 @@ def _demo(config: coati.DemoConfig) -> str:
         ("reward", "reward", ".2f"),
         ("kl", "KL from the SFT model, nats a reply", ".2f"),
     ):
-        before = round(result.before[key], 4) + 0.0  # a KL of -1e-7 would print as -0.00
+        before = round(result.before[key], 2 if key == "kl" else 4) + 0.0  # a KL of -0.001 would print as -0.00
         lines.append(f"  {name:42}{before:>8{style}}{result.after[key]:>8{style}}")
     chat = shlex.join(["coati", "chat", "--pretrain", str(result.path / "ppo"), "--input", result.replies[0][0]])
     return "\n".join([*lines, "", f"Try it: {chat}"])

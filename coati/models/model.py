@@ -72,7 +72,7 @@ class Critic(Model):
     """A causal backbone under a value head. From a reward model it takes the head too; else that starts at zero."""
 
     def _in_role(self, source: Source) -> Source:
-        if not _is_classifier(source):
+        if not source.was_classifier:
             return source.as_language_model()
         if source.is_encoder:
             raise UserError(f"{source.label} is an encoder, but a critic must be causal. Give the actor's model.")
@@ -99,12 +99,6 @@ class RewardModel(Model):
     def source_for(self, training: bool) -> Source:
         """Only training may draw a new head."""
         return self.source if self.source.classifies else self.source.as_classifier(new_head=training)
-
-
-def _is_classifier(source: Source) -> bool:
-    """An adapter's config names its base's class, but has the one label of a reward model."""
-    names = source.config.architectures or ()
-    return source.config.num_labels == 1 or any("SequenceClassification" in name for name in names)
 
 
 def default_critic(actor: Actor, rewards: Sequence[object], same_vocabulary: bool | None = None) -> Critic:

@@ -115,6 +115,16 @@ class Source:
         return self.family.is_encoder(self.config)
 
     @property
+    def was_classifier(self) -> bool:
+        """As it was saved or loaded. One label alone proves nothing: GPT-2's configs have that too."""
+        if self.adapter and self.adapter.brings("score.weight"):
+            return True
+        names = [self.origin.kind.__name__] if isinstance(self.origin, InMemory) else self.config.architectures or ()
+        if any(name.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")) for name in names):
+            return False
+        return self.config.num_labels == 1 or any("SequenceClassification" in name for name in names)
+
+    @property
     def context(self) -> int | None:
         context = self.family.context(self.config)
         if self.is_encoder and self.tokenizer.model_max_length < (context or 10**6):

@@ -65,7 +65,8 @@ def test_a_checkpoint_gives_the_model_of_a_run_that_ended_there(sft, tmp_path):
 
 
 def test_a_policy_its_best_and_a_reward_model_are_exported(tiny, tmp_path):
-    shared = {"pretrain": tiny.causal("gpt2"), "need_optim_ckpt": True, "precision": "fp32"}
+    """The real GPT-2's config has one label, as a reward model's has."""
+    shared = {"pretrain": tiny.causal("gpt2", num_labels=1), "need_optim_ckpt": True, "precision": "fp32"}
     reward = coati.train_reward_model(coati.RewardConfig(dataset=PAIRS, save_path=tmp_path / "rm", **shared)).path
     settings = {"prompt_dataset": PROMPTS, "eval_dataset": PROMPTS, "eval_every": 1, "reward_fn": count_vowels}
     settings |= {"num_episodes": 1, "experience_batch_size": 2, "max_new_tokens": 3}

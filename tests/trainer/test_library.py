@@ -242,3 +242,17 @@ def test_a_row_with_a_token_that_has_no_embedding_is_refused(start, strategy, tm
     trainer = SFTTrainer(strategy, Actor(start, tokenizer), coati.SFTConfig(save_path=tmp_path))
     with pytest.raises(coati.UserError, match="no embedding for <hole>"):
         trainer.fit([{"text": "My <hole>"}])
+
+
+def test_a_critic_from_a_language_model_whose_config_has_one_label_starts_at_zero(tiny, strategy, tmp_path):
+    """The real GPT-2's config has one."""
+    folder = tiny.causal("gpt2", num_labels=1)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+
+    def first_line(name, critic):
+        config = coati.PPOConfig(**RL, save_path=tmp_path / name)
+        return PPOTrainer(strategy, Actor(folder), critic, count_vowels, config).fit(PROMPTS).metrics[0]
+
+    wanted = first_line("default", None)["value_loss"]
+    assert first_line("named", Critic(folder))["value_loss"] == wanted
+    assert first_line("loaded", Critic(plain_lm(folder), tokenizer))["value_loss"] == wanted

@@ -59,9 +59,8 @@ def find_trained(config: ExportConfig) -> Trained:
         cure = f"Give a checkpoint, such as {saved[-1]}" if saved else "It has no checkpoint either: run it again"
         raise UserError(f"The run in {folder} has not finished, so it has no model of its own. {cure}.")
     source = Source.open(folder, "The model in", trust_remote_code=config.trust_remote_code)
-    classifies = any("SequenceClassification" in name for name in source.config.architectures or ())
     network: Network
-    if classifies or source.config.num_labels == 1:
+    if source.was_classifier:
         network = RewardNetwork(source.as_classifier())
     else:
         network = ActorNetwork(source.as_language_model())
