@@ -21,13 +21,13 @@ def _demo(config: coati.DemoConfig) -> str:
         columns = (textwrap.wrap(_printable(reply), COLUMN) for reply in replies)
         lines += ["", prompt, *(f"  {old:{COLUMN}} | {new}" for old, new in zip_longest(*columns, fillvalue=""))]
     lines += ["", f"{'On held-out prompts':44}{'before':>8}{'after':>8}"]
-    for key, name, style in (
-        ("helpful", "success (a rule that PPO never saw)", ".1%"),
-        ("well_formed", "well-formed", ".1%"),
-        ("reward", "reward", ".2f"),
-        ("kl", "KL from the SFT model, nats a reply", ".2f"),
+    for key, name, style, digits in (
+        ("helpful", "success (a rule that PPO never saw)", ".1%", 4),
+        ("well_formed", "well-formed", ".1%", 4),
+        ("reward", "reward", ".2f", 2),
+        ("kl", "KL from the SFT model, nats a reply", ".2f", 2),
     ):
-        before = round(result.before[key], 2 if key == "kl" else 4) + 0.0  # a KL of -0.001 would print as -0.00
+        before = round(result.before[key], digits) + 0.0  # or -0.001 would print as -0.00
         lines.append(f"  {name:42}{before:>8{style}}{result.after[key]:>8{style}}")
     chat = shlex.join(["coati", "chat", "--pretrain", str(result.path / "ppo"), "--input", result.replies[0][0]])
     return "\n".join([*lines, "", f"Try it: {chat}"])
