@@ -54,10 +54,13 @@ def demo(config: DemoConfig) -> DemoResult:
         # A pretrained model knows English already: it needs fewer steps, at rates that suit its size.
         rate = 10 if config.lora_rank else 1
         short: dict[str, Any] = {"max_steps": 60, "batch_size": 8, "lr": 1e-4 * rate} if config.pretrain else {}
-        gentle: dict[str, Any] = {"num_episodes": 12, "lr": 1e-5 * rate} if config.pretrain else {}
+        gentle: dict[str, Any] = {"num_episodes": 12, "lr": 1e-5 * rate}
+        # With the default batches, gradient noise garbles up to a tenth of the tiny model's replies.
+        steady: dict[str, Any] = {"experience_batch_size": 64, "train_batch_size": 32}
+        pace = gentle if config.pretrain else steady
         sft = train_sft(SFTConfig(**stage("sft", **short)))
         reward = train_reward_model(RewardConfig(**stage("reward", pretrain=sft.path, **short)))
-        ppo = PPOConfig(**stage("ppo", pretrain=sft.path, rm_path=reward.path, max_new_tokens=40, **gentle))
+        ppo = PPOConfig(**stage("ppo", pretrain=sft.path, rm_path=reward.path, max_new_tokens=40, **pace))
 
         trainer = build_trainer(PPOTrainer, ppo)
         with trainer.running():
