@@ -23,7 +23,7 @@ class DataOptions(Options):
     min_score: float | None = option(None, "for SFT, drop a ranked row whose best answer scores below this")
     skip_bad_rows: bool = option(False, "go on without rows that cannot be read, and count them")
     data_version: int = option(
-        2, "the rules by which rows are read and encoded; a resumed run keeps its own", least=1, most=2
+        3, "the rules by which rows are read and encoded; a resumed run keeps its own", least=1, most=3
     )
 
     def __post_init__(self) -> None:

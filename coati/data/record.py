@@ -32,7 +32,7 @@ class Record:
     where: str  # the file and row, for messages
     mapping: Mapping[str, str] = field(default_factory=dict)  # --columns
     notes: Counter[str] = field(default_factory=Counter)  # guesses to report, counted over all rows
-    version: int = 2  # --data_version
+    version: int = 3  # --data_version
     replaced: frozenset[str] = frozenset()  # columns of another layout, whose content now stands in coati's own
     added: frozenset[str] = frozenset()  # those of coati's own
 
