@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -17,6 +18,7 @@ from coati.models.network import Network
 from coati.models.origins import Stored, without_adapters
 from coati.models.patches import restore_dropout
 from coati.models.source import Source
+from coati.models.tokenizer_files import save_tokenizer
 from coati.models.towers import PROCESSOR_FILES, is_wrapper, restore_towers
 
 Weights = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
@@ -45,6 +47,14 @@ def export(fresh: Network, trained: Weights, folder: Path, dtype: torch.dtype = 
     _save(_cast(model, dtype), source, folder)
     if isinstance(fresh, CriticNetwork):
         save_file(fresh.value_head.state_dict(), folder / "value_head.safetensors")
+    _follow_umask(folder)
+
+
+def _follow_umask(folder: Path) -> None:
+    """safetensors makes files that only their owner can read. Give them the permissions of an ordinary new file."""
+    for weights in folder.rglob("*.safetensors"):
+        with suppress(OSError):  # some mounts fix the permissions of all their files
+            shutil.copymode(folder / "config.json", weights)
 
 
 def _name_base(model: PeftModel, source: Source, folder: Path) -> None:
@@ -64,7 +74,7 @@ def _name_base(model: PeftModel, source: Source, folder: Path) -> None:
 def _save_adapter(model: PeftModel, source: Source, folder: Path) -> None:
     brought = getattr(model, "continues_adapter", False) and source.adapter and source.adapter.replaces_embeddings
     model.save_pretrained(folder, save_embedding_layers=bool(brought))
-    source.tokenizer.save_pretrained(folder)
+    save_tokenizer(source, folder)
     if source.classifies:  # what the base's own config.json does not know
         changes = {"num_labels": 1, "pad_token_id": source.config.get_text_config().pad_token_id}
         (folder / "base_config.json").write_text(json.dumps(changes), "utf-8")
@@ -89,7 +99,7 @@ def _save(model: PreTrainedModel, source: Source, folder: Path, state: dict[str,
         unread = source.origin.tensors_named(model._keys_to_ignore_on_load_unexpected or ())
         state = unread | (state or model.state_dict())
     model.save_pretrained(folder, state_dict=state)
-    source.tokenizer.save_pretrained(folder)
+    save_tokenizer(source, folder)
     if is_multimodal and source.origin:
         for file in filter(None, map(source.origin.file, PROCESSOR_FILES)):
             shutil.copyfile(file, folder / file.name)
