@@ -9,6 +9,7 @@ from copy import deepcopy
 from typing import Any
 
 from coati.agents.calls import Fault, Lane, TimedOut, call, in_thread
+from coati.agents.tools import text_of_parts
 from coati.config.agents import Factory, Tool
 from coati.config.plugins import located
 from coati.errors import UserError
@@ -64,16 +65,18 @@ class Environment:
         arguments = {"seed": seed} if "seed" in named else {}
         arguments |= {name: _own_copy(value) for name, value in row.items() if takes_all or name in named}
         observation = self._checked(".reset", lambda instance: instance.reset(**arguments))
-        if not isinstance(observation, str | None):
-            raise self._broken(f".reset must return a text or None, not {observation!r:.80}")
-        return observation or ""
+        text = "" if observation is None else self._text(".reset", observation)
+        if text is None:
+            raise self._broken(f".reset must return text parts, a text or None, not {observation!r:.80}")
+        return text
 
     def step(self, reply: str) -> tuple[str, float, bool]:
         result = self._checked(".step", lambda instance: instance.step(reply))
         with suppress(TypeError, ValueError, OverflowError):
             observation, reward, done = result
-            if (done or isinstance(observation, str)) and math.isfinite(reward):
-                return "" if done else observation, float(reward), bool(done)
+            text = "" if done else self._text(".step", observation)
+            if text is not None and math.isfinite(reward):
+                return text, float(reward), bool(done)
         raise self._broken(f".step must return (text, finite reward, done), not {result!r:.80}")
 
     def final_reward(self) -> float | None:
@@ -92,6 +95,15 @@ class Environment:
         except Broken as error:
             log.warning("%s.", error)
         self._lane.close()
+
+    def _text(self, method: str, observation: Any) -> str | None:
+        """An observation is a text or a list of text parts. Anything else gives None."""
+        if isinstance(observation, list) and not observation:
+            return ""
+        try:
+            return observation if isinstance(observation, str) else text_of_parts(observation)
+        except Fault:
+            raise self._broken(f"{method} gave an image, but only text can be shown") from None
 
     def _checked(self, method: str, work: Callable[[Any], Any], is_timed: bool = True) -> Any:
         try:

@@ -55,7 +55,7 @@ class Interaction:
         source = self.trajectory.source
         if len(observation) > MOST_CHARACTERS * self.limits.max_seq_len:
             raise Broken(f"reset gave {len(observation)} characters, which leaves no room in --max_seq_len")
-        conversation = _observed(source.seen, self.builder.quoted(_valid(observation)))
+        conversation = _observed(source.seen, self.builder.codec.quoting(_valid(observation)))
         conversation = replace(conversation, tools=self.toolbox.schemas or conversation.tools)
         try:
             self.context = self.builder.first(conversation)

@@ -73,14 +73,19 @@ class Toolbox:
         return ToolCall(name, text, time.monotonic() - started)
 
 
+def text_of_parts(value: Any) -> str | None:
+    """The text of a list of content parts, as TRL's tools and environments may give. None for any other value."""
+    if not (value and isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value)):
+        return None
+    kinds = [part["type"] for part in value]
+    if "image" in kinds:
+        raise Fault("The result has an image, but only text can be shown.")
+    return "".join(str(part.get("text", "")) for part in value) if all(kind == "text" for kind in kinds) else None
+
+
 def _text_of(result: Any) -> str:
-    """TRL's tools may give a list of content parts."""
-    if result and isinstance(result, list) and all(isinstance(part, dict) and "type" in part for part in result):
-        kinds = [part["type"] for part in result]
-        if "image" in kinds:
-            raise Fault("The result has an image, but only text can be shown.")
-        if all(kind == "text" for kind in kinds):
-            return "".join(str(part.get("text", "")) for part in result)
+    if (text := text_of_parts(result)) is not None:
+        return text
     try:
         return str(result)
     except Exception as error:  # as for a whole number of over 4300 digits

@@ -16,6 +16,7 @@ from coati.batch import Row
 from coati.config.data import DataOptions
 from coati.config.options import Options
 from coati.config.templates import template_kwargs
+from coati.data.control_tokens import BREAK, Quoting, control_tokens
 from coati.data.conversation import Conversation, common_start
 from coati.data.fitting import excess, fit
 from coati.data.legacy import LegacyEncoding
@@ -72,6 +73,7 @@ class Codec:
             raise UserError("--chat_template_kwargs cannot change a run with --data_version 1. Leave it out.")
         self._template: ChatTemplate | None = None
         self._ends: TurnEnds | None = None
+        self._quotings: dict[ChatTemplate | None, Quoting] = {}
         self._rendered: dict[tuple[int, int | str], Any] = {}
 
     @property
@@ -88,6 +90,29 @@ class Codec:
         """The model's own, and those with which the template ends a turn."""
         template = self.template
         return self._turn_ends(template).tokens if template and not self._legacy else self._stop_tokens
+
+    @property
+    def quoting(self) -> Quoting:
+        """What keeps this tokenizer's control tokens out of a text."""
+        if (template := self.template) not in self._quotings:
+            self._quotings = {template: Quoting(control_tokens(self.tokenizer, self.stop_tokens).values())}
+        return self._quotings[template]
+
+    def quoted(self, conversation: Conversation) -> Conversation:
+        """The conversation in which only the template and the assistant can write a control token."""
+        if self.version < 3 or self.is_raw_text(conversation):
+            return conversation
+        return self.quoting.of_others(conversation)
+
+    def is_raw_text(self, conversation: Conversation) -> bool:
+        """Whether the prompt is a text for the model to continue as it stands, and so no message."""
+        template = self._template_for(conversation)
+        if template is None or not template.is_applied(conversation):
+            return template is None and conversation.style == "plain"
+        # A row with tools always has the style of a dialogue. Its prompt shows them if it has been templated.
+        names = [str(tool.get("function", tool).get("name")) for tool in conversation.tools]
+        shows_tools = bool(names) and all(name in conversation.turns[0].content for name in names)
+        return conversation.style == "plain" or shows_tools
 
     def choose_template(self, mode: str, conversations: Iterable[Conversation]) -> None:
         """Set the tokenizer's template and its variables, which are saved with it and so reach the later stages."""
@@ -227,6 +252,7 @@ class Codec:
             return known
         if self._legacy:
             return self._legacy.render(conversation, open_reply=use == "prompt")
+        conversation = self.quoted(conversation)
         if template := self._template_for(conversation):
             return template.prompt(conversation) if use == "prompt" else template.whole(conversation)
         return plain_text(conversation, open_reply=use == "prompt" and not conversation.is_prefilled)
@@ -235,6 +261,7 @@ class Codec:
         """Also the end token, if the text lacks one. Without it the model would never learn to stop."""
         if known := self._rendered.get((id(conversation), index)):
             return known
+        conversation = self.quoted(conversation)
         before, turn = conversation.with_turns(*conversation.turns[:index]), conversation.turns[index]
         if template := self._template_for(conversation):
             target = templated_target(template, before, turn)
@@ -257,6 +284,8 @@ class Codec:
 
     def _opened(self, conversation: Conversation, text: str, limit: int | None = None) -> list[int]:
         tokens = self._tokens(text, limit)
+        if BREAK in text:
+            self.notes.add("spell a control token outside the assistant's turns, where it stays text")
         if self._embeddings and (highest := max(tokens, default=0)) >= self._embeddings:
             token = self.tokenizer.convert_ids_to_tokens(highest)
             raise UserError(f"The model has no embedding for {token}, which stands in {text!r:.200}. Remove it.")

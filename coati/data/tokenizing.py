@@ -4,6 +4,8 @@ from collections.abc import Iterable
 
 from transformers import PreTrainedTokenizerBase
 
+from coati.data.control_tokens import BREAK
+
 LONG_TEXT = 50_000  # characters; a tokenizer needs some 200 bytes for each, so longer texts are read only in part
 
 
@@ -21,11 +23,14 @@ class Tokenizing:
                 if len(start) > limit and start == earlier:  # twice as much text changed nothing
                     return start
                 size, earlier = 2 * size, start
+        if BREAK in text:
+            first, *others = text.split(BREAK)
+            return self(first) + [token for part in others for token in self.continuation(part)]
         return self.known.get(text) or self._all([text])[0]
 
     def read_ahead(self, texts: Iterable[str]) -> None:
         """One call for many texts is faster, and uses all cores. It replaces what was read before."""
-        short = list({text for text in texts if len(text) <= LONG_TEXT})
+        short = list({text for text in texts if len(text) <= LONG_TEXT and BREAK not in text})
         self.known = dict(zip(short, self._all(short) if short else (), strict=True))
 
     def continuation(self, text: str, limit: int | None = None) -> list[int]:

@@ -161,6 +161,24 @@ def test_a_first_observation_that_does_not_fit_drops_its_sample_alone(length):
     assert "no room in --max_seq_len" in long.fault and not long.rows and not short.fault and short.text == "0"
 
 
+def test_an_observation_may_be_a_list_of_text_parts_but_no_image():
+    def parts(*texts):
+        return [{"type": "text", "text": text} for text in texts]
+
+    class Quiz:
+        def reset(self, first):
+            return first
+
+        def step(self, reply):
+            return parts("Once ", "more."), 0.0, reply == "Heron"
+
+    firsts = [parts(" Which", " bird?"), [], [*parts("Look."), {"type": "image", "image": None}]]
+    with scripted(environment=Quiz) as play:
+        asked, silent, shown = play(["Crow</s>", "Heron</s>"], [{"first": first} for first in firsts])
+    assert [own.prompt[0]["content"] for own in (asked, silent)] == ["Hi. Which bird?", "Hi."]
+    assert asked.messages[1] == {"role": "user", "content": "Once more."} and "reset gave an image" in shown.fault
+
+
 @pytest.fixture
 def ppo(tiny, tmp_path):
     def train(environment, **settings):

@@ -285,8 +285,8 @@ def test_a_templated_prompt_is_not_templated_again(name, system):
         assert codec.tokenizer.decode(codec.prompt(prompt)) == text
         assert turns_of(codec, {"prompt": written, "completion": "Yes"}) == [(text, "Yes" + ENDS[name][0])]
     about = f"What does {codec.template.header} mean?"
-    tokens = codec.tokenizer.apply_chat_template([user(about)], add_generation_prompt=True)["input_ids"]
-    assert codec.prompt(as_prompt(Record({"prompt": about}, "here")).conversation) == tokens
+    wanted = codec.tokenizer.apply_chat_template([user(about)], add_generation_prompt=True, tokenize=False)
+    assert codec.tokenizer.decode(codec.prompt(as_prompt(Record({"prompt": about}, "here")).conversation)) == wanted
 
 
 @pytest.mark.parametrize(("keep", "wanted"), [(False, "314"), (True, "<|go|>31<|go|>4")])

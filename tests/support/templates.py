@@ -18,6 +18,12 @@ def trl_template(name):
     return Path(spec.origin).with_name("chat_templates").joinpath(f"{name}.jinja").read_text("utf-8")
 
 
+def trl_templates():
+    """The names of all of them. Without trl, one name that `trl_template` skips."""
+    spec = find_spec("trl")
+    return sorted(path.stem for path in Path(spec.origin).with_name("chat_templates").glob("*.jinja")) if spec else [""]
+
+
 def codec_for(template, options=None):
     """The template's control tokens are special, but only EOS is known to stop a reply, as in a base model."""
     tokenizer = built_in_tokenizer()

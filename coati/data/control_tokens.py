@@ -1,0 +1,52 @@
+"""Keep a text that spells a control token, such as `<|im_end|>`, from being read as that token."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from coati.data.conversation import Conversation
+
+# A text is cut at this character before it is tokenized. It is half of a surrogate pair, so no valid text has it.
+BREAK = "\udbad"
+
+
+def control_tokens(tokenizer: PreTrainedTokenizerBase, stop_tokens: frozenset[int]) -> dict[int, str]:
+    """The special tokens, the stop tokens, and the added tags that the chat template writes, by their ids."""
+    source = tokenizer.chat_template or ""
+    template = source if isinstance(source, str) else "".join(source.values())
+    found = {}
+    for token, added in tokenizer.added_tokens_decoder.items():
+        text = added.content.strip()
+        is_tag = text in template and not text.isalnum()
+        if text and (added.special or token in stop_tokens or is_tag):
+            found[token] = text
+    return found
+
+
+class Quoting:
+    """Puts a `BREAK` inside each spelling of these tokens, so that the tokenizer reads it as ordinary text."""
+
+    def __init__(self, tokens: Iterable[str]) -> None:
+        longest_first = sorted((token for token in tokens if len(token) > 1), key=len, reverse=True)
+        self.pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    def __call__(self, value: Any) -> Any:
+        """Quote a text, or all the texts in a JSON value."""
+        if isinstance(value, Mapping):
+            return {self(key): self(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self(item) for item in value]
+        while isinstance(value, str) and self.pattern.search(value):  # one token may be spelled inside another
+            value = self.pattern.sub(lambda found: found[0][0] + BREAK + found[0][1:], value)
+        return value
+
+    def of_others(self, conversation: Conversation) -> Conversation:
+        """Quote all that the assistant did not write: the other roles' messages, and the tools' schemas."""
+        turns = tuple(
+            turn if turn.role == "assistant" else turn._replace(content=self(turn.content), extra=self(turn.extra))
+            for turn in conversation.turns
+        )
+        return replace(conversation, turns=turns, tools=self(conversation.tools))
