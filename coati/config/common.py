@@ -62,7 +62,7 @@ class EngineConfig(ComputeConfig):
     compile: bool | None = option(None, "compile the models' blocks (default: on a GPU, if the run is long)")
     seed: int = option(0, "decides data order, new weights and sampling")
     distributed_timeout: float | None = option(
-        None, "seconds that a rank waits for the others (default: 600 on GPUs, 1800 on CPUs)", above=0, most=10**7
+        None, "seconds that a rank waits for the others (default: 1800)", above=0, most=10**7
     )
 
 

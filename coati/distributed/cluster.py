@@ -137,6 +137,7 @@ def _free_address(_: WorkerState) -> dict[str, str]:
 
 
 def _settle(_: WorkerState, folder: str, variables: dict[str, str]) -> None:
+    os.environ.pop("SLURM_STEP_NUM_TASKS", None)  # if srun has started Ray, its tasks are not this group's ranks
     os.environ.update(variables)
     with suppress(OSError):  # then only absolute paths work, and the others are named as missing
         os.chdir(folder)

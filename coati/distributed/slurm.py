@@ -3,6 +3,9 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+import psutil
 
 
 def is_one_of_several() -> bool:
@@ -14,6 +17,8 @@ def is_one_of_several() -> bool:
 def as_torchrun(slurm: Mapping[str, str]) -> dict[str, str]:
     """Nothing, unless this is one of several tasks of a job step, and no other launcher stands in between."""
     if "RANK" in slurm or int(slurm.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
+        return {}
+    if _is_in_interactive_shell(slurm) or _is_started_by_ray():
         return {}
     tasks = _tasks_per_node(slurm["SLURM_STEP_TASKS_PER_NODE"])
     step = int(slurm["SLURM_JOB_ID"]) * 16 + int(slurm.get("SLURM_STEP_ID", 0))
@@ -46,6 +51,26 @@ def assign_gpus(seen: Sequence[Sequence[str]]) -> list[int] | None:
         indices[rank] = free[0]
         taken.add(seen[rank][free[0]])
     return indices
+
+
+def _is_in_interactive_shell(slurm: Mapping[str, str]) -> bool:
+    """The shell of `srun -n4 --pty bash` has a step's variables, but what is typed into it runs only once.
+
+    A step that is started from that shell inherits SLURM_PTY_PORT. Its tasks differ in having no terminal.
+    """
+    if "SLURM_PTY_PORT" not in slurm:
+        return False
+    with suppress(KeyError, psutil.Error):
+        task = psutil.Process(int(slurm["SLURM_TASK_PID"]))
+        return task.pid != os.getpid() and task.terminal() is not None
+    return True
+
+
+def _is_started_by_ray() -> bool:
+    """`srun ray symmetric-run` has a task on each node, but runs its command only on the first."""
+    with suppress(psutil.Error):
+        return any("symmetric-run" in parent.cmdline() for parent in psutil.Process().parents())
+    return False
 
 
 def _tasks_per_node(counts: str) -> list[str]:

@@ -1,21 +1,20 @@
 """The processes of a run, and the little that they say to each other outside an engine."""
 
-import atexit
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from datetime import timedelta
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from coati.distributed.process_group import limit_waiting, start_process_group, takes_cpu_tensors
 from coati.distributed.slurm import assign_gpus, is_one_of_several, is_slurm_task
 from coati.distributed.threads import share_threads
-from coati.errors import CoatiError
+from coati.errors import CoatiError, UserError
 
 T = TypeVar("T")
 
@@ -27,6 +26,7 @@ class World:
     rank: int = 0
     size: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009
+    lacks_gpus: bool = False  # there are GPUs, but not one for each rank, so all ranks are on the CPU
 
     @staticmethod
     def alone() -> "World":
@@ -43,16 +43,21 @@ class World:
         """
         if not is_one_of_several() and (not dist.is_initialized() or dist.get_world_size() == 1):
             return World.alone()
-        gpu = _gpu_under_slurm() if is_slurm_task() else _gpu_under_torchrun()
-        device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
-        if gpu is not None:
-            torch.cuda.set_device(device)
-        _start_process_group(with_nccl=gpu is not None)
-        if timeout:
-            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=timeout))
-        world = World(dist.get_rank(), dist.get_world_size(), device)
+        if not dist.is_initialized():  # the user's program may have ended an earlier group
+            _all_ranks.cache_clear()
+        world = _all_ranks()
+        limit_waiting(timeout)
         share_threads(world.local_size)
         return world
+
+    def require_enough_gpus(self) -> None:
+        """Refuse to leave the GPUs idle, because a real model would take days on the CPU."""
+        if self.lacks_gpus:
+            raise UserError.on_every_rank(
+                f"There are {self.size} processes, but not a GPU for each: this host has {self.local_size} processes "
+                f"and shows {_gpu_count()}. Lower --nproc_per_node (under Slurm, the tasks on a node), or hide the "
+                'GPUs with CUDA_VISIBLE_DEVICES="" to run on the CPU.'
+            )
 
     @property
     def is_main(self) -> bool:
@@ -65,7 +70,7 @@ class World:
 
     def require_process_group(self) -> None:
         """Engines need a process group even for one process."""
-        _start_process_group(self.device.type == "cuda", store=dist.HashStore(), rank=0, world_size=1)
+        start_process_group(self.device.type == "cuda", store=dist.HashStore(), rank=0, world_size=1)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order, on every rank."""
@@ -78,7 +83,7 @@ class World:
     def meet(self) -> None:
         """A barrier during which this process still handles signals, as it does not inside other collectives."""
         if self.size > 1:
-            work = dist.all_reduce(torch.zeros(1), async_op=True)
+            work = dist.all_reduce(torch.zeros(1, device="cpu" if takes_cpu_tensors() else self.device), async_op=True)
             while not work.is_completed():
                 time.sleep(0.001)
             work.wait()
@@ -142,24 +147,30 @@ def _gpu_count() -> int:
     return 0 if _must_use_cpu() else torch.cuda.device_count()
 
 
+@cache
+def _all_ranks() -> World:
+    """Collective, on its first call. If any rank lacks a GPU, all go on the CPU, so that they agree."""
+    gpu = _gpu_under_slurm() if is_slurm_task() else _gpu_under_torchrun()
+    if gpu is not None:
+        torch.cuda.set_device(gpu)
+    start_process_group(with_nccl=gpu is not None)
+    world = World(dist.get_rank(), dist.get_world_size())
+    if None in world.gather(gpu):
+        return replace(world, lacks_gpus=any(world.gather(_gpu_count())))
+    return replace(world, device=torch.device("cuda", gpu))
+
+
 def _gpu_under_torchrun() -> int | None:
     has_enough = _gpu_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return int(os.environ.get("LOCAL_RANK", 0)) if has_enough else None
 
 
-@cache
 def _gpu_under_slurm() -> int | None:
     seen = [str(torch.cuda.get_device_properties(index).uuid) for index in range(_gpu_count())]
-    _start_process_group(with_nccl=bool(seen))  # NCCL touches no GPU until a collective needs it
+    start_process_group(with_nccl=bool(seen))  # NCCL touches no GPU until a collective needs it
     world = World(dist.get_rank(), dist.get_world_size())
     indices = assign_gpus(world.gather(seen))
     if indices is None:
         return None
     os.environ["LOCAL_RANK"] = str(indices[world.rank])  # engines take it for the device's index
     return indices[world.rank]
-
-
-def _start_process_group(with_nccl: bool, **options: Any) -> None:
-    if not dist.is_initialized():
-        dist.init_process_group("cpu:gloo,cuda:nccl" if with_nccl else "gloo", **options)
-        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)

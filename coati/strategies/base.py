@@ -6,6 +6,7 @@ from typing import ClassVar, overload
 import torch
 from torch import Tensor, nn
 
+from coati.distributed.process_group import limit_waiting
 from coati.distributed.world import World
 from coati.errors import UserError
 from coati.strategies.compute import Compute, StrategyOptions, token_budget
@@ -58,6 +59,7 @@ class Strategy(ABC):
             self._engines.append(frozen_engine(model, self.compute, self.options.frozen_models, self.loads_once))
         else:
             self._engines.append(self.wrap(model, optimizer))
+        limit_waiting()  # DeepSpeed has made a process group of its own
         return self._engines[-1]
 
     def limit_passes(self, tokens: int) -> None:

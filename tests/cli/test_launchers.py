@@ -46,13 +46,13 @@ import os, time, types, torch
 from coati.distributed import world as module
 from coati.distributed.watchdog import watched
 
-start, rank = module._start_process_group, int(os.environ["SLURM_PROCID"])
-module._start_process_group = lambda with_nccl: start(False)
+start, rank = module.start_process_group, int(os.environ["SLURM_PROCID"])
+module.start_process_group = lambda with_nccl: start(False)
 torch.cuda.set_device = lambda device: None
 for seen in (["a", "b"][rank], "ab", "a"):
     torch.cuda.device_count = lambda: len(seen)
     torch.cuda.get_device_properties = lambda index: types.SimpleNamespace(uuid=seen[index])
-    module._gpu_under_slurm.cache_clear()
+    module._all_ranks.cache_clear()
     print(module.World.join().device, flush=True)
 with watched(module.World.join()):
     module.World.join(timeout=1)
@@ -81,7 +81,8 @@ def test_the_example_job_goes_on_when_it_is_requeued(tmp_path):
         parse(run("bash", script, *flags, env=environment).stdout.split())[1] for flags in ([], ["--save_path=mine"])
     )
     assert (usual.save_path, usual.resume, own.save_path) == ("runs/ppo-7", True, "mine") and usual.save_every
-    assert "\n#SBATCH --signal=TERM@" in script.read_text()
+    for asked in ("signal=TERM@", "cpus-per-task=", "mem="):
+        assert f"\n#SBATCH --{asked}" in script.read_text()
 
 
 def test_accelerates_use_cpu_keeps_a_run_off_the_gpu(monkeypatch):

@@ -60,7 +60,7 @@ def on_hosts(hosts, *command, **environment):
             f"--local_addr={ADDRESSES[index]}",
         ]
         torchrun = ["ip", "netns", "exec", hosts[index], sys.executable, "-m", "torch.distributed.run", *place]
-        variables = {**os.environ, "GLOO_SOCKET_IFNAME": "wire", **environment}
+        variables = {name: value for name, value in os.environ.items() if name != "GLOO_SOCKET_IFNAME"} | environment
         return run(*torchrun, *command, env=variables, check=False, timeout=200)
 
     return side_by_side(launch)

@@ -225,6 +225,16 @@ def test_a_plugins_strategy_is_known(place, capsys, monkeypatch):
     assert "--strategy=own" in capsys.readouterr().out
 
 
+def test_a_slurm_job_asks_for_cores_and_memory_and_gives_its_ranks_time_to_save(place, capsys):
+    from torch.distributed.launcher import LaunchConfig
+
+    sweep("--slurm", "--dry_run", seeds=[0], settings={"processes": 4})
+    script = capsys.readouterr().out
+    assert "\n#SBATCH --cpus-per-task=32\n#SBATCH --mem-per-cpu=8G\n" in script
+    os.environ.update([word.split("=") for word in script.split() if word.startswith("TORCH_ELASTIC")])
+    assert LaunchConfig(1, 1, 4).shutdown_timeout == 300 and "--signal=TERM@300" in script
+
+
 def test_a_dry_run_fills_in_a_template_and_writes_nothing(place, capsys):
     Path("mine").write_text("#!/bin/bash\n#SBATCH -a {{array}} -G {{ gpus }}\necho ${#PATH}\n{{run}}\n")
     sweep("--slurm_template", "mine", "--dry_run", seeds=[0, 1], settings={"processes": 4})

@@ -58,7 +58,9 @@ class SweepFolder:
         self.path, self.commit = path, _git_commit()
         self.report = path / "report.html"
         self.record = self._read()
-        self.jobs = [Job(trial, path / trial.name, self._wandb(suite, trial)) for trial in suite.trials]
+        self.jobs = [
+            Job(trial, path / trial.name, self._wandb(suite, trial) | _time_to_save(trial)) for trial in suite.trials
+        ]
         for job in self.jobs:
             before = self.record["runs"].get(job.trial.name)
             if before and job.is_finished and (changed := set(before["flags"]) ^ set(_flags(job.trial))):
@@ -98,6 +100,12 @@ class SweepFolder:
             "WANDB_JOB_TYPE": trial.variant[-LONGEST_TAG:],
             "WANDB_TAGS": ",".join(filter(None, tags)),
         }
+
+
+def _time_to_save(trial: Trial) -> dict[str, str]:
+    """torchrun passes a signal on, but kills its ranks 30 seconds later. Slurm warns five minutes ahead."""
+    name = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
+    return {name: os.environ.get(name, "300")} if trial.processes > 1 else {}
 
 
 def quoted(words: list[str]) -> str:

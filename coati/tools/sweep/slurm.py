@@ -11,6 +11,7 @@ from coati.errors import UserError, brief
 from coati.tools.sweep.jobs import Job, SweepFolder, quoted
 
 LARGEST_ARRAY = 1001  # Slurm's default MaxArraySize
+CPUS_PER_GPU = 8  # unless a job asks, Slurm gives it one core and little memory
 TEMPLATE = """\
 #!/usr/bin/env bash
 #SBATCH --job-name={{name}}
@@ -18,6 +19,8 @@ TEMPLATE = """\
 #SBATCH --nodes=1
 #SBATCH --ntasks=1
 #SBATCH --gpus-per-node={{gpus}}
+#SBATCH --cpus-per-task={{cpus}}
+#SBATCH --mem-per-cpu=8G
 #SBATCH --signal=TERM@300
 
 {{run}}
@@ -38,20 +41,22 @@ def scripts(
     """One for each array."""
     text = TEMPLATE if template is None else _read(template)
     used = set(_PLACEHOLDER.findall(text))
-    if not {"array", "run"} <= used <= {"array", "run", "name", "gpus"}:
+    if not {"array", "run"} <= used <= {"array", "run", "name", "gpus", "cpus"}:
         raise UserError(
-            f"--slurm_template {template} must hold {{{{array}}}} and {{{{run}}}}, and may hold {{{{name}}}} and "
-            f"{{{{gpus}}}}. It has: {', '.join(sorted(used)) or 'none'}."
+            f"--slurm_template {template} must hold {{{{array}}}} and {{{{run}}}}, and may hold {{{{name}}}}, "
+            f"{{{{gpus}}}} and {{{{cpus}}}}. It has: {', '.join(sorted(used)) or 'none'}."
         )
     arrays = (jobs[first : first + LARGEST_ARRAY] for first in range(0, len(jobs), LARGEST_ARRAY))
     return [_filled(text, name, folder, array, workers) for array in arrays]
 
 
 def _filled(text: str, name: str, folder: SweepFolder, jobs: Sequence[Job], workers: int | None) -> str:
+    gpus = max(job.trial.processes for job in jobs)
     values = {
         "name": name,
         "array": f"0-{len(jobs) - 1}" + (f"%{workers}" if workers else ""),
-        "gpus": str(max(job.trial.processes for job in jobs)),
+        "gpus": str(gpus),
+        "cpus": str(CPUS_PER_GPU * gpus),
         "run": _run(folder, jobs),
     }
     return _PLACEHOLDER.sub(lambda match: values[match[1]], text)
