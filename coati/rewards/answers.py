@@ -4,13 +4,22 @@ import re
 from decimal import Decimal
 from fractions import Fraction
 
-_CONTEXT = 80  # characters on each side of a number that can change its meaning
+from coati.rewards.numbers import Ambiguous, Number
+from coati.rewards.spellings import plainly_spelled
 
-# A dash after a word or a bracket subtracts, and a comma belongs to a number only before three digits.
+_CONTEXT = 80  # characters on each side of a number that can change its meaning
+_COMMA = "the comma may be a decimal point, or make a list. Use a point for decimals"
+
+_MULTIPLES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}  # as powers of ten
+_DIGITS = r"(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?"
 _NUMBER = re.compile(
-    r"(?P<minus>(?<![0-9A-Za-z)])-)?\$?(?:(?P<whole>\d+) (?=\d+/\d))?"
-    r"(?P<above>(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?)"
-    r"(?:/(?P<below>\d+(?:\.\d+)?))?"
+    rf"""(?P<sign> (?<![0-9A-Za-z)]) (?: - | (?<!\b[a-z]\ )\+ ) )?  # after a word or a bracket, it would be an operator
+        \$? (?: (?P<whole>\d+) \ (?=\d+/\d) )?
+        (?: (?P<comma> (?<![\d,]) (?![1-9]\d{{0,2}},\d{{3}}(?!\d)) \d+,\d+ (?![.,]?\d) )  # 3,5 but not 3,500 or 1,2,3
+          | (?P<above> (?: {_DIGITS} | (?<![\w.])\.\d+ ) (?: [eE][-+]?\d{{1,3}}(?!\d) )? ) )
+        (?: \ ?/\ ? (?P<below> -?{_DIGITS} ) )?
+        (?: \ (?P<multiple> {"|".join(_MULTIPLES)} ) \b )?""",
+    re.VERBOSE,
 )
 _MARK = re.compile(r"\\(?:boxed|fbox)\b *|#### *(?=[*$ ]*[-\N{MINUS SIGN}.\d\\(\[])(?![* ]*\d+\. +\w)")  # not a heading
 _SCALE = r"(?:hundred|thousand|[mb]illion|trillion|dozen|tenth|third|quarter|fourth|fifth)(?:th)?s?|halves"
@@ -22,7 +31,8 @@ _OPERATOR = r"+*/^_<>|{}\u00b1\u00d7\u00f7\u00b7\u2200-\u2247\u2249-\u22ff"  # a
 _CONTINUES = re.compile(
     rf"""(?:
         (?: [-{_OPERATOR}] | [<>!]= | \\[a-z]+ | \d\ x | \d\ (?:or|and|to|over) | [(\[][-\d.,$\ ]+,
-          | \b(?:{_FUNCTION.replace(" ", "[ ]")}|not|than|least|most|power\ of|divided\ by) ) [ (\[$]*
+          | \b(?:{_FUNCTION.replace(" ", "[ ]")}|not|than|least|most|power\ of|divided\ by)
+          | \b(?:{"|".join(_MULTIPLES)})(?:,|\ and)? ) [ (\[$]*
         | [{_LETTER}\d)][(\[]* | \d[.:,]? | \d[ ]
     )\Z""",
     re.VERBOSE | re.IGNORECASE,
@@ -35,22 +45,6 @@ _IS_CONTINUED = re.compile(
     re.VERBOSE,
 )
 _ENUMERATION = re.compile(r"\b(?!is|are|be|was|equals|answer|get)[a-z]{2,} (?:\d+[-,])+\Z", re.IGNORECASE)  # pages 3-5
-_SPELLINGS = [
-    (re.compile(pattern), plain)
-    for pattern, plain in (
-        (r"<<[^<>]*>>", ""),  # GSM8K's notes for a calculator
-        (r"[\N{MINUS SIGN}\N{EN DASH}]", "-"),
-        (r"\{,\}|,\\! *|(?<=\d)\\,(?=\d{3}(?!\d))", ","),
-        (r"\\(?=[$%])|\\!|\\(?:left|right|displaystyle)\b|\^\{?\\circ\}?|(?<!\d)\*\*|\*\*(?![-\d(])", ""),
-        (r"\\[,;: ()\[\]]|\\q?quad\b|</?[a-z_]+>|[~\t\u00a0\u2009\u202f]", " "),
-        (r"\\approx\b", "="),
-        (r"\\(?:text|mbox|mathrm)\{ *([A-Za-z][A-Za-z ./]*)\}(?:\^\{?[23]\}?)?", r" \1 "),
-        (r"\\(?:text|textbf|mathbf|mathrm)\{([^{}]*)\}", r"\1"),
-        (r"(?<![\w}^_])(\d+) *\\[dt]?frac(?=\{\d+\}\{\d+\}|\d\d)", r"\1 \\frac"),
-        (r"\\[dt]?frac *(?:\{(-?\d+)\}|(\d)) *(?:\{(\d+)\}|(\d))", r"\1\2/\3\4"),
-        (r" {2,}", " "),
-    )
-]
 
 
 def without_reasoning(text: str) -> str:
@@ -77,12 +71,11 @@ def marked_answer(text: str) -> tuple[str, bool] | None:
     return "", True
 
 
-def number_in(text: str) -> Fraction | None:
+def number_in(text: str) -> Number | None:
     """The number that is marked as the answer, else the last of all."""
     marked = marked_answer(text)
     text, is_boxed = marked or (text, False)
-    for spelling, plain in _SPELLINGS:
-        text = spelling.sub(plain, text)
+    text = plainly_spelled(text)
     if is_boxed:
         text = re.sub(r"^ *(?:[A-Za-z]+ *|[^=A-Za-z,]+)=", "", text)  # x = 5, or 2 + 3 = 5
     numbers = list(_NUMBER.finditer(text))
@@ -96,14 +89,45 @@ def number_in(text: str) -> Fraction | None:
         return None
     if (_CONTINUES.search(before) and not _ENUMERATION.search(before)) or _IS_CONTINUED.match(after):
         return None
-    return _value(number)
+    if number["comma"] and before.rstrip().endswith(("(", "[")):  # a pair or an interval
+        return None
+    if number["comma"] and is_boxed:
+        raise Ambiguous(_COMMA)
+    return _read(number, after)
 
 
-def _value(number: re.Match[str]) -> Fraction | None:
+def right_number_in(gold: str) -> Number | None:
+    """The number in a row's answer. A reply's last number may be taken on trust, but an answer's must be clear."""
+    number = number_in(gold)
+    if number is None:
+        return None
+    if number.has_comma:
+        raise Ambiguous(_COMMA)
+    if marked_answer(gold) is None:
+        clauses = re.split(r"[.!?:]\s|[=\n]", plainly_spelled(gold))
+        last = next((found for clause in reversed(clauses) if (found := list(_NUMBER.finditer(clause)))), [])
+        if len({match[0] for match in last}) > 1:
+            raise Ambiguous("it ends with several numbers. Mark the right one with #### or \\boxed{}")
+    return number
+
+
+def lone_number(text: str) -> Number | None:
+    """The number, if the text holds nothing else."""
+    found = re.fullmatch(r"(?s)(.*?)( ?%)?", plainly_spelled(text).strip("$ .\n").replace("$", ""))
+    number = found and _NUMBER.fullmatch(found[1])
+    return _read(number, found[2] or "") if found and number else None
+
+
+def _read(number: re.Match[str], after: str) -> Number | None:
+    """`after` is the text that follows it."""
+    digits = number["comma"].replace(",", ".") if number["comma"] else number["above"]
     whole, above, below = (
-        Fraction(Decimal((number[part] or absent).replace(",", "")))
-        for part, absent in (("whole", "0"), ("above", "0"), ("below", "1"))
+        Decimal(text.replace(",", "")) for text in (number["whole"] or "0", digits, number["below"] or "1")
     )
     if not below:
         return None
-    return (whole + above / below) * (-1 if number["minus"] else 1)
+    sign, power = -1 if number["sign"] == "-" else 1, _MULTIPLES.get(number["multiple"], 0)
+    value = sign * (Fraction(whole) + Fraction(above) / Fraction(below)) * 10**power
+    decimal = None if number["below"] or power else above.copy_sign(Decimal(sign))
+    is_percent = re.match(r" ?(?:%|per ?cent\b)", after) is not None
+    return Number(value, decimal, is_percent, has_comma=bool(number["comma"]))

@@ -5,35 +5,37 @@ Each gives 1 for a right reply, 0 for a wrong one, and None where the row has no
 
 import importlib.util
 import logging
-import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
-from coati.config.options import each
 from coati.errors import UserError
-from coati.rewards.answers import marked_answer, number_in, without_reasoning
+from coati.rewards.answers import lone_number, number_in, right_number_in, without_reasoning
+from coati.rewards.expressions import expression_judge
+from coati.rewards.golds import GOLD_COLUMNS, Gold, as_text, gold_of, right_answers
+from coati.rewards.numbers import Ambiguous, same_number
 
-GOLD_COLUMNS = ("answer", "solution", "output", "completion", "response", "label")
-MATH_SECONDS = 5  # for reading an expression, and again for each comparison
+log = logging.getLogger(__name__)
+log.setLevel(logging.WARNING)  # on every rank, because each sees other rows
 
 Text = str | Sequence[Mapping[str, Any]]  # or messages
+Judge = Callable[[str], bool]  # tells whether a reply gives one right answer
 
 
 def exact_match(prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[float | None]:
     """The reply equals the answer, apart from white space at its ends."""
-    return _rewards("exact_match", _same_text, map(_reply, completions), columns)
+    return _rewards("exact_match", _text_judge, map(_reply, completions), columns)
 
 
 def final_number(prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[float | None]:
     """The reply's final number equals the answer's."""
-    return _rewards("final_number", _same_number, _conclusions(prompts, completions), columns)
+    return _rewards("final_number", _number_judge, _conclusions(prompts, completions), columns)
 
 
 def math_answer(prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[float | None]:
     """The reply's final expression equals the answer, by `math-verify`, whose time limit needs the main thread."""
-    return _rewards("math_answer", _same_expression, _conclusions(prompts, completions), columns)
+    return _rewards("math_answer", _math_judge, _conclusions(prompts, completions), columns)
 
 
 CHECKS: dict[str, Callable[..., list[float | None]]] = {
@@ -52,23 +54,58 @@ def require_inputs(name: str, columns: Iterable[str]) -> None:
         raise UserError(f"--reward_fn math_answer needs math-verify. {cure}")
 
 
-def gold_of(row: Mapping[str, Any]) -> Any:
-    """The row's answer. Tables fill a cell that a row lacks with null, NaN or nothing."""
-    cells = map(row.get, GOLD_COLUMNS)
-    return next((c for c in cells if c not in (None, "") and not (isinstance(c, float) and math.isnan(c))), None)
-
-
 def _rewards(
-    name: str, is_right: Callable[[str, str], bool | None], replies: Iterable[str], columns: Mapping[str, Any]
+    name: str, judge_for: Callable[[Gold], Judge | None], replies: Iterable[str], columns: Mapping[str, Any]
 ) -> list[float | None]:
+    """`judge_for` gives None for an answer that this check cannot read."""
     require_inputs(name, columns)
     names = [column for column in GOLD_COLUMNS if column in columns]
-    rewards = []
+    rewards: list[float | None] = []
+    skipped, unpaid = list[str](), list[str]()  # a reason for each sample that it concerns
     for reply, *cells in zip(replies, *(columns[column] for column in names), strict=True):
-        golds = each(gold_of(dict(zip(names, cells, strict=True))))
-        verdicts = {is_right(reply, _as_text(gold)) for gold in golds} - {None}
-        rewards.append(float(any(verdicts)) if verdicts else None)
+        gold = gold_of(dict(zip(names, cells, strict=True)))
+        try:
+            rewards.append(_reward(reply, _judges(gold, judge_for)))
+        except _Unusable as error:
+            rewards.append(None)
+            skipped.append(f"The answer {gold!r:.200} cannot be used: {error}")
+        except Ambiguous as error:
+            rewards.append(0.0)
+            unpaid.append(f"A reply ends in {reply[-60:]!r}, and the answer is {gold!r:.200}: {error}")
+    for reasons, outcome in ((skipped, "cannot judge"), (unpaid, "is in doubt about, and does not pay,")):
+        if reasons:
+            log.warning("%s %s %d of %d replies. %s.", name, outcome, len(reasons), len(rewards), reasons[0])
     return rewards
+
+
+class _Unusable(Exception):
+    """A row has an answer, but none that a reply can be compared with."""
+
+
+def _judges(gold: Any, judge_for: Callable[[Gold], Judge | None]) -> list[Judge]:
+    """One for each right answer in a row's cell."""
+    try:
+        answers = right_answers(gold)
+        judges = [judge for answer in answers if (judge := judge_for(answer))]
+    except Ambiguous as error:
+        raise _Unusable(error) from None
+    if answers and not judges:
+        raise _Unusable("it holds no answer of the kind that this check compares. Mend the row, or use another check")
+    return judges
+
+
+def _reward(reply: str, judges: Sequence[Judge]) -> float | None:
+    """Doubt about one of several right answers does not matter if the reply clearly gives another."""
+    doubt = None
+    for judge in judges:
+        try:
+            if judge(reply):
+                return 1.0
+        except Ambiguous as error:
+            doubt = error
+    if doubt:
+        raise doubt
+    return 0.0 if judges else None
 
 
 def _reply(completion: Text) -> str:
@@ -88,37 +125,26 @@ def _conclusions(prompts: Sequence[Text], completions: Sequence[Text]) -> list[s
     ]
 
 
-def _as_text(gold: Any) -> str:
-    if isinstance(gold, Mapping):  # a message
-        return str(gold.get("content", gold))
-    return format(Decimal(str(gold)), "f") if isinstance(gold, float) else str(gold)
+def _text_judge(gold: Gold) -> Judge:
+    """A cell that is no text has no spelling of its own. A table stores 4 as 4.0 if its column has a gap."""
+    if isinstance(gold, bool):
+        return lambda reply: reply.strip().lower() == str(gold).lower()
+    if isinstance(gold, int | float | Decimal) and (wanted := lone_number(as_text(gold))):
+
+        def is_right(reply: str) -> bool:
+            given = re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?(e[-+]?\d+)?", reply.strip()) and lone_number(reply)
+            return given is not None and same_number(given, wanted)
+
+        return is_right
+    return lambda reply: reply.strip() == as_text(gold).strip()
 
 
-def _same_text(reply: str, gold: str) -> bool:
-    return reply.strip() == gold.strip()
+def _number_judge(gold: Gold) -> Judge | None:
+    wanted = right_number_in(without_reasoning(as_text(gold)))
+    if wanted is None:
+        return None
+    return lambda reply: (given := number_in(reply)) is not None and same_number(given, wanted)
 
 
-def _same_number(reply: str, gold: str) -> bool | None:
-    wanted = number_in(without_reasoning(gold))
-    return None if wanted is None else number_in(reply) == wanted
-
-
-def _same_expression(reply: str, gold: str) -> bool | None:
-    from math_verify import verify
-
-    logging.getLogger("math_verify").setLevel(logging.ERROR)  # it would print each reply that takes too long
-    wanted = _expression_in(without_reasoning(gold))
-    return verify(wanted, _expression_in(reply), timeout_seconds=MATH_SECONDS) if wanted else None
-
-
-def _expression_in(text: str) -> list[Any]:
-    """Left to search a whole text, math-verify would take the 2 out of an unmarked `2\\sqrt{3}`."""
-    from math_verify import LatexExtractionConfig, parse
-    from sympy import Rational
-
-    answer, is_boxed = marked_answer(text) or (text, False)
-    is_prose = not is_boxed and re.search(r"(?<![\\{A-Za-z])[A-Za-z]{2,}(?![A-Za-z(])", answer)
-    if is_prose and (number := number_in(text)) is not None:
-        return [Rational(number.numerator, number.denominator)]
-    latex = answer if is_prose else "$\\boxed{" + answer.strip("$*. \n") + "}$"
-    return parse(latex, [LatexExtractionConfig()], parsing_timeout=MATH_SECONDS) if answer.strip() else []
+def _math_judge(gold: Gold) -> Judge | None:
+    return expression_judge(without_reasoning(as_text(gold)))

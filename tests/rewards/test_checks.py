@@ -8,7 +8,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import coati.rewards
-from coati.rewards import checks, final_number, math_answer
+from coati.rewards import expressions, final_number, math_answer
 from tests.support.runs import PUBLIC_DATA, read_rows
 
 needs_math = pytest.mark.skipif(not find_spec("math_verify"), reason="math-verify is absent")
@@ -146,5 +146,5 @@ def test_math_answer_compares_expressions():
 @needs_math
 def test_math_answer_gives_up_on_an_expression_that_never_ends(monkeypatch):
     assert check("math_answer", r"\boxed{9^{2}}", "81") == 1
-    monkeypatch.setattr(checks, "MATH_SECONDS", 1)
+    monkeypatch.setattr(expressions, "MATH_SECONDS", 1)
     assert check("math_answer", r"\boxed{9^{9^{9^{9}}}}", "81") == 0
