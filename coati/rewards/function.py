@@ -2,63 +2,53 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
-from types import ModuleType
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from coati.config.plugins import import_file, located
+from coati.config.plugins import located
 from coati.distributed.workers import Pending
 from coati.errors import UserError
-from coati.rewards.base import Reward, RewardContext, RewardError
+from coati.rewards.base import Reward, RewardContext
 from coati.rewards.checks import CHECKS, require_inputs
 from coati.rewards.event_loop import in_background
-from coati.rewards.waiting import Waiter
+from coati.rewards.user import UserReward, result_of
 from coati.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
 
 Extras = dict[str, list[Any]]
 
-_SIGNATURE = "fn(prompts, completions, **other_columns)"
+SIGNATURE = "fn(prompts, completions, **other_columns)"
 _LISTS: dict[str, Callable[[Trajectory], Any]] = {
     "prompts": lambda sample: sample.prompt,
     "completions": lambda sample: sample.text if _is_text(sample) else deepcopy(sample.messages),
     "completion_ids": lambda sample: sample.completion_ids,
 }
-_ONLY_BY_NAME = ("trainer_state", "log_metric", "log_extra")  # a function may rely on **kwargs holding only lists
+_OF_THE_RUN = ("trainer_state", "log_metric", "log_extra")
 
 
-class FunctionReward(Reward):
+class FunctionReward(UserReward):
     def __init__(
         self,
-        function: str | Callable[..., Any],
+        function: Callable[..., Any],
+        label: str,
         columns: Iterable[str],
         context: RewardContext,
         timeout: float | None = None,
-        imported: dict[str, ModuleType] | None = None,
     ) -> None:
-        """Functions that share `imported` run their file once, and share what it sets up."""
-        if isinstance(function, str):
-            self.name, self.label = function.rpartition(":")[2], f"--reward_fn {function}"
-            function = CHECKS.get(function) or _load(function, self.label, {} if imported is None else imported)
-        elif callable(function):
-            named = getattr(function, "func", function)  # inside a functools.partial
-            self.name = getattr(named, "__name__", type(named).__name__)
-            self.label = f"--reward_fn {self.name}"
-        else:
-            raise UserError(f"--reward_fn is {function!r:.80}, but must be a function or the name of one.")
-        columns = sorted(set(columns) - _LISTS.keys())
+        """`label` names the function in messages. `columns` are those of the data."""
+        super().__init__(label, context.world, timeout)
+        columns = sorted(set(columns) - {*_LISTS, *_OF_THE_RUN})
         if function in CHECKS.values():
-            require_inputs(self.name, columns)
+            require_inputs(function.__name__, columns)
         self.function, self.context = function, context
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         self.names, self.positional = self._parameters([*columns, *["environments"] * context.has_environments])
-        self.waiter = Waiter(context.world, self.label, timeout)
 
     def __call__(self, completions: Sequence[Trajectory]) -> list[float | None]:
         return self.start(completions)()
@@ -74,15 +64,14 @@ class FunctionReward(Reward):
         signature = inspect.signature(self.function)
         named = signature.parameters
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in named.values())
-        names = [name for name in (*_LISTS, *columns) if takes_all or name in named]
-        names += [name for name in _ONLY_BY_NAME if name in named and name not in names]
+        names = [name for name in (*_LISTS, *columns, *_OF_THE_RUN) if takes_all or name in named]
         others = [name for name in names if name not in ("prompts", "completions")]
         # A function may call its first two parameters what it likes.
         if not {"prompts", "completions"} & named.keys() and not _mismatch(signature, 2, others):
             return others, True
         if problem := _mismatch(signature, 0, names) if names else "it takes none of these":
             found = ", ".join(columns) or "none"
-            raise UserError(f"{self.label} must be {_SIGNATURE}: {problem}. The data's other columns: {found}.")
+            raise UserError(f"{self.label} must be {SIGNATURE}: {problem}. The data's other columns: {found}.")
         return names, False
 
     def _argument(self, name: str, completions: Sequence[Trajectory], extras: Extras) -> Any:
@@ -108,10 +97,10 @@ class FunctionReward(Reward):
         first = [self._argument(name, completions, extras) for name in ("prompts", "completions") if self.positional]
         named = {name: self._argument(name, completions, extras) for name in self.names}
         call: Callable[[], Any] = partial(self.function, *first, **named)
-        return in_background(call) if self.is_async else partial(_result_of, call)
+        return in_background(call) if self.is_async else partial(result_of, call)
 
     def _finish(self, pending: Pending[Any], completions: Sequence[Trajectory], extras: Extras) -> list[float | None]:
-        rewards = self.waiter.run(partial(self._checked, pending, completions))
+        rewards = self.wait_for(pending, completions)
         for column, values in extras.items():
             if len(values) == len(completions):
                 self.context.extras[column] = values
@@ -120,24 +109,8 @@ class FunctionReward(Reward):
                 log.warning("%s gave log_extra %s, so %r is not logged.", self.label, counts, column)
         return rewards
 
-    def _checked(self, pending: Pending[Any], completions: Sequence[Trajectory]) -> list[float | None]:
-        try:
-            result = pending()
-        except (Exception, SystemExit) as error:
-            culprit = next((item for item in completions if self._fails_alone(item, error)), None)
-            where = f"for {_described(culprit)}" if culprit else _batch_of(completions)
-            raise RewardError(f"{self.label} raised {located(error)}, {where}. Fix the function.") from error
-        try:
-            values = list(result)
-        except TypeError:
-            values = None
-        if values is None or isinstance(result, str | Mapping):
-            problem = f"{self.label} must return a list of numbers, not {result!r:.80}"
-            raise RewardError(f"{problem}, {_batch_of(completions)}.")
-        if len(values) != len(completions):
-            counts = f"{len(values)} rewards for {len(completions)} completions, {_batch_of(completions)}"
-            raise RewardError(f"{self.label} returned {counts}. Return one number for each.")
-        return list(map(self._number, values, completions))
+    def culprit(self, completions: Sequence[Trajectory], error: BaseException) -> Trajectory | None:
+        return next((item for item in completions if self._fails_alone(item, error)), None)
 
     def _fails_alone(self, completion: Trajectory, error: BaseException) -> bool:
         try:
@@ -145,13 +118,6 @@ class FunctionReward(Reward):
         except (Exception, SystemExit) as again:
             return located(again) == located(error)
         return False
-
-    def _number(self, value: Any, completion: Trajectory) -> float | None:
-        try:
-            return None if value is None else float(value)
-        except (TypeError, ValueError, OverflowError, RuntimeError):
-            problem = f"{self.label} must return a list of numbers, but gave {value!r:.80}"
-            raise RewardError(f"{problem} for {_described(completion)}. Fix the function.") from None
 
 
 class ConclusionReward(Reward):
@@ -182,34 +148,3 @@ def _mismatch(signature: inspect.Signature, positional: int, names: list[str]) -
     except TypeError as error:
         return str(error)
     return None
-
-
-def _result_of(call: Callable[[], Any]) -> Any:
-    result = call()
-    if inspect.isawaitable(result):  # as from a plain wrapper around an async function
-        return in_background(lambda: result)()
-    return list(result) if isinstance(result, Iterator) else result  # a generator fails only when it is read
-
-
-def _described(completion: Trajectory) -> str:
-    return f"the prompt {completion.prompt!r:.200} and the completion {completion.text!r:.200}"
-
-
-def _batch_of(completions: Sequence[Trajectory]) -> str:
-    return f"in the batch that starts with {_described(completions[0])}"
-
-
-def split_address(address: str) -> tuple[str, str]:
-    file, _, name = address.rpartition(":")
-    if not file or not name.isidentifier():
-        forms = f"{', '.join(CHECKS)} or FILE.py:NAME"
-        raise UserError(f"--reward_fn {address} must be {forms}. Put spaces between several.")
-    return file, name
-
-
-def _load(address: str, label: str, imported: dict[str, ModuleType]) -> Callable[..., Any]:
-    file, name = split_address(address)
-    module = imported[file] = imported.get(file) or import_file(file, label)
-    if not callable(getattr(module, name, None)):
-        raise UserError(f"{label}: {file} has no function {name!r}. Define it as {_SIGNATURE}.")
-    return getattr(module, name)

@@ -6,6 +6,8 @@ import re
 import time
 from collections.abc import Sequence
 from contextlib import closing
+from email.message import Message
+from email.utils import mktime_tz, parsedate_tz
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException, HTTPSConnection, responses
 from itertools import count
@@ -22,9 +24,9 @@ from coati.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
 
-DEFAULT_TIMEOUT = 180  # seconds
 LONGEST_REPLY = 2**26  # bytes
-LONGEST_PAUSE = 30  # seconds
+LONGEST_PAUSE = 30  # seconds, unless the server asks for more
+LONGEST_ASKED_PAUSE = 600  # seconds, unless --reward_timeout is longer
 _CURES = {
     400: "See the server's log",
     401: "Check the credentials in the URL",
@@ -37,11 +39,11 @@ class RemoteReward(Reward):
     """Any part of a URL but its host may be a secret, and a server may echo it. So messages quote neither."""
 
     def __init__(
-        self, url: str, tokenizer: PreTrainedTokenizerBase, world: World, timeout: float | None, retries: int
+        self, url: str, tokenizer: PreTrainedTokenizerBase, world: World, timeout: float, retries: int
     ) -> None:
         self.url = parse_url(url)
         self.label = f"--reward_url {self.url.scheme}://{self.url.netloc.rpartition('@')[2]}"
-        self.tokenizer, self.timeout, self.retries = tokenizer, timeout or DEFAULT_TIMEOUT, retries
+        self.tokenizer, self.timeout, self.retries = tokenizer, timeout, retries
         self.waiter = Waiter(world, self.label)
 
     def __call__(self, completions: Sequence[Trajectory]) -> list[float | None]:
@@ -58,8 +60,9 @@ class RemoteReward(Reward):
     def _post_patiently(self, body: bytes) -> bytes:
         failures = count(1)
         while True:
+            asked_pause = 0.0
             try:
-                status, reply = self._post(body)
+                status, headers, reply = self._post(body)
             except TimeoutError:
                 problem, cure = f"was silent for {self.timeout:g} s", "Check the server, or raise --reward_timeout"
             except (OSError, HTTPException) as error:
@@ -72,13 +75,17 @@ class RemoteReward(Reward):
                 if status < 500 and status not in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS):
                     cure = _CURES.get(status, f"Check the URL's path, which is usually {protocol.PATH}")
                     raise RewardError(f"{self.label} {problem}. {cure}.")
+                asked_pause = _retry_after(headers)
             if (tries := next(failures)) > self.retries:
                 raise RewardError(f"{self.label} {problem}, on try {tries} of {tries}. {cure}.")
-            pause = min(2 ** (tries - 1), LONGEST_PAUSE)
+            if asked_pause > max(LONGEST_ASKED_PAUSE, self.timeout):
+                cure = "Go on with --resume after that, or raise --reward_timeout to wait so long"
+                raise RewardError(f"{self.label} {problem}, and asks for a pause of {asked_pause:.0f} s. {cure}.")
+            pause = max(asked_pause, min(2 ** (tries - 1), LONGEST_PAUSE))
             log.warning("%s %s. Trying again in %d s.", self.label, problem, pause)
             time.sleep(pause)
 
-    def _post(self, body: bytes) -> tuple[int, bytes]:
+    def _post(self, body: bytes) -> tuple[int, Message, bytes]:
         """Straight to the host that was named: through no proxy, and following no redirect."""
         url, headers = self.url, {"Content-Type": "application/json"}
         if url.username is not None:
@@ -92,7 +99,19 @@ class RemoteReward(Reward):
                 reply = response.read(LONGEST_REPLY)
                 if response.length and len(reply) < LONGEST_REPLY:  # a read with a limit ends quietly when cut off
                     raise ConnectionResetError
-                return response.status, reply
+                return response.status, response.headers, reply
+
+
+def _retry_after(headers: Message) -> float:
+    """The seconds that the server asks us to wait. A date is measured against its own clock, which may not be ours."""
+    asked = headers.get("Retry-After", "").strip()
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", asked):
+        return float(asked)
+    then, now = parsedate_tz(asked), parsedate_tz(headers.get("Date", ""))
+    try:
+        return mktime_tz(then) - (mktime_tz(now) if now else time.time()) if then else 0.0
+    except (OverflowError, ValueError):  # no such date
+        return 0.0
 
 
 def parse_url(url: str) -> SplitResult:

@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from itertools import count
 from typing import TypeVar
@@ -14,7 +15,7 @@ import torch.distributed as dist
 
 from coati.distributed.signals import arrived_signal
 from coati.distributed.world import World
-from coati.errors import CoatiError, Interrupted, UserError
+from coati.errors import CoatiError, Interrupted
 from coati.rewards.base import RewardError
 
 log = logging.getLogger(__name__)
@@ -34,11 +35,9 @@ class _Abandon(BaseException):
 
 
 class Waiter:
-    """The work stays on the calling thread, and SIGALRM stays its own: users' code may need both."""
+    """Work for the main thread stays on it, and SIGALRM stays its own: users' code may need both."""
 
     def __init__(self, world: World, label: str, timeout: float | None = None) -> None:
-        if timeout and threading.current_thread() is not threading.main_thread():
-            raise UserError(f"--reward_timeout can stop {label} only on the main thread. Train there, or leave it out.")
         self.world, self.label, self.timeout = world, label, timeout
         self.notice = NOTICE_SECONDS  # only ever grows, so that work that is always slow does not fill the log
         self.is_working = False
@@ -61,11 +60,26 @@ class Waiter:
         try:
             try:
                 self.is_working = True
-                return work()
+                return work() if _is_on_main_thread() else self._on_another_thread(work)
             finally:
                 self.is_working = False
         except _Abandon:
             raise CoatiError from None  # `reason` says why
+
+    def _on_another_thread(self, work: Callable[[], T]) -> T:
+        """A signal can interrupt only the main thread. Any other gets away from work that hangs by not doing it."""
+        future = Future[T]()
+
+        def run() -> None:
+            try:
+                future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        while not wait([future], POLL_SECONDS).done:
+            self._abandon_if_due()
+        return future.result()
 
     @contextmanager
     def _watched(self) -> Iterator[None]:
@@ -115,10 +129,14 @@ class Waiter:
         return int(store.get(key)) if store.check([key]) else None
 
 
+def _is_on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
 @contextmanager
 def _interruptible(handler: Callable[[], None]) -> Iterator[Callable[[], None]]:
     """Yields a function with which another thread has this one run `handler`, even while it sleeps or reads."""
-    if threading.current_thread() is not threading.main_thread():
+    if not _is_on_main_thread():
         yield lambda: None
         return
     thread = threading.get_ident()

@@ -1,4 +1,5 @@
 import asyncio
+import inspect
 import os
 import re
 import signal
@@ -6,6 +7,7 @@ import socket
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,7 +20,7 @@ from coati.distributed.signals import noted_signals
 from coati.distributed.world import World
 from coati.embedded.tokenizer import built_in_tokenizer
 from coati.errors import Interrupted
-from coati.rewards import FunctionReward, RewardContext, RewardError, Trajectory, WeightedSum, final_number, waiting
+from coati.rewards import Reward, RewardContext, RewardError, Trajectory, WeightedSum, final_number, waiting
 from coati.rewards.build import functions_and_servers, reward_files
 from tests.support.runs import count_vowels, outcome, torchrun
 
@@ -36,7 +38,9 @@ def samples():
 
 
 def reward(function, timeout=None, context=None):
-    return FunctionReward(function, ["solution"], context or RewardContext(World()), timeout)
+    config = coati.PPOConfig(reward_fn=function, reward_timeout=timeout)
+    [(_, built)] = functions_and_servers(config, built_in_tokenizer(), ["solution"], context or RewardContext(World()))
+    return built
 
 
 @pytest.fixture
@@ -86,7 +90,7 @@ def test_arguments_go_by_name_in_any_order_or_the_first_two_by_position():
         assert error.value.exit_status == 2
 
 
-def test_the_runs_state_and_loggers_go_only_to_functions_that_name_them(messages):
+def test_the_runs_state_and_loggers_reach_a_function_by_name_or_in_its_kwargs(messages):
     def curious(trainer_state, log_metric, log_extra, **lists):
         assert {name: len(values) for name, values in lists.items()} == dict.fromkeys(
             ["prompts", "completions", "completion_ids", "solution"], 2
@@ -100,7 +104,38 @@ def test_the_runs_state_and_loggers_go_only_to_functions_that_name_them(messages
     assert reward(curious, context=context)(samples()) == [0.75, 1.5]
     assert (context.metrics, context.extras) == ({"seen": [2]}, {"note": ["a", "b"]})
     assert "1 values for 2 completions" in messages.text
-    assert reward(lambda **lists: [all(isinstance(v, list) for v in lists.values())] * 2)(samples()) == [1, 1]
+    assert reward(lambda completions, **kwargs: curious(completions=completions, **kwargs), context=context)(
+        samples()
+    ) == [0.75, 1.5]
+
+
+class Lengths(Reward):
+    def __call__(self, batch):
+        return [len(sample.completion_ids) + 10 * sample.ended for sample in batch]
+
+
+def test_a_subclass_gets_trajectories_however_it_is_given(ppo, tmp_path):
+    (tmp_path / "mine.py").write_text(f"from coati.rewards import Reward\n{inspect.getsource(Lengths)}mine = Lengths()")
+    [got] = ppo(reward_fn=[Lengths(), f"{tmp_path}/mine.py:mine"], num_episodes=1).metrics
+    assert got["reward/Lengths"] == got["reward/mine"] == pytest.approx(got["response_length"] + 10 * got["eos_rate"])
+    for kind in (Lengths, f"{tmp_path}/mine.py:Lengths"):
+        with pytest.raises(coati.UserError, match="is a class"):
+            reward(kind)
+
+
+def test_a_subclass_is_called_once_for_each_batch_and_its_failures_are_explained(impatient):
+    class Scripted(Reward):
+        def __call__(self, batch):
+            sizes.append(len(batch))
+            return next(acts)()
+
+    sizes, acts = [], iter([list, lambda: 1 / 0, lambda: [1], lambda: time.sleep(600)])
+    built = reward(Scripted(), 0.2)
+    assert built([]) == []
+    for message in ("Scripted raised ZeroDivisionError", "1 rewards for 2", "gave no result in 0.2 s"):
+        with pytest.raises(RewardError, match=message):
+            built(samples())
+    assert sizes == [0, 2, 2, 2]
 
 
 def test_async_functions_run_at_the_same_time_on_a_loop_that_lasts():
@@ -213,10 +248,19 @@ def test_a_function_keeps_the_main_thread_and_its_own_alarm(impatient):
     assert reward(timed, 60)(samples()) == [1, 1]
 
 
-def test_by_default_only_a_server_has_a_time_limit():
-    config = coati.PPOConfig(reward_fn=sleeps, reward_url="http://127.0.0.1:1")
-    (_, function), (_, server) = functions_and_servers(config, None, [], RewardContext(World()))
-    assert (function.waiter.timeout, server.timeout) == (None, 180)
+def test_functions_and_servers_have_a_time_limit_by_default():
+    config = coati.PPOConfig(reward_url="http://127.0.0.1:1")
+    [(_, server)] = functions_and_servers(config, None, [], RewardContext(World()))
+    assert (reward(sleeps).waiter.timeout, server.timeout) == (600, 180)
+
+
+def test_the_time_limit_holds_when_training_is_not_on_the_main_thread(impatient):
+    released = threading.Event()
+    with ThreadPoolExecutor(1) as trainer:
+        assert trainer.submit(lambda: reward(lambda completions: [1, 2])(samples())).result() == [1, 2]
+        failure = trainer.submit(lambda: reward(lambda completions: released.wait(), 0.2)(samples())).exception()
+    released.set()
+    assert isinstance(failure, RewardError) and "gave no result in 0.2 s" in str(failure)
 
 
 def test_a_reply_cut_off_in_reasoning_that_the_template_opened_is_not_paid():

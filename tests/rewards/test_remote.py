@@ -51,9 +51,9 @@ def served(running):
 
 @pytest.fixture
 def scripted(running, monkeypatch):
-    """A server that gives these answers in turn: a status, a body, "drop", "cut" or "stall"."""
+    """A server that gives these answers in turn: a status, one with headers, a body, "drop", "cut" or "stall"."""
     pauses, requests, ended = [], [], threading.Event()
-    monkeypatch.setattr(remote, "time", SimpleNamespace(sleep=pauses.append))
+    monkeypatch.setattr(remote, "time", SimpleNamespace(sleep=pauses.append, time=lambda: 86400))
 
     def start(*answers):
         class Handler(BaseHTTPRequestHandler):
@@ -63,6 +63,8 @@ def scripted(running, monkeypatch):
                 requests.append((self.path, self.headers["Authorization"], sent))
                 if answer == "stall":
                     ended.wait()
+                elif isinstance(answer, tuple):
+                    self.wfile.write("HTTP/1.0 {}\r\n{}\r\n\r\n".format(*answer).encode())
                 elif answer != "drop":
                     status, body = (answer, self.path) if isinstance(answer, int) else (200, answer)
                     head = f"HTTP/1.0 {status} {SECRET}\r\nContent-Length: {len(body) + (answer == 'cut')}"
@@ -122,6 +124,31 @@ def test_a_request_is_openrlhfs_and_credentials_go_only_to_the_server(ppo, scrip
 def test_a_server_that_stumbles_is_asked_again_after_growing_pauses(scripted):
     server = scripted("drop", 429, "cut", '{"rewards": [3, null]}')
     assert ask(server.url) == [3, None] and server.pauses == [1, 2, 4]
+
+
+@pytest.mark.parametrize(
+    ("headers", "pause"),
+    [
+        ("Retry-After: 90", 90),
+        ("retry-after: 2.5", 2.5),
+        ("Retry-After: Fri, 02 Jan 1970 00:01:00 GMT", 60),
+        ("Date: Sun, 06 Nov 1994 08:49:00 GMT\r\nRetry-After: Sun, 06 Nov 1994 08:49:37 GMT", 37),
+        ("Retry-After: 0", 1),
+        ("Retry-After: Thu, 01 Jan 1970 00:00:00 GMT", 1),
+        ("Retry-After: Thu, 01 Jan 99999 00:00:00 GMT", 1),
+        ("Retry-After: soon", 1),
+    ],
+)
+def test_a_server_gets_the_pause_that_it_asks_for(scripted, headers, pause):
+    server = scripted((429, headers), 503, '{"rewards": [3, 4]}')
+    assert ask(server.url) == [3, 4] and server.pauses == [pause, 2]
+
+
+def test_a_pause_of_hours_ends_the_run_unless_the_time_limit_allows_it(scripted):
+    server = scripted(*[(503, "Retry-After: 7200")] * 2, '{"rewards": [3, 4]}')
+    with pytest.raises(coati.UserError, match=r"asks for a pause of 7200 s.*resume"):
+        ask(server.url)
+    assert ask(server.url, timeout=7200) == [3, 4] and server.pauses == [7200]
 
 
 @pytest.mark.parametrize(
