@@ -12,6 +12,7 @@ from coati.embedded import helpdesk
 from coati.models import Actor
 from coati.strategies import create_strategy
 from coati.trainer import GRPOTrainer, SFTTrainer
+from coati.trainer.base import running
 
 PLAIN = {"precision": "fp32", "eval_start": False}
 OPENINGS = [
@@ -41,7 +42,7 @@ def grpo(actor, **settings):
 
 def metrics_of(trainer):
     """Without the export, which would take longer than the run."""
-    with trainer.running():
+    with running(trainer):
         return [trainer.advance().metrics for _ in range(trainer.total_steps)]
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate
 from typing import Any, Literal
 
 import torch
@@ -76,6 +77,12 @@ class Trajectory:
     def completion_ids(self) -> list[int]:
         """The policy's own tokens."""
         return [row.tokens[index] for row in self.rows for index in row.trained]
+
+    @property
+    def turn_starts(self) -> list[int]:
+        """For each turn, how many tokens the policy had read when it began."""
+        places = [index for row in self.rows for index in row.trained]
+        return [places[written] for written in accumulate(self.turn_lengths[:-1], initial=0)]
 
     @property
     def length(self) -> int:

@@ -62,7 +62,6 @@ def test_a_reward_model_gives_the_scores_that_it_did(program):
     assert scores == [pytest.approx(row, abs=1e-5) for row in program.expected["scores"]]
 
 
-@pytest.mark.xfail(reason="generate does not yet take over an earlier run's data_version")
 def test_interrupted_generation_goes_on_to_the_same_replies(program, messages):
     rows = coati.generate(program.generating())
     assert "Resuming after batch 1" in messages.text

@@ -18,8 +18,9 @@ from coati.agents.prompts import environment_prompts
 from coati.agents.tools import Toolbox, schemas_of
 from coati.config import RLConfig
 from coati.config.agents import ToolOptions
+from coati.config.lengths import Lengths
 from coati.data import Codec, Conversation, EncodedPrompt, Turn
-from coati.data.splits import PromptData, encoded_prompts, prompt_rows
+from coati.data.splits import PromptData, encoded_prompts
 from coati.errors import TrainingError, UserError
 from coati.rewards import Reward
 from coati.rollout import Rollout, Sampling
@@ -71,13 +72,12 @@ class Player:
         if not others and not self.reward:
             raise UserError("--environment_factory has no get_reward method. Add one, or give --reward_fn.")
 
-    def prompts(self, config: RLConfig) -> PromptData:
+    def prompts(self, config: RLConfig, lengths: Lengths) -> PromptData:
         """The config's data. A row that names no environment is refused now, before any time is spent."""
         codec, names = self.builder.codec, list(self.environments.factories)
         if not names:
-            assert config.max_input_len and config.max_new_tokens
-            return encoded_prompts(config, prompt_rows(config), codec, config.max_input_len, config.max_new_tokens)
-        data = environment_prompts(config, codec, names)
+            return encoded_prompts(config, codec, lengths)
+        data = environment_prompts(config, codec, lengths, names)
         for item in chain(data.prompts, data.held_out) if len(names) > 1 else ():
             self.environments.name_for(item.prompt.columns)
         return data

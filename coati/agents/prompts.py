@@ -4,19 +4,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from coati.config import RLConfig
+from coati.config.lengths import Lengths
 from coati.data import Codec, Conversation, EncodedPrompt, Mapped, Prompt, Record, Turn, as_prompt
 from coati.data.columns import DIALOGUE, QUESTION
-from coati.data.splits import PromptData, encoded_prompts, prompt_rows
+from coati.data.splits import PromptData, encoded_prompts
 
 _BLANK = Conversation((Turn("user", ""),), "dialogue")
 _STAND_IN = Turn("user", "(the environment's first observation)")  # while rows are encoded, which drops empty ones
 
 
-def environment_prompts(config: RLConfig, codec: Codec, names: Sequence[str]) -> PromptData:
+def environment_prompts(config: RLConfig, codec: Codec, lengths: Lengths, names: Sequence[str]) -> PromptData:
     """`names` are the environments'."""
-    assert config.max_input_len and config.max_new_tokens
-    rows = prompt_rows(config, embedded=False, recognise=_as_task)
-    data = encoded_prompts(config, rows, codec, config.max_input_len, config.max_new_tokens)
+    data = encoded_prompts(config, codec, lengths, needs_prompts=False, recognise=_as_task)
     if not data.prompts:
         columns = [{"environment": name} for name in names] if len(names) > 1 else [{}]
         data = replace(

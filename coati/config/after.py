@@ -23,7 +23,7 @@ class RepliesConfig(EnvironmentOptions, RewardOptions, SamplingConfig, TemplateO
     max_datasets_size: int | None = option(
         None, "use only this many prompts, from the start; an environment without data sets so many tasks", least=1
     )
-    max_input_len: int | None = option(None, "a longer prompt loses its oldest text (default: up to 512)", least=1)
+    max_input_len: int | None = option(None, "a longer prompt loses its oldest text (default: cut none)", least=1)
     max_seq_len: int | None = option(None, "most tokens in a prompt and its reply, or all its turns, together", least=2)
     rollout: str = option("native", "what generates the replies", choices=("native", "vllm"))
     tensor_parallel: int = option(1, "GPUs for each vLLM engine", least=1)

@@ -11,6 +11,7 @@ from coati.errors import UserError
 
 Dataset = str | Path | Iterable[Mapping[str, Any]]
 
+BUILT_IN = "builtin:helpdesk"  # in place of a data set, it asks for the rows of the built-in task
 DATA = "a JSON, JSON Lines, CSV, xlsx, Parquet or text file, a folder or glob of these, or a hub NAME[@REVISION]"
 
 
@@ -44,5 +45,5 @@ class PreviewConfig(TemplateOptions, DataOptions):
     max_datasets_size: int | None = option(None, "read only this many rows, from the start", least=1)
     pretrain: str | Path | None = option(None, "add token counts, by this model's tokenizer")
     render: bool = option(False, "with --pretrain, add the text that the model reads, with the trained tokens marked")
-    max_len: int | None = option(None, "most tokens in a row (default: up to 1024; for prompts, up to 512)", least=2)
+    max_len: int | None = option(None, "cut rows to this many tokens (default: cut none)", least=2)
     trust_remote_code: bool = option(False, "let a model folder run its own Python code")

@@ -20,7 +20,7 @@ class ScoreConfig(DataOptions, ComputeConfig):
     dataset: Dataset = required(DATA)
     rm_label: str | None = option(None, LABEL)
     batch_size: int = option(64, "rows scored at a time", least=1)
-    max_len: int | None = option(None, "most tokens in a text (default: as in training, else the context)", least=2)
+    max_len: int | None = option(None, "cut texts to this many tokens (default: as in training)", least=2)
 
 
 @dataclass(frozen=True, kw_only=True)

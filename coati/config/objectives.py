@@ -34,13 +34,13 @@ class ObjectiveOptions(Options):
     )
     loss_weighting: str | None = option(
         None,
-        "tokens weigh alike (the default), or replies do, or the sum is divided by replies times --max_new_tokens",
+        "tokens weigh alike (the default), or replies do, or the sum is divided by replies times --loss_divisor",
         choices=("token", "reply", "constant"),
     )
     entropy_coef: float = option(0.0, "the bonus for each nat of a token's entropy", least=0)
     mask_truncated_completions: bool = option(False, "leave replies that were cut off out of the policy's loss")
     soft_length_penalty: float | None = option(
-        None, "the last share of --max_new_tokens, over which a penalty rises to 1 (default: 0)", least=0, most=1
+        None, "the last share of a reply's limit, over which a penalty rises to 1 (default: 0)", least=0, most=1
     )
     normalize_each_reward: bool = option(False, "standardize each reward in its group, or episode, before the sum")
     importance_correction: str = option(

@@ -20,6 +20,9 @@ class RewardOptions(Options):
         None, "the model under a state-dict --rm_path; alone, under a random head"
     )
     rm_model: str | None = option(None, f"the reward model's family: {FAMILY}")
+    rm_max_len: int | None = option(
+        None, "cut what reward models read to this many tokens (default: as in their training)", least=2
+    )
     rm_quantize: str | None = option(None, "hold the reward models' weights in fewer bits", choices=WIDTHS)
     reward_fn: str | RewardFunction | Sequence[str | RewardFunction] | None = option(
         None, "exact_match, final_number, math_answer, or FILE.py:NAME of fn(prompts, completions, **columns)"

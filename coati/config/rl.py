@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from coati.config.agents import EnvironmentOptions
 from coati.config.common import SCHEDULES, LoadedModel, Location, TrainConfig
-from coati.config.data import DATA, Dataset
+from coati.config.data import BUILT_IN, DATA, Dataset
 from coati.config.left_out import fill_in, left_out
 from coati.config.objectives import ALGORITHMS, GroupOptions, ObjectiveOptions
 from coati.config.options import option
@@ -23,9 +23,12 @@ _PASSES = "passes over an episode's samples"
 @dataclass(frozen=True, kw_only=True)
 class RLConfig(ObjectiveOptions, PlacementOptions, SamplingConfig, EnvironmentOptions, RewardOptions, TrainConfig):
     lr_scheduler: str = option("constant", "how the rate decays after the warm-up", choices=SCHEDULES)
-    prompt_dataset: Dataset | None = option(None, f"{DATA} (default: the embedded prompts)")
-    max_input_len: int | None = option(None, "a longer prompt loses its oldest text (default: up to 512)", least=1)
+    prompt_dataset: Dataset | None = option(None, f"{DATA}; {BUILT_IN} is the built-in task")
+    max_input_len: int | None = option(None, "a longer prompt loses its oldest text (default: cut none)", least=1)
     max_seq_len: int | None = option(None, "most tokens in a prompt and its reply, or all its turns, together", least=2)
+    loss_divisor: int | None = option(
+        None, "the constant of --loss_weighting constant (default: --max_new_tokens if you set it, else 128)", least=1
+    )
 
     normalize_rewards: bool = option(False, "standardize rewards by their running mean and deviation")
     reward_scale: float = option(1.0, "then multiply them by this", above=0)

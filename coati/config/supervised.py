@@ -4,19 +4,19 @@ from dataclasses import dataclass
 from typing import Literal
 
 from coati.config.common import STATE_DICT, Location, TrainConfig
-from coati.config.data import DATA, Dataset
+from coati.config.data import BUILT_IN, DATA, Dataset
 from coati.config.left_out import fill_in, left_out
 from coati.config.options import option
 
 
 @dataclass(frozen=True, kw_only=True)
 class SupervisedConfig(TrainConfig):
-    dataset: Dataset | None = option(None, f"{DATA} (default: the embedded data)")
+    dataset: Dataset | None = option(None, f"{DATA}; {BUILT_IN} is the built-in task")
     max_epochs: int | None = option(None, "passes over the data (default: 1, or what --max_steps needs)", least=1)
     max_steps: int | None = option(None, "stop after this many optimizer steps", least=1)
     batch_size: int = option(16, "rows (or pairs) for each rank", least=1)
     accumulation_steps: int = option(1, "batches in one optimizer step", least=1)
-    max_len: int | None = option(None, "most tokens in a row (default: the context, up to 1024)", least=2)
+    max_len: int | None = option(None, "cut rows to this many tokens (default: cut none)", least=2)
 
 
 @dataclass(frozen=True, kw_only=True)

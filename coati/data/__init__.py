@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         encode_prompts,
         encode_texts,
         fingerprint,
+        longest,
     )
 
 __all__ = [
@@ -45,6 +46,7 @@ __all__ = [
     "encode_texts",
     "fingerprint",
     "is_pair",
+    "longest",
     "read_records",
     "read_rows",
 ]

@@ -1,4 +1,8 @@
-"""Encode whole data sets into memory-mapped files. Every row that is shortened or dropped is counted, by reason."""
+"""Encode whole data sets into memory-mapped files. Every row that is shortened or dropped is counted, by reason.
+
+With `cut`, a row above `max_len` is shortened. Without it, `max_len` is what the model can read, and such a row is
+dropped.
+"""
 
 import hashlib
 import logging
@@ -17,7 +21,7 @@ from coati.data.codec import Codec, Use
 from coati.data.conversation import Conversation, Pair, Prompt, Texts, Turn, common_start
 from coati.data.feedback import answer_of
 from coati.data.filters import IDENTICAL, drop_notes, drop_reason
-from coati.data.fitting import excess, fit
+from coati.data.fitting import Encode, excess, fit, uncut
 from coati.data.packing import pack_integers, unpack_integers
 from coati.data.store import Mapped, Store, Writer
 from coati.data.tokenizing import LONG_TEXT
@@ -30,6 +34,7 @@ Numbers = Sequence[Sequence[int]]  # an encoded row, as it is stored
 
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 512, 500_000
 _WORTH_ANNOUNCING = 50_000  # rows
+_SEVERAL = "become several sequences, because a later prompt does not start with the earlier turns"
 
 
 @dataclass(frozen=True)
@@ -39,23 +44,11 @@ class EncodedPrompt:
     tokens: list[int]
 
 
-class _Dropped(Exception):
-    pass
+class Sides(NamedTuple):
+    """A pair, encoded for a language model. A side has several rows only where the template rewrites history."""
 
-
-def encode_answers(
-    items: Sequence[Conversation], codec: Codec, max_len: int, flag: str, limit_flag: str = "--max_len"
-) -> Mapped[tuple[Row, ...]]:
-    """The rows of each conversation, which are trained together."""
-
-    def encode(conversation: Conversation) -> tuple[Numbers, bool]:
-        rows = codec.answers(conversation, limit=max_len)
-        kept = _cut(rows, max_len, limit_flag)
-        if len(kept) > 1:
-            codec.notes.add("become several sequences, because a later prompt does not start with the earlier turns")
-        return _numbers(kept), sum(len(row.trained) for row in kept) < sum(len(row.trained) for row in rows)
-
-    return _encode_all(items, encode, codec, "answers", flag, f"cut at {limit_flag} {max_len}").map(_rows)
+    chosen: tuple[Row, ...]
+    rejected: tuple[Row, ...]
 
 
 class Feedback(NamedTuple):
@@ -63,87 +56,144 @@ class Feedback(NamedTuple):
     desirable: list[bool]
 
 
-def encode_feedback(items: Sequence[Texts], codec: Codec, max_len: int, flag: str) -> Feedback:
+class _Dropped(Exception):
+    pass
+
+
+def encode_answers(
+    items: Sequence[Conversation],
+    codec: Codec,
+    max_len: int,
+    flag: str,
+    limit_flag: str = "--max_len",
+    cut: bool = True,
+) -> Mapped[tuple[Row, ...]]:
+    """The rows of each conversation, which are trained together."""
+
+    def encode(conversation: Conversation) -> tuple[Numbers, bool]:
+        rows = codec.answers(conversation, limit=max_len)
+        if not cut and _end_of(rows) > max_len:
+            raise _too_long(max_len, limit_flag)
+        kept = _cut(rows, max_len, limit_flag)
+        if len(kept) > 1:
+            codec.notes.add(_SEVERAL)
+        return _numbers(kept), sum(len(row.trained) for row in kept) < sum(len(row.trained) for row in rows)
+
+    return _encode_all(items, encode, codec, "answers", flag, f"cut at {limit_flag} {max_len}", cut).map(_rows)
+
+
+def encode_feedback(items: Sequence[Texts], codec: Codec, max_len: int, flag: str, cut: bool = True) -> Feedback:
     if not items:
         return Feedback((), [])
     assert isinstance(items, Mapped)
-    answers = encode_answers(items.map(answer_of), codec, max_len, flag)
+    answers = encode_answers(items.map(answer_of), codec, max_len, flag, cut=cut)
     return Feedback(answers, ["desirable" in items[int(index)].named for index in answers.origins])
 
 
-def encode_pairs(items: Sequence[Pair], codec: Codec, max_len: int, flag: str) -> Mapped[tuple[Row, ...]]:
+def encode_pairs(
+    items: Sequence[Pair], codec: Codec, max_len: int, flag: str, cut: bool = True
+) -> Mapped[tuple[Row, ...]]:
+    """The chosen and the rejected text of each pair, for a reward model."""
+
     def encode(pair: Pair) -> tuple[Numbers, bool]:
-        (chosen, good), (rejected, bad) = (fit(side, codec.whole, max_len) for side in pair)
+        (lost, good), (other_lost, bad) = (_fitted(side, codec.whole, max_len, "--max_len", cut) for side in pair)
         if max(len(good), len(bad)) > max_len:
             raise _Dropped("the template alone is longer than --max_len")
         if good == bad:
-            raise _Dropped(f"{IDENTICAL} within --max_len")
-        return [good, bad], (chosen, rejected) != pair
+            raise _Dropped(f"{IDENTICAL} within --max_len" if cut else IDENTICAL)
+        return [good, bad], lost + other_lost > 0
 
-    return _encode_all(items, encode, codec, "whole", flag, f"shortened to --max_len {max_len}").map(_scored)
+    return _encode_all(items, encode, codec, "whole", flag, f"shortened to --max_len {max_len}", cut).map(_scored)
 
 
-def encode_preferences(items: Sequence[Pair], codec: Codec, max_len: int, flag: str) -> Mapped[tuple[Row, ...]]:
-    """Chosen and rejected rows for a language model. The answers after the turns that both share are trained."""
+def encode_preferences(items: Sequence[Pair], codec: Codec, max_len: int, flag: str, cut: bool = True) -> Mapped[Sides]:
+    """Both sides of each pair, for a language model. All answers after the turns that both share are trained."""
 
-    def first_row(side: Conversation, since: int, limit: int | None) -> Row:
-        rows = codec.answers(side, since, limit)
-        if len(rows) > 1:
-            codec.notes.add("are trained only up to where the template rewrites earlier turns")
-        return rows[0] if rows else Row([], [])
+    def rows_of(pair: Pair, since: int, limit: int | None) -> list[Sequence[Row]]:
+        sides = [codec.answers(side, since, limit) for side in pair]
+        if max(map(len, sides)) > 1:
+            codec.notes.add(_SEVERAL if codec.version > 2 else "are trained only up to where history is rewritten")
+        return [rows if codec.version > 2 else rows[:1] for rows in sides]
 
-    def encode(pair: Pair) -> tuple[Numbers, bool]:
-        shared, limit, was_huge = common_start(pair.chosen.turns, pair.rejected.turns), None, False
+    def shortened(pair: Pair, shared: int) -> tuple[list[Sequence[Row]], bool]:
+        limit, was_huge = None, False
         if codec.version > 1 and max(side.characters for side in pair) > LONG_TEXT:  # never tokenize all of it
             limit, whole = 2 * max_len, pair
             pair, shared = _with_shorter_prompt(pair, shared, codec, None, max_len)
             was_huge = pair != whole
-        rows = [first_row(side, shared, limit) for side in pair]
-        over = max(row.trained[-1] + 1 if row.trained else 0 for row in rows) - max_len
+        sides = rows_of(pair, shared, limit)
+        over = max(map(_end_of, sides)) - max_len
         if over > 0 and shared:
             pair, shared = _with_shorter_prompt(pair, shared, codec, over, max_len // 2)
-            rows = [first_row(side, shared, limit) for side in pair]
-        [chosen], [rejected] = (_cut([row], max_len, "--max_len") for row in rows)
-        if chosen.tokens == rejected.tokens:
-            raise _Dropped(f"{IDENTICAL} within --max_len")
-        return _numbers([chosen, rejected]), over > 0 or was_huge
+            sides = rows_of(pair, shared, limit)
+        return sides, over > 0 or was_huge
 
-    return _encode_all(items, encode, codec, "answers", flag, f"shortened to --max_len {max_len}").map(_rows)
+    def encode(pair: Pair) -> tuple[Numbers, bool]:
+        shared = common_start(pair.chosen.turns, pair.rejected.turns)
+        sides, was_shortened = shortened(pair, shared) if cut else (rows_of(pair, shared, max_len), False)
+        if not cut and max(map(_end_of, sides)) > max_len:
+            raise _too_long(max_len, "--max_len")
+        chosen, rejected = (_cut(rows, max_len, "--max_len") for rows in sides)
+        if [row.tokens for row in chosen] == [row.tokens for row in rejected]:
+            raise _Dropped(f"{IDENTICAL} within --max_len" if cut else IDENTICAL)
+        boundary = [[len(chosen)]] if len(chosen) + len(rejected) > 2 else []
+        return [*_numbers(chosen + rejected), *boundary], was_shortened
+
+    def decode(numbers: list[list[int]]) -> Sides:
+        [count] = numbers.pop() if len(numbers) % 2 else [1]
+        return Sides(_rows(numbers[: 2 * count]), _rows(numbers[2 * count :]))
+
+    return _encode_all(items, encode, codec, "answers", flag, f"shortened to --max_len {max_len}", cut).map(decode)
 
 
 def encode_prompts(
-    items: Sequence[Prompt], codec: Codec, max_len: int, flag: str, limit_flag: str = "--max_input_len"
+    items: Sequence[Prompt],
+    codec: Codec,
+    max_len: int,
+    flag: str,
+    limit_flag: str = "--max_input_len",
+    cut: bool = True,
 ) -> Mapped[EncodedPrompt]:
     def encode(prompt: Prompt) -> tuple[Numbers, bool]:
-        cut, tokens = excess(prompt.conversation, codec.prompt, max_len)
-        if len(tokens) > max_len or not prompt.conversation.shortened(cut).characters:
+        lost, tokens = _fitted(prompt.conversation, codec.prompt, max_len, limit_flag, cut)
+        if len(tokens) > max_len or not prompt.conversation.shortened(lost).characters:
             raise _Dropped(f"the template leaves no room for the prompt in {limit_flag}")
-        return [tokens, [cut]], cut > 0
+        return [tokens, [lost]], lost > 0
 
     def decode(index: int) -> EncodedPrompt:
-        prompt, (tokens, [cut]) = items[int(stored.origins[index])], stored[index]
-        return EncodedPrompt(prompt, codec.seen(prompt.conversation.shortened(cut)), tokens)
+        prompt, (tokens, [lost]) = items[int(stored.origins[index])], stored[index]
+        return EncodedPrompt(prompt, codec.seen(prompt.conversation.shortened(lost)), tokens)
 
-    stored = _encode_all(items, encode, codec, "prompt", flag, f"truncated to {limit_flag} {max_len}")
-    return Mapped(stored.origins, decode, stored.fingerprint, stored.offered)
+    stored = _encode_all(items, encode, codec, "prompt", flag, f"truncated to {limit_flag} {max_len}", cut)
+    return Mapped(stored.origins, decode, stored.fingerprint, stored.offered, stored.longest)
 
 
 def encode_texts(
-    items: Sequence[Texts], codec: Codec, max_len: int | None, flag: str, skip: bool
+    items: Sequence[Texts], codec: Codec, max_len: int, flag: str, skip: bool, cut: bool = True
 ) -> Mapped[tuple[Row, ...]]:
-    """For a reward model to score. Every row must get its scores, so one that cannot is an error unless `skip`."""
+    """For a reward model to score. A row that has no text, or that the template refuses, is an error unless `skip`."""
+
+    def fitted(text: Conversation) -> tuple[int, list[int]]:
+        return _fitted(text, codec.whole, max_len, "--max_len", cut) if text.turns else (0, [])
 
     def encode(texts: Texts) -> tuple[Numbers, bool]:
         problem = "there is no text to score"
         try:
-            fitted = [excess(text, codec.whole, max_len) if text.turns else (0, []) for text in texts.named.values()]
-            if all(tokens for _, tokens in fitted):
-                return [tokens for _, tokens in fitted], any(cut for cut, _ in fitted)
+            found = list(map(fitted, texts.named.values()))
+            if all(tokens for _, tokens in found):
+                return [tokens for _, tokens in found], any(lost for lost, _ in found)
         except TemplateError as error:
             problem = f"the chat template refuses it: {brief(error)}"
         raise _Dropped(problem) if skip else UserError(f"{texts.where}: {problem}. Fix or remove that row.")
 
-    return _encode_all(items, encode, codec, "whole", flag, f"shortened to {max_len} tokens", skip).map(_scored)
+    return _encode_all(items, encode, codec, "whole", flag, f"shortened to {max_len} tokens", skip, cut).map(_scored)
+
+
+def longest(encoded_rows: Sequence[Any]) -> int:
+    """The most tokens in one sequence of these rows or prompts; 0 if there are none."""
+    if isinstance(encoded_rows, Mapped):
+        return encoded_rows.longest
+    return max((len(row.tokens) for item in encoded_rows for row in _rows_in(item)), default=0)
 
 
 def fingerprint(encoded_rows: Sequence[Any]) -> str:
@@ -152,9 +202,30 @@ def fingerprint(encoded_rows: Sequence[Any]) -> str:
         return encoded_rows.fingerprint
     digest = hashlib.sha256()
     for item in encoded_rows:
-        rows = [Row(item.tokens, ())] if isinstance(item, EncodedPrompt) else [item] if isinstance(item, Row) else item
-        digest.update(repr([(row.tokens, list(row.trained)) for row in rows]).encode())
+        digest.update(repr([(row.tokens, list(row.trained)) for row in _rows_in(item)]).encode())
     return digest.hexdigest()
+
+
+def _rows_in(item: EncodedPrompt | Row | Sequence[Row]) -> Sequence[Row]:
+    return [Row(item.tokens, ())] if isinstance(item, EncodedPrompt) else [item] if isinstance(item, Row) else item
+
+
+def _fitted(text: Conversation, encode: Encode, max_len: int, limit_flag: str, cut: bool) -> tuple[int, list[int]]:
+    """How many characters the text loses, and its tokens."""
+    if cut:
+        return excess(text, encode, max_len)
+    if (tokens := uncut(text, encode, max_len)) is None:
+        raise _too_long(max_len, limit_flag)
+    return 0, tokens
+
+
+def _too_long(max_len: int, limit_flag: str) -> _Dropped:
+    return _Dropped(f"longer than the {max_len} tokens that fit; {limit_flag} cuts such rows instead")
+
+
+def _end_of(rows: Sequence[Row]) -> int:
+    """How many tokens the longest row has, up to its last trained one."""
+    return max((row.trained[-1] + 1 for row in rows if row.trained), default=0)
 
 
 def _scored(texts: list[list[int]]) -> tuple[Row, ...]:
@@ -201,13 +272,13 @@ def _encode_all(
     codec: Codec,
     use: Use,
     flag: str,
-    cut: str,
+    if_cut: str,
     *settings: object,
 ) -> Mapped[list[list[int]]]:
-    """`cut` says what happens to a long row. With `settings`, it must name every setting that `encode` depends on."""
+    """`if_cut` is the note on a shortened row. With `settings`, it must name all that `encode` depends on."""
 
     def build(writer: Writer) -> None:
-        dropped, remarks = Counter[str](), Counter[str]()
+        dropped, remarks, most = Counter[str](), Counter[str](), 0
         for chunk in _chunks(items):
             with codec.read_ahead([text for _, item in chunk for text in _conversations(item)], use):
                 for index, item in chunk:
@@ -222,21 +293,22 @@ def _encode_all(
                         dropped[f"the chat template refuses it: {brief(error)}"] += 1
                     else:
                         writer.add(pack_integers(numbers), index)
-                        remarks.update(sorted(codec.notes) + [cut] * was_shortened)
-        writer.finish(drop_notes(dropped) + [f"{count} {remark}" for remark, count in remarks.items()])
+                        remarks.update(sorted(codec.notes) + [if_cut] * was_shortened)
+                        most = max(most, *map(len, numbers))
+        writer.finish(drop_notes(dropped) + [f"{count} {remark}" for remark, count in remarks.items()], most)
 
     if len(items) >= _WORTH_ANNOUNCING:
         log.info("%s: encoding %d rows, unless the cache has them.", flag, len(items))
     key = None
     if isinstance(items, Mapped) and (tokenizer := codec.identity()):
-        key = _hash(_own_code(), items.fingerprint, tokenizer, encode.__qualname__, cut, repr(settings))
+        key = _hash(_own_code(), items.fingerprint, tokenizer, encode.__qualname__, if_cut, repr(settings))
     store: Store = built_once(key, build)
     if not len(store.origins):
         reasons = "; ".join(store.notes) or "none is left"
-        raise UserError(f"{flag} has no usable rows: {reasons}. Fix the rows, or raise the limit if one is named.")
+        raise UserError(f"{flag} has no usable rows: {reasons}. Fix the rows, or change the limit if one is named.")
     summary = "; ".join([f"{len(store.origins)} rows kept", *store.notes])
     log.log(logging.WARNING if store.notes else logging.INFO, "%s: %s.", flag, summary)
-    return Mapped(store.origins, lambda index: unpack_integers(store[index]), store.digest, len(items))
+    return Mapped(store.origins, lambda index: unpack_integers(store[index]), store.digest, len(items), store.longest)
 
 
 def _chunks(items: Iterable[Item]) -> Iterator[list[tuple[int, Item]]]:

@@ -1,4 +1,4 @@
-"""Shorten a conversation until its tokens fit."""
+"""Find out whether a conversation's tokens fit a limit, or shorten it until they do."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -7,6 +7,25 @@ from coati.data.conversation import Conversation
 from coati.data.tokenizing import LONG_TEXT
 
 Encode = Callable[[Conversation], list[int]]
+
+
+def uncut(conversation: Conversation, encode: Encode, limit: int) -> list[int] | None:
+    """All of its tokens, or None if there are more than `limit`."""
+    if _least_cut(conversation, encode, limit):
+        return None
+    tokens = encode(conversation)
+    return tokens if len(tokens) <= limit else None
+
+
+def cut_off_sooner(conversation: Conversation, encode: Encode, limit: int) -> list[int] | None:
+    """The tokens of a conversation whose unfinished last turn ends where `limit` is reached, if any of it fits."""
+    *earlier, last = conversation.turns
+
+    def tokens(characters: int) -> list[int] | None:
+        return uncut(conversation.with_turns(*earlier, last.part(0, characters)), encode, limit)
+
+    kept = bisect_left(range(1, last.characters + 1), True, key=lambda characters: tokens(characters) is None)
+    return tokens(kept) if kept else None
 
 
 def fit(conversation: Conversation, encode: Encode, limit: int | None) -> tuple[Conversation, list[int]]:

@@ -11,6 +11,8 @@ import numpy as np
 
 from coati.batch import Row
 from coati.config import Dataset, RLConfig, SupervisedConfig, TrainConfig
+from coati.config.data import BUILT_IN
+from coati.config.lengths import Lengths
 from coati.data.codec import Codec
 from coati.data.conversation import Conversation, Pair, Prompt, Texts
 from coati.data.encode import EncodedPrompt, encode_answers, encode_prompts
@@ -21,6 +23,8 @@ from coati.data.shapes import as_answer, as_pairs, as_prompt
 from coati.data.sources import DataSource
 from coati.data.store import Mapped
 from coati.embedded import helpdesk
+from coati.embedded.tokenizer import is_built_in
+from coati.errors import UserError
 from coati.seeding import permutation
 
 log = logging.getLogger(__name__)
@@ -51,7 +55,7 @@ def pair_rows(config: SupervisedConfig) -> tuple[Sequence[Pair], Sequence[Pair]]
     """Training and held-out pairs."""
     source = _open(config.dataset, "--dataset", config, helpdesk.pair_rows)
     train: Mapped[Pair] = _training(source, as_pairs, config)
-    embedded = partial(helpdesk.pair_rows, held_out=True) if config.dataset is None else None
+    embedded = partial(helpdesk.pair_rows, held_out=True) if _is_built_in(config.dataset) else None
     held_out: Sequence[Pair] = _held_out(config.eval_dataset, as_pairs, config, embedded)
     if not held_out and (split := source.held_out_split(source.split(config.split))):
         held_out = read_rows(source, split, as_pairs, config)
@@ -64,18 +68,18 @@ def pair_rows(config: SupervisedConfig) -> tuple[Sequence[Pair], Sequence[Pair]]
 def feedback_rows(config: SupervisedConfig) -> tuple[Sequence[Texts], Sequence[Texts]]:
     """Training and held-out answers with labels."""
     source = _open(config.dataset, "--dataset", config, helpdesk.pair_rows)
-    embedded = partial(helpdesk.pair_rows, held_out=True) if config.dataset is None else None
+    embedded = partial(helpdesk.pair_rows, held_out=True) if _is_built_in(config.dataset) else None
     return _training(source, as_feedback, config), _held_out(config.eval_dataset, as_feedback, config, embedded)
 
 
-def prompt_rows(config: RLConfig, embedded: bool = True, recognise: Recognise[Prompt] = as_prompt) -> Rows:
-    """With `embedded`, those rows stand in for a missing --prompt_dataset."""
-    embedded = embedded and config.prompt_dataset is None
+def prompt_rows(config: RLConfig, needs_prompts: bool = True, recognise: Recognise[Prompt] = as_prompt) -> Rows:
+    """Unless a run `needs_prompts`, a missing --prompt_dataset gives none."""
     prompts: Sequence[Prompt] = []
-    if embedded or config.prompt_dataset is not None:
+    if needs_prompts or config.prompt_dataset is not None:
         source = _open(config.prompt_dataset, "--prompt_dataset", config, helpdesk.prompt_rows)
         prompts = _training(source, recognise, config)
-    embedded_held_out = partial(helpdesk.prompt_rows, held_out=True) if embedded else None
+    is_built_in_task = bool(prompts) and _is_built_in(config.prompt_dataset)
+    embedded_held_out = partial(helpdesk.prompt_rows, held_out=True) if is_built_in_task else None
     held_out = _held_out(config.eval_dataset, recognise, config, embedded_held_out)
     if config.pretrain_dataset is None:
         return prompts, held_out, []
@@ -83,15 +87,31 @@ def prompt_rows(config: RLConfig, embedded: bool = True, recognise: Recognise[Pr
     return prompts, held_out, read_rows(ptx, ptx.split(), as_answer, config, config.max_datasets_size, is_main=False)
 
 
-def encoded_prompts(config: RLConfig, rows: Rows, codec: Codec, max_input_len: int, max_new_tokens: int) -> PromptData:
-    prompts, held_out, ptx = rows
+def encoded_prompts(
+    config: RLConfig,
+    codec: Codec,
+    lengths: Lengths,
+    needs_prompts: bool = True,
+    recognise: Recognise[Prompt] = as_prompt,
+) -> PromptData:
+    """All rows of a run that samples."""
+    if needs_prompts:
+        require_rows(config, "prompt_dataset", codec)
+    prompts, held_out, ptx = prompt_rows(config, needs_prompts, recognise)
     codec.choose_template(config.template, chain((prompt.conversation for prompt in prompts), ptx))
-    ptx_len = config.max_seq_len or max_input_len + max_new_tokens
+    (max_len, cut), (ptx_len, cut_ptx) = lengths.prompt, lengths.ptx
     return PromptData(
-        encode_prompts(prompts, codec, max_input_len, "--prompt_dataset") if prompts else [],
-        encode_prompts(held_out, codec, max_input_len, "--eval_dataset") if held_out else [],
-        encode_answers(ptx, codec, ptx_len, "--pretrain_dataset", "--max_seq_len") if ptx else [],
+        encode_prompts(prompts, codec, max_len, "--prompt_dataset", cut=cut) if prompts else [],
+        encode_prompts(held_out, codec, max_len, "--eval_dataset", cut=cut) if held_out else [],
+        encode_answers(ptx, codec, ptx_len, "--pretrain_dataset", "--max_seq_len", cut_ptx) if ptx else [],
     )
+
+
+def require_rows(config: TrainConfig, name: str, codec: Codec) -> None:
+    """Refuse a run that leaves the setting `name` out, unless its model comes from the built-in task."""
+    if getattr(config, name) is None and config.data_version > 2 and not is_built_in(codec.tokenizer):
+        cure = f"Give --{name}; or, to try this model on the built-in task, --{name} {BUILT_IN}"
+        raise UserError(f"There are no rows to train on. {cure}.")
 
 
 def column_names(data: PromptData) -> set[str]:
@@ -99,10 +119,14 @@ def column_names(data: PromptData) -> set[str]:
     return {name for item in chain(data.prompts, data.held_out) for name in item.prompt.columns}
 
 
+def _is_built_in(dataset: Dataset | None) -> bool:
+    return dataset is None or (isinstance(dataset, str) and dataset == BUILT_IN)
+
+
 def _open(dataset: Dataset | None, flag: str, config: TrainConfig, embedded: Embedded) -> DataSource:
     if dataset is None:
         log.info("No %s: using the embedded help-desk data.", flag)
-    return DataSource.open(embedded() if dataset is None else dataset, flag, config.subset)
+    return DataSource.open(embedded() if _is_built_in(dataset) else dataset, flag, config.subset)
 
 
 def _training(source: DataSource, recognise: Recognise[T], config: TrainConfig) -> Mapped[T]:

@@ -19,7 +19,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 _DIGEST = hashlib.sha256().digest_size
-_FOOTER = struct.Struct(f"<qq{_DIGEST}s")  # rows, bytes of notes, and the hash of the rows' bytes alone
+_FOOTER = struct.Struct(f"<qqq{_DIGEST}s")  # rows, bytes of notes, `longest`, and the hash of the rows' bytes alone
 
 
 class Writer:
@@ -32,9 +32,10 @@ class Writer:
         self.ends.append(self.ends[-1] + len(blob))
         self.origins.append(origin)
 
-    def finish(self, notes: Sequence[str] = ()) -> None:
+    def finish(self, notes: Sequence[str] = (), longest: int = 0) -> None:
+        """`longest` is the most tokens in a row, if the rows are encoded."""
         text = json.dumps(notes).encode()
-        footer = _FOOTER.pack(len(self.origins), len(text), self.hash.digest())
+        footer = _FOOTER.pack(len(self.origins), len(text), longest, self.hash.digest())
         for part in (self.ends.tobytes(), self.origins.tobytes(), text, footer):
             self._write(part)
         self.file.write(self.hash.digest())
@@ -53,7 +54,7 @@ class Store:
         if hashlib.sha256(memoryview(data)[:-_DIGEST]).digest() != data[-_DIGEST:]:
             raise ValueError("its content does not match its hash")
         end = len(data) - _DIGEST - _FOOTER.size
-        rows, notes, digest = _FOOTER.unpack_from(data, end)
+        rows, notes, self.longest, digest = _FOOTER.unpack_from(data, end)
         self.digest: str = digest.hex()
         self.notes: list[str] = json.loads(data[end - notes : end])
         table = np.frombuffer(data, np.int64, 2 * rows + 1, end - notes - 8 * (2 * rows + 1))
@@ -71,6 +72,7 @@ class Mapped(Sequence[T]):
     get: Callable[[int], T]
     fingerprint: str
     offered: int  # how many rows there were to make items from
+    longest: int = 0  # of encoded rows: no sequence has more tokens
 
     def __len__(self) -> int:
         return len(self.origins)
@@ -88,10 +90,11 @@ class Mapped(Sequence[T]):
 
     def select(self, indices: np.ndarray) -> "Mapped[T]":
         fingerprint = hashlib.sha256(self.fingerprint.encode() + indices.tobytes()).hexdigest()
-        return Mapped(self.origins[indices], lambda index: self.get(int(indices[index])), fingerprint, self.offered)
+        origins = self.origins[indices]
+        return Mapped(origins, lambda index: self.get(int(indices[index])), fingerprint, self.offered, self.longest)
 
     def map(self, change: Callable[[T], U]) -> "Mapped[U]":
-        return Mapped(self.origins, lambda index: change(self.get(index)), self.fingerprint, self.offered)
+        return Mapped(self.origins, lambda index: change(self.get(index)), self.fingerprint, self.offered, self.longest)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The tokenizer of the tiny models: one token for each word of the help desk, and bytes for any other text."""
 
 import re
+from functools import cache
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
@@ -20,3 +21,13 @@ def built_in_tokenizer() -> PreTrainedTokenizerBase:
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", pad_token="<pad>", eos_token="</s>")
+
+
+def is_built_in(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Whether a model with this tokenizer comes from the built-in task."""
+    return len(tokenizer) == len(_vocabulary()) and tokenizer.get_vocab() == _vocabulary()
+
+
+@cache
+def _vocabulary() -> dict[str, int]:
+    return built_in_tokenizer().get_vocab()

@@ -1,44 +1,94 @@
-"""Length limits: what the settings ask for, within a model's context."""
+"""Length limits. Unless the settings give one, a text may fill the model's context, and nothing is cut."""
+
+from collections.abc import Mapping, Sequence
 
 from coati.config import RLConfig
+from coati.config.data import BUILT_IN, DataOptions
+from coati.config.lengths import Lengths, Limit
+from coati.embedded.tokenizer import is_built_in
 from coati.errors import UserError
 from coati.models.source import Source
 
-MULTI_TURN_TOKENS = 4096
+TURN_TOKENS = 4096  # the default of --max_new_tokens
+ASSUMED_CONTEXT = 32_768  # for a model that states none, such as BLOOM
+
+# The built-in task has these defaults, and cuts what is longer. So had every run before --data_version 3.
+SHORT_ROW, SHORT_PROMPT, SHORT_REPLY, SHORT_TRAJECTORY = 1024, 512, 128, 4096
 
 
-def within_context(length: int, flag: str, source: Source) -> int:
-    if source.context is not None and length > source.context:
-        raise UserError(f"{flag} is {length} tokens, but {source.label} has a context of {source.context}. Lower it.")
+def context_of(*sources: Source) -> int:
+    """The most tokens that all of these models can read."""
+    return min((source.context for source in sources if source.context), default=ASSUMED_CONTEXT)
+
+
+def within_context(length: int, flag: str, *sources: Source) -> int:
+    for source in sources:
+        if source.context is not None and length > source.context:
+            problem = f"{flag} is {length} tokens, but {source.label} has a context of {source.context}"
+            raise UserError(f"{problem}. Lower it.")
     return length
 
 
-def row_length(max_len: int | None, source: Source) -> int:
-    """The most tokens in a row of supervised training."""
-    return within_context(max_len or min(1024, source.context or 1024), "--max_len", source)
+def row_limit(config: DataOptions, source: Source, short: int = SHORT_ROW) -> Limit:
+    """The limit of a row, for a config that has `max_len`."""
+    if given := getattr(config, "max_len", None):
+        return Limit(within_context(given, "--max_len", source), cuts=True)
+    if _has_short_defaults(config, source):
+        return Limit(min(short, context_of(source)), cuts=True)
+    return Limit(context_of(source), cuts=False)
 
 
-def sample_length(config: RLConfig, source: Source) -> int:
-    """The most tokens in a prompt and all that follows it."""
-    prompt, reply = reply_lengths(config, source)
-    if not config.is_multi_turn:
-        return prompt + reply
-    length = max(MULTI_TURN_TOKENS, prompt + 2 * reply)
-    return config.max_seq_len or min(length, source.context or length)
+def sample_lengths(config: RLConfig, sources: Mapping[str, Source]) -> Lengths:
+    """The limits of prompts and replies. `sources` are the run's models by their roles, with the policy first.
+
+    The policy, a critic and a teacher read the sampled tokens, which must fit them all. Reward models read text, in
+    tokens of their own, so their contexts only lower the default.
+    """
+    readers = [source for role, source in sources.items() if not role.startswith("reward")]
+    if _has_short_defaults(config, readers[0]):
+        return _short_lengths(config, readers[0])
+    prompt, reply, total = config.max_input_len, config.max_new_tokens, config.max_seq_len
+    judged = context_of(*(readers if config.rm_max_len else sources.values()))
+    room = total or (judged if judged > (prompt or 0) else max(context_of(*readers), (prompt or 0) + 1))
+    usual_reply = room - 1 if total else min(TURN_TOKENS, room - 1)
+    if reply == usual_reply:  # as in the config of a trainer, which must give the same limits again
+        reply = None
+    _check_room(prompt, reply, total, readers)
+    if total and (prompt or reply):  # the one that is left out is what remains
+        prompt, reply = prompt or total - (reply or 0), reply or total - (prompt or 0)
+    elif reply:
+        room = max(context_of(*readers), (prompt or 1) + reply)
+    return Lengths(Limit(prompt or room - 1, bool(prompt)), reply or usual_reply, room, Limit(room, bool(total)))
 
 
-def reply_lengths(config: RLConfig, source: Source) -> tuple[int, int]:
-    """The most tokens in a prompt and in a reply."""
-    prompt, reply = config.max_input_len, config.max_new_tokens
+def _check_room(prompt: int | None, reply: int | None, total: int | None, readers: Sequence[Source]) -> None:
     given = " plus ".join(flag for flag, value in (("--max_input_len", prompt), ("--max_new_tokens", reply)) if value)
     least = (prompt or 1) + (reply or 1)
-    if config.max_seq_len is None:
-        within_context(least, given + (", with room for the other," if not (prompt and reply) else ""), source)
-        total = source.context or least + 1024
-        reply = reply or min(128, total - (prompt or total // 2))
-        return prompt or min(512, total - reply), reply
-    total = within_context(config.max_seq_len, "--max_seq_len", source)
-    if least > total:
+    if total is None:
+        within_context(least, given + (", with room for the other," if not (prompt and reply) else ""), *readers)
+    elif least > within_context(total, "--max_seq_len", *readers):
         raise UserError(f"--max_seq_len {total} leaves no room for a prompt and a reply within {given}. Raise it.")
-    reply = reply or total - (prompt or total // 2)
-    return prompt or total - reply, reply
+
+
+def _has_short_defaults(config: DataOptions, source: Source) -> bool:
+    rows = getattr(config, "dataset", getattr(config, "prompt_dataset", ()))
+    if rows is None:
+        is_built_in_task = is_built_in(source.tokenizer) and not getattr(config, "has_environment", False)
+    else:
+        is_built_in_task = isinstance(rows, str) and rows == BUILT_IN
+    return is_built_in_task or config.data_version < 3
+
+
+def _short_lengths(config: RLConfig, source: Source) -> Lengths:
+    prompt, reply, total = config.max_input_len, config.max_new_tokens, config.max_seq_len
+    _check_room(prompt, reply, total, [source])
+    if total:
+        reply = reply or total - (prompt or total // 2)
+        prompt = prompt or total - reply
+    else:
+        context = source.context or (prompt or 1) + (reply or 1) + 1024
+        reply = reply or min(SHORT_REPLY, context - (prompt or context // 2))
+        prompt = prompt or min(SHORT_PROMPT, context - reply)
+    trajectory = max(SHORT_TRAJECTORY, prompt + 2 * reply) if config.is_multi_turn else prompt + reply
+    trajectory = total or min(trajectory, source.context or trajectory)
+    return Lengths(Limit(prompt, cuts=True), reply, trajectory, Limit(total or prompt + reply, cuts=True))

@@ -15,7 +15,7 @@ from coati.config.placement import ROLES, WorkerGroup, read_placement
 from coati.distributed.world import World
 from coati.errors import UserError, brief
 from coati.models import Critic, Model, RewardModel, Tuning
-from coati.models.lengths import reply_lengths, row_length, sample_length
+from coati.models.lengths import row_limit, sample_lengths
 from coati.planner.advice import changes, fitted, suggestions
 from coati.planner.plan import GIB, Flags, Plan, Rows, TrainingJob
 from coati.planner.shape import PlannedModel
@@ -26,29 +26,32 @@ TRAINED_ROLES = ("model", "actor", "critic")
 Models = Mapping[str, Model]  # by role; the first is the one that the run is for
 
 
-def plans_of(models: Models, config: TrainConfig, world: World, memory: float) -> Iterator[tuple[str, Plan]]:
+def plans_of(
+    models: Models, config: TrainConfig, world: World, memory: float, longest: int = 0
+) -> Iterator[tuple[str, Plan]]:
     """One for each group of devices, of `memory` bytes. `config.precision` must have been chosen.
 
-    The trainer's is first, and chooses the token budget for all.
+    The trainer's is first, and chooses the token budget for all. `longest` is the most tokens in a row or prompt of
+    the data. Without it, the plan is for the longest that the limits allow.
     """
     flags = Flags(**{setting.name: cast(Any, getattr(config, setting.name, None)) for setting in fields(Flags)})
     planned = [_planned(role, model, config) for role, model in models.items()]
     if isinstance(config, RLConfig):
-        jobs = _placed(config, _reinforcement(planned, config, world, memory))
+        jobs = _placed(config, _reinforcement(planned, config, world, memory, longest))
     else:
         assert isinstance(config, SupervisedConfig)
-        jobs = {"trainer": _supervised(planned[0], config, world, memory)}
+        jobs = {"trainer": _supervised(planned[0], config, world, memory, longest)}
     for name, job in jobs.items():
         yield name, (plan := fitted(job, flags))
         flags = replace(flags, micro_batch_tokens=plan.flags.micro_batch_tokens)
 
 
-def budget_that_fits(models: Models, config: TrainConfig, world: World) -> int | None:
+def budget_that_fits(models: Models, config: TrainConfig, world: World, longest: int = 0) -> int | None:
     """The token budget for a run that is about to start, with a warning if even that does not fit."""
     if config.pretrain is None:  # the model is tiny
         return None
     try:
-        _, plan = next(plans_of(models, config, world, device_memory(world)))
+        _, plan = next(plans_of(models, config, world, device_memory(world), longest))
         if not plan.fits:
             need = f"up to {plan.peak / GIB:.1f} GiB on each device, where {plan.job.usable / GIB:.1f} can be used"
             advice = (f"It fits with {' '.join(changes(plan.flags, other.flags))}. " for other in suggestions(plan))
@@ -82,21 +85,28 @@ def _planned(role: str, model: Model, config: TrainConfig) -> PlannedModel:
     return PlannedModel(role, model.source, "critic" if isinstance(model, Critic) else "actor", trained, tuning)
 
 
-def _supervised(model: PlannedModel, config: SupervisedConfig, world: World, memory: float) -> TrainingJob:
-    length, group = row_length(config.max_len, model.source), 1 if isinstance(config, SFTConfig | KTOConfig) else 2
+def _supervised(
+    model: PlannedModel, config: SupervisedConfig, world: World, memory: float, longest: int
+) -> TrainingJob:
+    length = longest or row_limit(config, model.source).tokens
+    group = 1 if isinstance(config, SFTConfig | KTOConfig) else 2
     rows = Rows(length, length, group * config.batch_size, config.accumulation_steps, group)
     return TrainingJob((model,), rows, world, memory)
 
 
-def _reinforcement(models: list[PlannedModel], config: RLConfig, world: World, memory: float) -> TrainingJob:
+def _reinforcement(
+    models: list[PlannedModel], config: RLConfig, world: World, memory: float, longest: int
+) -> TrainingJob:
     actor = models[0].source
     reference = [PlannedModel("reference", actor, "actor", trained=False)] * config.reference
     ordered = [model for model in models if model.trained] + reference + [m for m in models if not m.trained]
-    (prompt, reply), samples = reply_lengths(config, actor), config.num_collect_steps * config.experience_batch_size
+    lengths = sample_lengths(config, {model.name: model.source for model in models})
+    samples = config.num_collect_steps * config.experience_batch_size
     siblings = config.group_size if isinstance(config, GroupOptions) else 1
-    tokens = sample_length(config, actor)
+    prompt = longest or min(lengths.prompt.tokens, lengths.total - lengths.reply)
+    tokens = lengths.reach(None if config.is_multi_turn else prompt)
     rows = Rows(tokens, tokens - prompt, min(samples, config.train_batch_size), generated=samples, siblings=siblings)
-    length = config.max_seq_len or prompt + reply
+    length = lengths.ptx.tokens if lengths.ptx.cuts else tokens
     ptx = Rows(length, length, config.ptx_batch_size) if config.pretrain_dataset and config.ptx_coef else None
     return TrainingJob(tuple(ordered), rows, world, memory, ptx)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from coati.config import ComputeConfig, RewardConfig, RLConfig, SFTConfig, TrainConfig
+from coati.config.data import BUILT_IN
 from coati.config.options import each
 from coati.config.plugins import import_file
 from coati.data.sources import DataSource, files_of
@@ -138,7 +139,8 @@ def _check_before_training(config: TrainConfig) -> None:
     if getattr(config, "rollout", None) == "vllm":
         require_extra("vllm", "--rollout vllm")
     for name in ("dataset", "prompt_dataset", "eval_dataset"):
-        if isinstance(dataset := getattr(config, name, None), str) and not files_of(dataset, config.subset):
+        dataset = getattr(config, name, None)
+        if isinstance(dataset, str) and dataset != BUILT_IN and not files_of(dataset, config.subset):
             DataSource.open(dataset, f"--{name}", config.subset)
 
 

@@ -3,14 +3,13 @@
 from coati.config import ScoreConfig
 from coati.data import DataSource, as_texts, encode_texts, read_rows
 from coati.distributed.world import World
-from coati.models.lengths import within_context
 from coati.recipes.builders import open_reward_model, start_strategy
 from coati.runs.console import console
-from coati.trainer.builders import codec_of, model_reward, trained_max_len
+from coati.trainer.builders import codec_of, model_reward, reading_limit
 
 
 def score(config: ScoreConfig) -> list[dict[str, float]]:
-    """For each row its `score`, or its `chosen_score` and `rejected_score`. A skipped row has none."""
+    """For each row its `score`, or its `chosen_score` and `rejected_score`. A row that is left out has none."""
     world = World.join()
     with console(world):
         with world.sync_errors():
@@ -18,10 +17,10 @@ def score(config: ScoreConfig) -> list[dict[str, float]]:
             data = DataSource.open(config.dataset, "--dataset", config.subset)
             texts = read_rows(data, data.split(config.split, held_out=True), as_texts, config)
             source = open_reward_model(config, config.rm_path, base=config.rm_pretrain)
-            max_len = config.max_len and within_context(config.max_len, "--max_len", source)
-            max_len = max_len or trained_max_len(config.rm_path, source)
-            encoded = encode_texts(texts, codec_of(source, config), max_len, "--dataset", config.skip_bad_rows)
-        engine = model_reward(strategy, source, config.rm_label, max_len).engine
+            limit = reading_limit(config.rm_path, source, config.max_len, "--max_len", config.data_version)
+            codec = codec_of(source, config)
+            encoded = encode_texts(texts, codec, limit.tokens, "--dataset", config.skip_bad_rows, limit.cuts)
+        engine = model_reward(strategy, source, config.rm_label, limit).engine
         results: list[dict[str, float]] = [{} for _ in range(texts.offered)]
         size = config.batch_size * world.size
         for start in range(0, len(encoded), size):

@@ -56,11 +56,14 @@ def read_request(body: bytes) -> list[Conversation]:
 
 def write_reply(rewards: Sequence[float]) -> dict[str, Any]:
     values = [reward if math.isfinite(reward) else None for reward in rewards]
-    return {"rewards": values, "scores": values, "extra_logs": {}}
+    # To other clients, null means no opinion. coati's own leaves these samples out, as it would with the model at hand.
+    failed = [index for index, value in enumerate(values) if value is None]
+    return {"rewards": values, "scores": values, "extra_logs": {}} | ({"failed": failed} if failed else {})
 
 
 def read_reply(body: bytes, count: int) -> list[float | None]:
-    rewards = _object(body, whole_numbers=float).get("rewards")
+    reply = _object(body, whole_numbers=float)
+    rewards, failed = reply.get("rewards"), reply.get("failed")
     if count == 1 and isinstance(rewards, float):  # servers that are written for one sample at a time
         return [rewards]
     if not isinstance(rewards, list):
@@ -70,7 +73,8 @@ def read_reply(body: bytes, count: int) -> list[float | None]:
     for index, reward in enumerate(rewards):
         if not isinstance(reward, float | None):
             raise Malformed(f"reward {index + 1} is a {type(reward).__name__}, not a number")
-    return rewards
+    failed = failed if isinstance(failed, list) else []
+    return [math.nan if reward is None and index in failed else reward for index, reward in enumerate(rewards)]
 
 
 def _object(body: bytes, whole_numbers: type = int) -> dict[str, Any]:

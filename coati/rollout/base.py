@@ -22,9 +22,10 @@ class Sampling:
     max_seq_len: int | None = None  # for a prompt and its reply together
 
     @staticmethod
-    def of(config: SamplingConfig, codec: Codec, max_new_tokens: int) -> "Sampling":
+    def of(config: SamplingConfig, codec: Codec, max_new_tokens: int, max_seq_len: int | None = None) -> "Sampling":
         strings = StopStrings(config.stop, codec.tokenizer) if config.stop else None
-        return Sampling(max_new_tokens, codec.stop_tokens, config.temperature, config.top_k, config.top_p, strings)
+        drawing = config.temperature, config.top_k, config.top_p
+        return Sampling(max_new_tokens, codec.stop_tokens, *drawing, strings, max_seq_len)
 
     def limit(self, prompt: list[int]) -> int:
         """The most tokens in a reply to `prompt`."""

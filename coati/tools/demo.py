@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from coati.config import DemoConfig, PPOConfig, RewardConfig, SFTConfig
+from coati.config.data import BUILT_IN
 from coati.distributed.world import World
 from coati.embedded import helpdesk
 from coati.recipes.builders import open_source, start_strategy
@@ -16,6 +17,7 @@ from coati.runs.inputs import open_folder
 from coati.runs.settings import settings_of
 from coati.seeding import derive
 from coati.trainer import PPOTrainer
+from coati.trainer.base import running
 from coati.trainer.collector import summarize
 
 SAMPLES_PER_PROMPT = 4
@@ -58,12 +60,13 @@ def demo(config: DemoConfig) -> DemoResult:
         # With the default batches, gradient noise garbles up to a tenth of the tiny model's replies.
         steady: dict[str, Any] = {"experience_batch_size": 64, "train_batch_size": 32}
         pace = gentle if config.pretrain else steady
-        sft = train_sft(SFTConfig(**stage("sft", **short)))
-        reward = train_reward_model(RewardConfig(**stage("reward", pretrain=sft.path, **short)))
-        ppo = PPOConfig(**stage("ppo", pretrain=sft.path, rm_path=reward.path, max_new_tokens=40, **pace))
+        sft = train_sft(SFTConfig(**stage("sft", dataset=BUILT_IN, **short)))
+        reward = train_reward_model(RewardConfig(**stage("reward", pretrain=sft.path, dataset=BUILT_IN, **short)))
+        models = {"pretrain": sft.path, "rm_path": reward.path}
+        ppo = PPOConfig(**stage("ppo", **models, prompt_dataset=BUILT_IN, max_new_tokens=40, **pace))
 
         trainer = build_trainer(PPOTrainer, ppo)
-        with trainer.running():
+        with running(trainer):
             before, old = _assess(trainer)
             trainer.train_to_the_end()
             after, new = _assess(trainer)

@@ -71,19 +71,21 @@ def _encoded(rows: Mapped[Any], config: PreviewConfig, label: str) -> "tuple[Cod
     from coati.batch import Row
     from coati.data import encode_answers, encode_pairs, encode_prompts
     from coati.models import Source
-    from coati.models.lengths import within_context
+    from coati.models.lengths import SHORT_PROMPT, SHORT_ROW, row_limit
     from coati.trainer.builders import codec_of
 
     model = Source.open(str(config.pretrain), "--pretrain", trust_remote_code=config.trust_remote_code)
     model = model.as_classifier(new_head=True) if config.task == "reward" else model.as_language_model()
-    codec, usual = codec_of(model, config), 512 if config.task == "prompts" else 1024
-    max_len = within_context(config.max_len or min(usual, model.context or usual), "--max_len", model)
+    codec = codec_of(model, config)
+    max_len, cut = row_limit(config, model, SHORT_PROMPT if config.task == "prompts" else SHORT_ROW)
     codec.choose_template(config.template, map(_conversation, rows))
     if config.task == "reward":
-        return codec, encode_pairs(rows, codec, max_len, label)
+        return codec, encode_pairs(rows, codec, max_len, label, cut)
     if config.task == "sft":
-        return codec, encode_answers(rows, codec, max_len, label)
-    return codec, encode_prompts(rows, codec, max_len, label, "--max_len").map(lambda item: (Row(item.tokens, ()),))
+        return codec, encode_answers(rows, codec, max_len, label, cut=cut)
+    room = max_len if cut else max_len - 1  # a reply needs at least one token
+    prompts = encode_prompts(rows, codec, room, label, "--max_len", cut)
+    return codec, prompts.map(lambda item: (Row(item.tokens, ()),))
 
 
 def marked(row: "Row", codec: "Codec") -> str:

@@ -16,11 +16,10 @@ from coati.config.serving import ServeConfig
 from coati.data import Conversation
 from coati.distributed.world import World
 from coati.errors import UserError, brief
-from coati.models.lengths import within_context
 from coati.recipes.builders import open_reward_model, start_strategy
 from coati.rewards import ModelReward, protocol
 from coati.runs.console import console
-from coati.trainer.builders import model_reward, trained_max_len
+from coati.trainer.builders import model_reward, reading_limit
 
 log = logging.getLogger(__name__)
 
@@ -37,9 +36,8 @@ def open_server(config: ServeConfig) -> Iterator["RewardServer"]:
     with RewardServer(config) as server:  # first, so that a port that is taken shows before the weights load
         strategy = start_strategy(config, World.alone())
         source = open_reward_model(config, config.rm_path, base=config.rm_pretrain)
-        max_len = config.max_len and within_context(config.max_len, "--max_len", source)
-        max_len = max_len or trained_max_len(config.rm_path, source)
-        server.reward = model_reward(strategy, source, config.rm_label, max_len)
+        limit = reading_limit(config.rm_path, source, config.max_len, "--max_len")
+        server.reward = model_reward(strategy, source, config.rm_label, limit)
         yield server
 
 
@@ -63,9 +61,6 @@ class RewardServer(ThreadingTCPServer):
         self.model_lock = threading.Lock()
 
     def score(self, conversations: list[Conversation]) -> list[float]:
-        if self.reward.max_len is None and any(item.characters > protocol.MOST_UNCUT for item in conversations):
-            problem = f"a text has more than {protocol.MOST_UNCUT:,} characters, and the model has no limit of its own"
-            raise UserError(f"{problem}. Start the server with --max_len.")
         with self.model_lock:
             return self.reward.score(conversations, self._encode)
 

@@ -5,14 +5,16 @@ import logging
 from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
 from datetime import date
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from coati.config import PPOConfig, RLConfig, SupervisedConfig, TrainConfig
+from coati.config.lengths import Lengths
 from coati.models import Model, Network, RewardModel, Source, Tuning
-from coati.models.lengths import reply_lengths, row_length
+from coati.models.lengths import SHORT_REPLY, row_limit, sample_lengths
 from coati.planner.jobs import TRAINED_ROLES, budget_that_fits, check_quantized
 from coati.runs.launch import RemoteWorkers
 from coati.runs.run import Export
@@ -72,11 +74,17 @@ class Assembly:
         """Of the model that the run is for."""
         return self.sources[self.main_role]
 
+    @cached_property
+    def lengths(self) -> Lengths:
+        """The limits of a run that samples."""
+        assert isinstance(self.config, RLConfig)
+        return sample_lengths(self.config, self.sources)
+
     def adapts(self, role: str) -> bool:
         return self.tunings[role].adapts(self.sources[role])
 
     def choose_settings(self, rates: Rates) -> TrainConfig:
-        """The config with a value for all that it left open, but the token budget."""
+        """The config with a value for all that it left open, but the token budget and limits that would cut."""
         config, strategy = self.config, self.strategy
         chosen: dict[str, Any] = {"strategy": strategy.name, "precision": strategy.precision}
         chosen |= {"offload": strategy.compute.offload, "compile": self.compiled}
@@ -84,18 +92,18 @@ class Assembly:
         chosen["lr"] = self._rate(rates, self.main_role) if is_open else config.lr
         if config.template_date is None and "strftime_now" in str(self.source.tokenizer.chat_template):
             chosen["template_date"] = date.today().isoformat()  # or a resume on another day would get other tokens
-        if isinstance(config, SupervisedConfig):
-            chosen["max_len"] = row_length(config.max_len, self.source)
+        if isinstance(config, SupervisedConfig) and (limit := row_limit(config, self.source)).cuts:
+            chosen["max_len"] = limit.tokens
         if isinstance(config, RLConfig):
-            chosen["max_input_len"], chosen["max_new_tokens"] = reply_lengths(config, self.source)
+            chosen |= self._chosen_lengths(config)
         if isinstance(config, PPOConfig) and config.critic_lr is None:
             chosen["critic_lr"] = 5 * self._rate(rates, "critic") if is_open else config.lr
         return replace(config, **chosen)
 
-    def fit_in_memory(self, config: TrainConfig) -> TrainConfig:
-        """Choose the token budget, and warn if the run may not fit."""
+    def fit_in_memory(self, config: TrainConfig, longest: int) -> TrainConfig:
+        """Choose the token budget, and warn if the run may not fit. `longest` is that of the data's rows or prompts."""
         world, strategy = self.world, self.strategy
-        budget = world.from_main(budget_that_fits(self.models, config, world) if world.is_main else None)
+        budget = world.from_main(budget_that_fits(self.models, config, world, longest) if world.is_main else None)
         if budget and budget < strategy.compute.micro_batch_tokens:
             log.info("Passes have at most %d tokens, so that the run fits. --micro_batch_tokens overrides.", budget)
             strategy.limit_passes(budget)
@@ -162,6 +170,14 @@ class Assembly:
             self.models[role].trained_in = path
         if isinstance(self.models[self.main_role].settings.get("pretrain"), torch.nn.Module):
             log.info("A copy was trained, so the model that you passed is as it was. Load the result from %s.", path)
+
+    def _chosen_lengths(self, config: RLConfig) -> dict[str, Any]:
+        prompt, reply = self.lengths.prompt, self.lengths.reply
+        chosen = {"max_input_len": prompt.tokens if prompt.cuts else None, "max_new_tokens": reply}
+        if config.loss_weighting == "constant" and config.loss_divisor is None:
+            # Divided by thousands, the gradient of short replies would sink below Adam's epsilon.
+            chosen["loss_divisor"] = reply if config.max_new_tokens or config.max_seq_len else min(reply, SHORT_REPLY)
+        return chosen
 
     def _rate(self, rates: Rates, role: str) -> float:
         is_auto = self.config.lr == "auto"

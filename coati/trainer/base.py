@@ -3,7 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -64,6 +64,7 @@ class Trainer(ABC):
         self.callbacks = Callbacks(callbacks, self.world)
         self.step = 0  # finished ones
         self.total_steps = 0
+        self.longest = 0  # the most tokens in a row or prompt of the data, if `load_data` says
         self._given_config = self.config
 
     # What each kind of trainer says.
@@ -106,9 +107,9 @@ class Trainer(ABC):
 
     # The loop.
 
-    def train(self, **datasets: Any) -> Result:
+    def _fit(self, **datasets: Any) -> Result:
         """`fit`, with the data by the names of the config's fields."""
-        with self.running(**datasets):
+        with self._running(**datasets):
             return self.train_to_the_end()
 
     def train_to_the_end(self) -> Result:
@@ -175,7 +176,7 @@ class Trainer(ABC):
     # Around the loop.
 
     @contextmanager
-    def running(self, **datasets: Any) -> Iterator[None]:
+    def _running(self, **datasets: Any) -> Iterator[None]:
         """Load everything, and resume if that is asked for. However the block fails, its finished steps are saved."""
         given = {name: rows for name, rows in datasets.items() if rows is not None}
         config = with_settings(self._given_config, given, "fit()")
@@ -201,7 +202,7 @@ class Trainer(ABC):
             self.config = replace(self.assembly.choose_settings(self.default_rates), save_path=run.path)
             data = self.load_data()
         warn_of_unused_settings(self.config, self.assembly, self.has_held_out_rows)
-        self.config = self.assembly.fit_in_memory(self.config)
+        self.config = self.assembly.fit_in_memory(self.config, self.longest)
         self.engines = self.load_models()
         fingerprints = list(map(fingerprint, data)), self.assembly.fingerprints()
         run.describe(self.config, self.engines, *fingerprints, self.assembly.source.tokenizer.chat_template)
@@ -267,6 +268,11 @@ class Trainer(ABC):
         if all_know and not isinstance(error, KeyboardInterrupt | GeneratorExit) and not self.run.has_ended:
             self._announce(self.run.rescue(self._snapshot))
         self.run.note_failure(error, self.step)
+
+
+def running(trainer: Trainer) -> AbstractContextManager[None]:
+    """Start a trainer's run, for coati's own tools that make its steps themselves. Users start one with `fit`."""
+    return trainer._running()
 
 
 def require_model(value: object, kind: type[Model], name: str) -> None:

@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from coati.config.data import DataOptions
+from coati.config.lengths import Limit
 from coati.config.options import Options
 from coati.data import Codec
 from coati.models import MeanRewardNetwork, Network, RewardNetwork, Source
+from coati.models.lengths import SHORT_ROW, context_of, within_context
 from coati.rewards import ModelReward
 from coati.runs.folder import read_record
 from coati.strategies import Strategy
@@ -29,14 +31,24 @@ def model_reward(
     strategy: Strategy | RemoteStrategy,
     source: Source,
     label: str | None,
-    max_len: int | None,
+    limit: Limit,
     options: DataOptions | None = None,
 ) -> ModelReward:
     spec = spec_of(MeanRewardNetwork, source) if source.state_dict else spec_of(RewardNetwork, source, None, label)
-    return ModelReward(strategy.prepare(spec), codec_of(source, options), max_len)
+    return ModelReward(strategy.prepare(spec), codec_of(source, options), limit)
 
 
-def trained_max_len(location: Any, source: Source) -> int | None:
-    """A reward model reads as much of a text as it did in training, so that a text has one score everywhere."""
+def reading_limit(location: Any, source: Source, max_len: int | None, flag: str, data_version: int = 3) -> Limit:
+    """How much of a text a reward model reads. `max_len` is the value of `flag`.
+
+    A model that the user trained with --max_len goes on cutting there, so that a text has one score everywhere.
+    """
+    if max_len:
+        return Limit(within_context(max_len, flag, source), cuts=True)
     record = read_record(location) if isinstance(location, str | Path) else {}
-    return (record.get("command") == "reward" and record.get("settings", {}).get("max_len")) or source.context
+    settings = record.get("settings", {}) if record.get("command") == "reward" else {}
+    trained, context = settings.get("max_len"), context_of(source)
+    if data_version < 3:
+        return Limit(trained or context, cuts=True)
+    was_default = settings.get("data_version", 1) < 3 and trained == min(SHORT_ROW, context)
+    return Limit(trained, cuts=True) if trained and not was_default else Limit(context, cuts=False)

@@ -1,5 +1,6 @@
 """Generate trajectories and score them. Each rank does its part, and then every rank knows the whole."""
 
+import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from coati.agents import Player
 from coati.batch import Row
+from coati.config.lengths import Lengths
 from coati.data import Codec, EncodedPrompt
 from coati.distributed.workers import Pending
 from coati.distributed.world import World
@@ -21,6 +23,8 @@ from coati.rollout import Reply, Rollout, Sampling
 from coati.seeding import derive
 from coati.trainer.batches import by_trajectory
 from coati.trajectory import Trajectory
+
+log = logging.getLogger(__name__)
 
 # Rows and a temperature -> for each row, a number for each trained token.
 TokenScorer = Callable[[Sequence[Row], float], Pending[list[Tensor]]]
@@ -133,10 +137,21 @@ def _intact(trajectories: Sequence[Trajectory]) -> list[Trajectory]:
 def shown(trajectory: Trajectory) -> dict[str, Any]:
     """A line of samples.jsonl."""
     own = {"prompt": trajectory.prompt, "completion": trajectory.text, "reward": trajectory.reward}
+    if not trajectory.ended:
+        own["ended"] = False  # so that `coati sft` does not take it for a whole answer
     if trajectory.is_multi_turn:
         own["messages"] = trajectory.messages
         own |= {name: value for name in ("turn_rewards", "cut_off", "fault") if (value := getattr(trajectory, name))}
     return own | {name: value for name, value in trajectory.extras.items() if name not in (*own, "step")}
+
+
+def report_cut_off(share: float, lengths: Lengths) -> None:
+    """Say what share of the replies met a limit before they ended."""
+    if not share:
+        log.info("No reply was cut off.")
+        return
+    limits = f"--max_new_tokens is {lengths.reply}, and a prompt with all that follows it may have {lengths.total}"
+    log.warning("%.3g%% of the replies were cut off before they ended (%s).", 100 * share, limits)
 
 
 def summarize(played: Sequence[Trajectory]) -> dict[str, float]:

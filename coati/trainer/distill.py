@@ -13,7 +13,7 @@ from coati.config import DistillConfig
 from coati.data import EncodedPrompt
 from coati.errors import UserError
 from coati.models import Actor, ActorNetwork
-from coati.models.lengths import sample_length, within_context
+from coati.models.lengths import within_context
 from coati.rewards import Reward
 from coati.strategies import Handle, Strategy
 from coati.trainer.arguments import with_settings
@@ -84,7 +84,7 @@ class DistillTrainer(RLTrainer):
         return self.config.group_size
 
     def load_data(self) -> Sequence[Sequence[Any]]:
-        length = sample_length(self.config, self.assembly.source)
+        length = self.assembly.lengths.total
         within_context(length, "A prompt with its reply (--max_seq_len)", self.assembly.sources["teacher"])
         return super().load_data()
 

@@ -1,5 +1,6 @@
 """DPO: the policy itself is the reward model, through its log-probabilities."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +12,7 @@ from torch import Tensor
 from coati.batch import Row, TokenBatch
 from coati.config import DPOConfig
 from coati.data import Codec, encode_preferences
+from coati.data.encode import Sides
 from coati.data.splits import pair_rows
 from coati.errors import UserError
 from coati.objectives.preferences import dpo_loss, ipo_loss, orpo_loss, simpo_loss
@@ -23,8 +25,13 @@ from coati.trainer.supervised import Example
 
 
 @dataclass(frozen=True, eq=False)
-class ReferencedRow(Row):
-    reference: float  # the starting policy's log-probability of the trained tokens
+class Side:
+    reference: float  # the starting policy's log-probability of all its trained tokens
+
+
+@dataclass(frozen=True, eq=False)
+class SideRow(Row):
+    side: Side  # has several rows only where the template rewrites history
 
 
 class DPOTrainer(ReferencedTrainer):
@@ -43,10 +50,13 @@ class DPOTrainer(ReferencedTrainer):
         }
         return losses[config.loss_fn](*rewards, beta=config.beta)
 
-    def loss(self, total: int, outputs: Tensor, batch: TokenBatch[ReferencedRow]) -> Loss:
-        sums = torch.stack([row.double().sum() for row in batch.split(outputs)])
-        lengths = batch.index([len(row.trained) for row in batch.rows])
-        references = sums.new_tensor([row.reference for row in batch.rows])
+    def loss(self, total: int, outputs: Tensor, batch: TokenBatch[SideRow]) -> Loss:
+        tokens = Counter[Side]()
+        for row in batch.rows:
+            tokens[row.side] += len(row.trained)
+        sums = torch.stack([part.double().sum() for part in outputs.split(list(tokens.values()))])
+        lengths = batch.index(list(tokens.values()))
+        references = sums.new_tensor([side.reference for side in tokens])
         both_references = (references[0::2], references[1::2]) if self.has_reference else (None, None)
         pairs = PairBatch(lengths[0::2], lengths[1::2], *both_references)
         losses = require_shape(self.pair_losses(sums[0::2], sums[1::2], pairs), sums[0::2], "pair_losses")
@@ -67,14 +77,16 @@ class DPOTrainer(ReferencedTrainer):
     def has_reference(self) -> bool:
         return self.config.loss_fn in ("sigmoid", "ipo")
 
-    def encode(self, codec: Codec) -> tuple[Sequence[Example], Sequence[Example]]:
+    def encode(self, codec: Codec) -> tuple[Sequence[Sides], Sequence[Sides]]:
         config = self.config
         if config.loss_fn in ("ipo", "orpo") and config.label_smoothing:
             raise UserError("--label_smoothing applies only to --loss_fn sigmoid and simpo. Leave one of them out.")
         train, held_out = pair_rows(config)
         codec.choose_template(config.template, (pair.chosen for pair in train))
-        examples = encode_preferences(train, codec, config.max_len, "--dataset")
-        return examples, encode_preferences(held_out, codec, config.max_len, "--eval_dataset") if held_out else ()
+        return self.encoded(encode_preferences, codec, train, held_out)
+
+    def texts_to_score(self, examples: Sequence[Sides], index: int) -> tuple[Example, Example]:
+        return examples[index]
 
     def examples_at(self, indices: Sequence[int]) -> list[Example]:
         return [_referenced(self.examples[index], self.references[index]) for index in indices]
@@ -83,5 +95,6 @@ class DPOTrainer(ReferencedTrainer):
         return list(map(_referenced, self.held_out, self.held_out_references))
 
 
-def _referenced(pair: Example, totals: np.ndarray) -> Example:
-    return [ReferencedRow(row.tokens, row.trained, total) for row, total in zip(pair, totals.tolist(), strict=True)]
+def _referenced(pair: Sides, totals: np.ndarray) -> Example:
+    sides = zip(pair, map(Side, totals.tolist()), strict=True)
+    return [SideRow(row.tokens, row.trained, side) for rows, side in sides for row in rows]

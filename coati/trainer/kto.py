@@ -14,6 +14,7 @@ from torch import Tensor
 from coati.batch import Row, TokenBatch
 from coati.config import KTOConfig
 from coati.data import Codec
+from coati.data.conversation import common_start
 from coati.data.encode import encode_feedback
 from coati.data.feedback import answer_of
 from coati.data.splits import feedback_rows
@@ -79,7 +80,8 @@ class KTOTrainer(ReferencedTrainer):
     def texts_to_score(self, examples: Sequence[Example], index: int) -> tuple[Example, Example]:
         """The answer, and its prompt with the answer of another example, which the seed picks once for the run."""
         other = (index + 1 + derive(self.config.seed, "mismatch", index) % (len(examples) - 1)) % len(examples)
-        return examples[index], [mismatched(examples[index][0], examples[other][0], self.config.max_len)]
+        answered = examples[other] if self.config.data_version > 2 else examples[other][:1]
+        return examples[index], mismatched(examples[index][0], answered, self.limit.tokens)
 
     def examples_at(self, indices: Sequence[int]) -> list[Example]:
         return self._labelled(self.examples, self.desirable, self.references, indices)
@@ -101,11 +103,11 @@ class KTOTrainer(ReferencedTrainer):
         return [[AnswerRow(row.tokens, row.trained, answers[index]) for row in examples[index]] for index in indices]
 
     def encode(self, codec: Codec) -> tuple[Sequence[Example], Sequence[Example]]:
-        config = self.config
+        config, (max_len, cut) = self.config, self.limit
         train, held_out = feedback_rows(config)
         codec.choose_template(config.template, map(answer_of, train))
-        examples, self.desirable = encode_feedback(train, codec, config.max_len, "--dataset")
-        others, self.held_out_desirable = encode_feedback(held_out, codec, config.max_len, "--eval_dataset")
+        examples, self.desirable = encode_feedback(train, codec, max_len, "--dataset", cut)
+        others, self.held_out_desirable = encode_feedback(held_out, codec, max_len, "--eval_dataset", cut)
         for flag, rows in (("--dataset", examples), ("--eval_dataset", others)):
             if len(rows) == 1:
                 raise UserError(f"{flag} has one answer, but KTO pairs each prompt with another's too. Give more.")
@@ -114,6 +116,7 @@ class KTOTrainer(ReferencedTrainer):
 
     def load_data(self) -> Sequence[Sequence[Any]]:
         data = super().load_data()
+        self.longest = min(2 * self.longest, self.limit.tokens)  # one row's prompt, with another's answer
         return [*data, [Row(list(map(int, self.desirable)), ())]]  # a resumed run must find the same labels too
 
     def _warn_of_imbalance(self) -> None:
@@ -126,8 +129,13 @@ class KTOTrainer(ReferencedTrainer):
             log.warning("%d answers are desirable and %d are not, so one kind outweighs the other. %s.", up, down, cure)
 
 
-def mismatched(asked: Row, answered: Row, max_len: int) -> Row:
-    """The prompt of one row, with the answer of the other."""
-    start, other_start = asked.trained[0], answered.trained[0]
-    tokens = (asked.tokens[:start] + answered.tokens[other_start:])[:max_len]
-    return Row(tokens, [moved for index in answered.trained if (moved := index - other_start + start) < max_len])
+def mismatched(asked: Row, answered: Sequence[Row], max_len: int) -> list[Row]:
+    """The prompt of one row, with all turns of another answer. These rows only estimate the KL, so they may be cut."""
+    prompt, other_prompt = (row.tokens[: row.trained[0]] for row in (asked, answered[0]))
+    rows = []
+    for row in answered:
+        shared = common_start(other_prompt, row.tokens)  # a later turn may rewrite the prompt's end
+        start = max(1, len(prompt) - (len(other_prompt) - shared))
+        if trained := [moved for index in row.trained if (moved := index - shared + start) < max_len]:
+            rows.append(Row((prompt[:start] + row.tokens[shared:])[:max_len], trained))
+    return rows

@@ -1,5 +1,6 @@
 """DPO and KTO hold no reference model: the untrained policy scores each example once, before the first step."""
 
+from abc import abstractmethod
 from base64 import b64decode, b64encode
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,10 +20,9 @@ class ReferencedTrainer(SupervisedTrainer):
     def has_reference(self) -> bool:
         return True
 
-    def texts_to_score(self, examples: Sequence[Example], index: int) -> tuple[Example, Example]:
-        """The rows of both."""
-        first, second = examples[index]
-        return [first], [second]
+    @abstractmethod
+    def texts_to_score(self, examples: Sequence[Any], index: int) -> tuple[Example, Example]:
+        """The rows of both texts of an example."""
 
     def load_data(self) -> Sequence[Sequence[Any]]:
         data = super().load_data()
@@ -52,7 +52,7 @@ class ReferencedTrainer(SupervisedTrainer):
         super().restore(state)
         self.references[:] = np.frombuffer(b64decode(state["references"]), "<f8").reshape(-1, 2)
 
-    def _score(self, examples: Sequence[Example], needed: Sequence[int], totals: np.ndarray) -> None:
+    def _score(self, examples: Sequence[Any], needed: Sequence[int], totals: np.ndarray) -> None:
         """Fill in `totals` where `needed`."""
         for start in range(0, len(needed), EXAMPLES_AT_ONCE):
             mine = needed[start : start + EXAMPLES_AT_ONCE][self.world.rank :: self.world.size]

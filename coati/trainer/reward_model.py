@@ -35,7 +35,6 @@ class RewardModelTrainer(SupervisedTrainer):
         return Loss(require_shape(losses, chosen, "pair_losses").sum() / total, {k: v / total for k, v in sums.items()})
 
     def encode(self, codec: Codec) -> tuple[Sequence[Example], Sequence[Example]]:
-        (train, held_out), max_len = pair_rows(self.config), self.config.max_len
+        train, held_out = pair_rows(self.config)
         codec.choose_template(self.config.template, (pair.chosen for pair in train))
-        examples = encode_pairs(train, codec, max_len, "--dataset")
-        return examples, encode_pairs(held_out, codec, max_len, "--eval_dataset") if held_out else ()
+        return self.encoded(encode_pairs, codec, train, held_out)

@@ -20,7 +20,7 @@ from coati.rewards import Reward, RewardContext, WeightedSum
 from coati.rewards.build import functions_and_servers
 from coati.trainer.arguments import with_settings
 from coati.trainer.assembly import Assembly
-from coati.trainer.builders import model_reward, trained_max_len
+from coati.trainer.builders import model_reward, reading_limit
 
 log = logging.getLogger(__name__)
 
@@ -120,8 +120,9 @@ class RewardBuilder:
         location = location.settings.get("pretrain") if isinstance(location, Model) else location
         if location is None and source.new_head and source.tokenizer.get_vocab() == policy.get_vocab():
             source.tokenizer.chat_template = source.tokenizer.chat_template or policy.chat_template
-        max_len, rules = trained_max_len(location, source), DataOptions(data_version=self.config.data_version)
-        reward = model_reward(strategy, source, self.labels[role], max_len, rules)
+        rules = DataOptions(data_version=self.config.data_version)
+        limit = reading_limit(location, source, self.config.rm_max_len, "--rm_max_len", rules.data_version)
+        reward = model_reward(strategy, source, self.labels[role], limit, rules)
         self.assembly.attach(role, reward.engine)
         return Path(location).absolute().name if isinstance(location, str | Path) else "model", reward
 

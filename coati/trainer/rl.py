@@ -5,7 +5,8 @@ import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
-from itertools import groupby
+from itertools import groupby, repeat
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ from coati.trainer.actor_step import ActorStep, actor_metrics, policy_loss
 from coati.trainer.arguments import require_shape
 from coati.trainer.base import Report
 from coati.trainer.batches import TrajectoryBatch
-from coati.trainer.collector import shown, summarize
+from coati.trainer.collector import report_cut_off, shown, summarize
 from coati.trainer.rl_setup import RLSetup
 from coati.trainer.stages import Stopwatch
 from coati.trajectory import Trajectory
@@ -46,7 +47,7 @@ class RLTrainer(RLSetup):
 
     def fit(self, prompt_dataset: Dataset | None = None, eval_dataset: Dataset | None = None) -> Result:
         """Train, and export to `config.save_path`. Data that is left out comes from the config."""
-        return self.train(prompt_dataset=prompt_dataset, eval_dataset=eval_dataset)
+        return self._fit(prompt_dataset=prompt_dataset, eval_dataset=eval_dataset)
 
     # The algorithm.
 
@@ -61,7 +62,7 @@ class RLTrainer(RLSetup):
     def token_weights(self, minibatch: Sequence[Trajectory]) -> list[float]:
         """For each trajectory of an optimizer step, on all ranks, the weight of each of its tokens in the loss."""
         lengths = list(map(self._trained_tokens, minibatch))
-        return loss_weights(lengths, self.config.loss_weighting, self.config.max_new_tokens)
+        return loss_weights(lengths, self.config.loss_weighting, self.config.loss_divisor or 1)
 
     # An episode.
 
@@ -119,8 +120,7 @@ class RLTrainer(RLSetup):
             )
         scores = self.shape(rewards, torch.tensor([trajectory.ended for trajectory in trajectories]))
         for trajectory, score in zip(trajectories, scores.tolist(), strict=True):
-            longest = max(trajectory.turn_lengths)
-            trajectory.score = score - length_penalty(longest, config.max_new_tokens, config.soft_length_penalty)
+            trajectory.score = score - self._length_penalty(trajectory)
 
     def update(self, trajectories: list[Trajectory], watch: Stopwatch) -> dict[str, float]:
         """Make an episode's optimizer steps, and give their metrics."""
@@ -172,6 +172,12 @@ class RLTrainer(RLSetup):
         trajectories = self.score(prompts, self.collector.generate(prompts, derive(self.config.seed, "evaluation"), 1))
         return Report(self.summarize(trajectories), list(map(shown, trajectories)))
 
+    def finish(self) -> Result:
+        result = super().finish()
+        if rates := [rate for line in result.metrics if (rate := line.get("eos_rate")) is not None and rate >= 0]:
+            report_cut_off(1 - fmean(rates), self.assembly.lengths)
+        return result
+
     # Its parts.
 
     def prompts_of(self, episode: int) -> list[EncodedPrompt]:
@@ -208,6 +214,15 @@ class RLTrainer(RLSetup):
 
     def _trained_tokens(self, trajectory: Trajectory) -> int:
         return 0 if self.config.mask_truncated_completions and not trajectory.ended else trajectory.length
+
+    def _length_penalty(self, trajectory: Trajectory) -> float:
+        """That of the turn which comes nearest to its own limit. After a long prompt, that limit is lower."""
+        config, lengths = self.config, self.assembly.lengths
+        if not config.soft_length_penalty:
+            return 0.0
+        starts = trajectory.turn_starts if config.data_version > 2 else [0] * len(trajectory.turn_lengths)
+        limits = [max(1, min(lengths.reply, lengths.total - start)) for start in starts]
+        return max(map(length_penalty, trajectory.turn_lengths, limits, repeat(config.soft_length_penalty)))
 
     def _reason_to_stop(self, metrics: Mapping[str, float]) -> Stop | None:
         config = self.config

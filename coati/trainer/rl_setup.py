@@ -12,11 +12,10 @@ from torch import Tensor
 from coati.agents import Player, agent_files
 from coati.batch import Row
 from coati.config import RLConfig
-from coati.data import Codec
-from coati.data.splits import PromptData, column_names, encoded_prompts, prompt_rows
+from coati.data import Codec, longest
+from coati.data.splits import PromptData, column_names, encoded_prompts
 from coati.errors import UserError
 from coati.models import Actor, ActorNetwork, Model
-from coati.models.lengths import sample_length
 from coati.rewards import Reward, RewardContext
 from coati.rewards.build import reward_files
 from coati.rollout import Sampling
@@ -61,7 +60,7 @@ class RLSetup(Trainer):
         return 1
 
     def load_data(self) -> Sequence[Sequence[Any]]:
-        config, assembly = self.config, self.assembly
+        config, assembly, lengths = self.config, self.assembly, self.assembly.lengths
         self._check_settings()
         assembly.workers = self.workers or {}
         check_rollout(config, self.world, assembly.workers)
@@ -69,26 +68,26 @@ class RLSetup(Trainer):
         self._context = RewardContext(self.world, config.has_environment)
         self._player = self._load_player() if config.is_multi_turn else None
         self.data = self.encode(self.codec)
+        self.longest = max(longest(self.data.prompts), longest(self.data.held_out))
         self.order = PromptOrder(self.data.prompts, config, self.run.ranks, self.group_size)
         self.total_steps = self._context.total_steps = self.order.episodes
         self.config = replace(config, num_episodes=self.total_steps)
-        self.sampling = Sampling.of(config, self.codec, config.max_new_tokens)
+        self.sampling = Sampling.of(config, self.codec, lengths.reply, lengths.total)
         assembly.use_stop_tokens(self.codec.stop_tokens)
         self._reward_builder = RewardBuilder(config, self.rewards, assembly, column_names(self.data), self._context)
         return [self.data.prompts, self.data.ptx]
 
     def encode(self, codec: Codec) -> PromptData:
-        config = self.config
         if self._player:
-            return self._player.prompts(config)
-        return encoded_prompts(config, prompt_rows(config), codec, config.max_input_len, config.max_new_tokens)
+            return self._player.prompts(self.config, self.assembly.lengths)
+        return encoded_prompts(self.config, codec, self.assembly.lengths)
 
     def load_models(self) -> dict[str, Handle]:
         config, assembly = self.config, self.assembly
         reward = self.load_reward()
         self.engine: TrainingEngine = assembly.prepare("actor", ActorNetwork, config.lr, self.optimizer_steps)
         reference = self._load_reference() if config.reference else None
-        spec, length = assembly.exports[""].spec, sample_length(config, assembly.source)
+        spec, length = assembly.exports[""].spec, self.longest_sample
         place = assembly.workers, self.run.resources, init_worker
         rollout = start_rollout(config, assembly.strategy, spec, self.engine, length, *place)
         models = reference, self.engine.start_infer
@@ -100,6 +99,11 @@ class RLSetup(Trainer):
     def load_reward(self) -> Reward | None:
         of_environment = self._player.reward if self._player else None
         return self._reward_builder.build(of_environment) if self.rewards or of_environment else None
+
+    @property
+    def longest_sample(self) -> int:
+        """The most tokens that a trajectory can reach. vLLM sets memory aside for so many."""
+        return self.assembly.lengths.reach(None if self._player else self.longest)
 
     @property
     def optimizer_steps(self) -> int:
@@ -125,7 +129,7 @@ class RLSetup(Trainer):
             raise UserError(f"{problem}. Change it, or --experience_batch_size.")
 
     def _load_player(self) -> Player:
-        length = sample_length(self.config, self.assembly.source)
+        length = self.assembly.lengths.total
         player = Player(self.config, self.codec, length, self.run.resources, self._context.imported)
         if not (self.rewards or player.reward) and self.needs_reward:
             raise UserError("--environment_factory has no get_reward method. Add one, or give --reward_fn.")

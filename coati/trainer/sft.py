@@ -30,7 +30,6 @@ class SFTTrainer(SupervisedTrainer):
         return sum(len(row.trained) for rows in examples for row in rows)
 
     def encode(self, codec: Codec) -> tuple[Sequence[Example], Sequence[Example]]:
-        (train, held_out), max_len = answer_rows(self.config), self.config.max_len
+        train, held_out = answer_rows(self.config)
         codec.choose_template(self.config.template, train)
-        examples = encode_answers(train, codec, max_len, "--dataset")
-        return examples, encode_answers(held_out, codec, max_len, "--eval_dataset") if held_out else ()
+        return self.encoded(encode_answers, codec, train, held_out)

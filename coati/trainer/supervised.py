@@ -11,8 +11,10 @@ from torch import Tensor
 
 from coati.batch import Row, TokenBatch
 from coati.config import Dataset, SupervisedConfig
-from coati.data import Codec
+from coati.data import Codec, longest
+from coati.data.splits import require_rows
 from coati.models import Actor, ActorNetwork, Model, Network
+from coati.models.lengths import row_limit
 from coati.runs.run import Result
 from coati.seeding import permutation
 from coati.strategies import Handle, Loss, Strategy, TrainingEngine
@@ -69,10 +71,10 @@ class SupervisedTrainer(Trainer):
 
     def fit(self, dataset: Dataset | None = None, eval_dataset: Dataset | None = None) -> Result:
         """Train, and export to `config.save_path`. Data that is left out comes from the config."""
-        return self.train(dataset=dataset, eval_dataset=eval_dataset)
+        return self._fit(dataset=dataset, eval_dataset=eval_dataset)
 
     @abstractmethod
-    def encode(self, codec: Codec) -> tuple[Sequence[Example], Sequence[Example]]:
+    def encode(self, codec: Codec) -> tuple[Sequence[Any], Sequence[Any]]:
         """The examples to train on, and those that are held out."""
 
     @abstractmethod
@@ -91,9 +93,18 @@ class SupervisedTrainer(Trainer):
         """The same for an evaluation."""
         return list(self.held_out)
 
+    def encoded(self, encode: Callable[..., Any], codec: Codec, train: Sequence[Any], held_out: Sequence[Any]) -> Any:
+        """Both sets of rows, through one of the `encode_` functions of `coati.data`."""
+        max_len, cut = self.limit
+        examples = encode(train, codec, max_len, "--dataset", cut=cut)
+        return examples, encode(held_out, codec, max_len, "--eval_dataset", cut=cut) if held_out else ()
+
     def load_data(self) -> Sequence[Sequence[Any]]:
+        self.limit = row_limit(self.config, self.assembly.source)
         codec = codec_of(self.assembly.source, self.config)
+        require_rows(self.config, "dataset", codec)
         self.examples, self.held_out = self.encode(codec)
+        self.longest = max(longest(self.examples), longest(self.held_out))
         self.assembly.use_stop_tokens(codec.stop_tokens)
         self.batching = Batching(self.config, len(self.examples), self.run.ranks)
         self.total_steps = self.batching.total_steps

@@ -39,9 +39,11 @@ def _rules(config: TrainConfig, assembly: Assembly, has_held_out_rows: bool) -> 
         log.warning("--pretrain_dataset has no effect with --ptx_coef 0.")
     yield not config.is_multi_turn, ("max_turns", "tool_timeout"), "without --tools or an environment"
     yield not config.reward_url, ("reward_retries",), "without --reward_url"
-    yield not any(role.startswith("reward") for role in assembly.models), ("rm_label",), "without a reward model"
+    has_reward_model = any(role.startswith("reward") for role in assembly.models)
+    yield not has_reward_model, ("rm_label", "rm_max_len"), "without a reward model"
     is_exact = config.rollout == "native" and not (config.overlap or config.rollout_gpus or config.placement)
     yield is_exact, ("importance_cap", "importance_correction"), "while the actor itself generates"
+    yield config.loss_weighting != "constant", ("loss_divisor",), "without --loss_weighting constant"
     yield config.policy_loss != "cispo", ("ratio_cap",), "without --policy_loss cispo"
     yield config.policy_loss == "cispo" and not is_left_out(config.clip_range), ("clip_range",), "under CISPO's loss"
     is_high_given = config.clip_range_high not in (config.clip_range, config.preset().get("clip_range_high"))

@@ -170,7 +170,8 @@ def bare(text):
 )
 def test_preferences_train_the_answers_after_the_shared_turns(chosen, rejected, wanted):
     codec = codec_with("built-in")
-    [rows] = encode_preferences([Pair(chosen, rejected)], codec, 99, "--dataset")
+    [sides] = encode_preferences([Pair(chosen, rejected)], codec, 99, "--dataset")
+    rows = [row for [row] in sides]
     assert [trained_text(codec, row) for row in rows] == wanted
     assert [row.tokens for row in rows] == [codec.whole(chosen), codec.whole(rejected)]
 
@@ -178,7 +179,8 @@ def test_preferences_train_the_answers_after_the_shared_turns(chosen, rejected, 
 @given(st.lists(texts, min_size=1, max_size=5).filter(lambda turns: len(turns) % 2), texts, texts, st.integers(26, 80))
 def test_both_sides_of_a_preference_lose_the_same_oldest_text(turns, good, bad, limit):
     codec, answers = codec_with("built-in"), ["1" + good, "2" + bad]
-    [rows] = encode_preferences([Pair(*(dialogue(*turns, text) for text in answers))], codec, limit, "--dataset")
+    [sides] = encode_preferences([Pair(*(dialogue(*turns, text) for text in answers))], codec, limit, "--dataset")
+    rows = [row for [row] in sides]
     prompts = {codec.tokenizer.decode(row.tokens[: row.trained[0]]) for row in rows}
     assert len(prompts) == 1 and prompts.pop().endswith(f"{turns[-1][-1]}\nAssistant:\n")
     for row, answer in zip(rows, answers, strict=True):

@@ -156,13 +156,15 @@ def test_rows_past_the_limit_are_left_out_and_counted(messages):
     assert row.tokens == first.tokens and "1 cut at" in messages.text
 
 
-def test_a_pair_stays_two_rows_where_history_is_rewritten(messages):
+def test_a_side_has_a_row_for_each_turn_where_history_is_rewritten(messages):
     codec, good = codec_for(trl_template("qwen3")), DIALOGUES["reasoning"]
     pairs = read([{"chosen": good, "rejected": [good[0], assistant("Ten.", "5 and 5"), *good[2:]]}], as_pairs)
-    [rows] = encode_preferences(pairs, codec, 999, "--dataset")
-    [(context, chosen), (same, rejected)] = trained_turns(codec, rows)
+    [sides] = encode_preferences(pairs, codec, 999, "--dataset")
+    for rows, side in zip(sides, pairs[0], strict=True):
+        assert len(rows) == 2 and trained_turns(codec, rows) == trained_turns(codec, codec.answers(side))
+    (context, chosen), (same, rejected) = (trained_turns(codec, rows)[0] for rows in sides)
     assert context == same and "6 and 6" in chosen and "5 and 5" in rejected
-    assert "1 are trained only up to where the template rewrites" in messages.text
+    assert "1 become several sequences" in messages.text
 
 
 def test_what_a_template_cannot_write_is_counted(messages):

@@ -169,7 +169,7 @@ def test_a_long_dialogue_loses_its_oldest_text_but_not_its_system_prompt(parrot,
     dialogue = Dialogue(coati.ChatConfig(pretrain=templated(parrot), system="Be kind.", max_new_tokens=70))
     for word in ("first", "second", "third", "fourth", "fifth"):
         [heard] = dialogue.say(word, lambda *_: None).replies
-    assert heard.startswith("s:Be kind.") and heard.endswith("u:fiftha:") and messages.text.count("oldest text") == 1
+    assert heard.startswith("s:Be kind.") and heard.endswith("u:fiftha:") and messages.text.count("oldest ex") == 1
 
 
 def test_columns_grow_in_place_and_leave_one_table_even_past_the_screens_end(monkeypatch):
@@ -223,7 +223,8 @@ def test_mistakes_are_named_before_the_first_message(tiny, templated, talk, caps
         ({"rm_path": tiny.causal("llama")}, "has no trained head"),
         ({"rm_label": "good"}, "Give --rm_path"),
         ({"pretrain": strict, "system": "Hi"}, "No system role. Leave out --system"),
-        ({"max_new_tokens": 129}, "no room for a message"),
+        ({"max_new_tokens": 130}, "with room for a prompt"),
+        ({"input": "Hi. " * 130}, "--input does not fit in the model's context of 130 tokens"),
     ):
         with pytest.raises(SystemExit, match="2"):
             talk("", **{"pretrain": tiny.causal("gpt2")} | settings)

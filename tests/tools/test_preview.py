@@ -85,7 +85,7 @@ def test_a_model_adds_lengths_and_marks_the_trained_tokens(show, tiny):
     assert row["rendered"] == "<s>User:\nOù?\nAssistant:\n⟦Here</s>⟧\nUser:\nOù?\nAssistant:\n⟦No</s>⟧"
     assert row["tokens"] == length(row["rendered"].replace("⟦", "").replace("⟧", ""))
     assert row["trained_tokens"] == length("Here</s>No</s>")
-    assert "1 dropped (the prompt leaves no room" in counts and f"{row['tokens']} tokens in all" in counts
+    assert "1 dropped (longer than the 130 tokens" in counts and f"{row['tokens']} tokens in all" in counts
     [row], _ = show([{"messages": [ASK, GOOD | {"thinking": "Hm"}, ASK, BAD]}], "--pretrain", model, "--render")
     first, second = row["rendered"].split("\n\u2042\n")
     assert row["sequences"] == 2 and "Hm" in first and second.endswith("\nHere</s>\nUser:\nOù?\nAssistant:\n⟦No</s>⟧")

@@ -70,7 +70,7 @@ def test_a_teacher_that_cannot_read_the_students_tokens_is_refused(distill, mode
     with pytest.raises(coati.UserError, match="needs a teacher"):
         distill(teacher=None)
     with pytest.raises(coati.UserError, match="has a context of 40"):
-        distill(teacher=tiny.causal("llama", max_position_embeddings=40))
+        distill(teacher=tiny.causal("llama", max_position_embeddings=40), max_seq_len=41)
     tokenizer = AutoTokenizer.from_pretrained(models["teacher"])
     tokenizer.add_tokens(["<new>"])
     teacher = plain_lm(tiny.causal("llama", vocab_size=len(tokenizer)))

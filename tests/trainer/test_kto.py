@@ -73,8 +73,11 @@ def test_a_label_is_about_the_last_answer_and_a_pair_gives_both_kinds(kto, tiny)
 
 
 def test_a_mismatched_row_has_one_prompt_and_the_others_answer():
-    row = mismatched(Row.reply([1, 2, 3], [4]), Row([5, 6, 7, 8, 9], [1, 3, 4]), max_len=6)
+    [row] = mismatched(Row.reply([1, 2, 3], [4]), [Row([5, 6, 7, 8, 9], [1, 3, 4])], max_len=6)
     assert (row.tokens, row.trained) == ([1, 2, 3, 6, 7, 8], [3, 5])
+    # The second turn's row has lost the 7 with which the first prompt ends, so the other prompt loses its end too.
+    rows = mismatched(Row.reply([1, 2, 7], [4]), [Row.reply([5, 7], [8]), Row.reply([5, 8, 6, 7], [9])], max_len=9)
+    assert [(row.tokens, row.trained) for row in rows] == [([1, 2, 7, 8], [3]), ([1, 2, 8, 6, 7, 9], [5])]
 
 
 @pytest.mark.parametrize(

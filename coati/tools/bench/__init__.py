@@ -21,6 +21,7 @@ from coati.tools.bench.hardware import iteration_flops, peak_flops, peak_memory
 from coati.tools.bench.task import Task
 from coati.tools.bench.trainers import build_trainer, rl_config
 from coati.tools.bench.workload import Workload
+from coati.trainer.base import running
 
 STAGES = ("total", "generate", "score", "update")
 
@@ -45,7 +46,7 @@ def _measure(config: BenchConfig, elsewhere: RemoteWorkers) -> dict[str, Any]:
         with world.sync_errors():
             task = Task.open(config, workload, world.size)
             trainer = build_trainer(config, task, folder, elsewhere)
-        stack.enter_context(trainer.running())
+        stack.enter_context(running(trainer))
         strategy, start = trainer.assembly.strategy, time.perf_counter()
         strategy.check_compiling(config.compile)
         compiled = config.compile is not False and (config.compile or world.device.type == "cuda")

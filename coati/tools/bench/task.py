@@ -114,7 +114,8 @@ def _read_pairs(config: BenchConfig, source: Source, count: int) -> list[Item]:
     reading, codec = DPOConfig(dataset=config.dataset, max_datasets_size=PAIRS_READ * count), codec_of(source)
     pairs, _ = pair_rows(reading)
     codec.choose_template(reading.template, (pair.chosen for pair in pairs))
-    encoded = encode_preferences(pairs, codec, 16 * PAIR_TOKENS, "--dataset")
+    sides = encode_preferences(pairs, codec, 16 * PAIR_TOKENS, "--dataset")
+    encoded = (chosen + rejected for chosen, rejected in sides if len(chosen) == len(rejected) == 1)
     short = list(islice((rows for rows in encoded if max(len(row.tokens) for row in rows) <= PAIR_TOKENS), count))
     if len(short) < count:
         problem = f"--dataset starts with {len(short)} pairs of at most {PAIR_TOKENS} tokens a side, not {count}"

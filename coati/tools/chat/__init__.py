@@ -12,7 +12,7 @@ from coati.config import ChatConfig
 from coati.distributed.terminal import print_result
 from coati.distributed.world import World
 from coati.runs.console import console
-from coati.tools.chat.dialogue import Dialogue, Exchange
+from coati.tools.chat.dialogue import Dialogue, Exchange, TooLong
 from coati.tools.chat.views import Columns, Stream
 
 __all__ = ["talk"]
@@ -34,6 +34,7 @@ def talk(config: ChatConfig) -> None:
         else:  # for scripts: the reply as it is
             exchange = dialogue.say(config.input)
             print_result(exchange.replies[0])
+            exchange.warn_if_cut_off()
             for score in exchange.scores:
                 log.info("Reward: %.3f", score)
 
@@ -56,6 +57,10 @@ def _converse(dialogue: Dialogue) -> None:
                 log.info("There is no reply to draw again." if command == "/retry" else HELP)
             elif command:
                 _say(dialogue, message)
+        except TooLong as error:
+            if not at_terminal:
+                raise
+            log.warning("%s", error)
         except KeyboardInterrupt:
             if not at_terminal:
                 raise
@@ -88,3 +93,4 @@ def _say(dialogue: Dialogue, message: str) -> None:
         view.finish(Exchange(message, view.replies, []))
         raise
     view.finish(exchange)
+    exchange.warn_if_cut_off()

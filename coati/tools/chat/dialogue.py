@@ -14,18 +14,18 @@ from coati.agents import Player
 from coati.agents.loading import Imported
 from coati.config import ChatConfig
 from coati.data import Conversation, EncodedPrompt, Prompt, Turn
-from coati.data.fitting import fit
+from coati.data.fitting import uncut
 from coati.distributed.world import World
 from coati.errors import UserError, brief
 from coati.models import ActorNetwork, Source
-from coati.models.lengths import MULTI_TURN_TOKENS, within_context
+from coati.models.lengths import TURN_TOKENS, context_of, within_context
 from coati.recipes.builders import open_reward_model, open_source, start_strategy, with_state_dict
 from coati.rewards import ModelReward
 from coati.rewards.base import conversation_of
 from coati.rollout import NativeRollout, Sampling
 from coati.runs.console import console
 from coati.seeding import derive
-from coati.trainer.builders import codec_of, model_reward, spec_of, trained_max_len
+from coati.trainer.builders import codec_of, model_reward, reading_limit, spec_of
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,13 @@ def chat(config: ChatConfig) -> str:
     if config.input is None or config.compare or config.rm_path:
         raise UserError("chat() returns one reply: give it `input`, and leave `compare` and `rm_path` to `coati chat`.")
     with console(World.alone()):
-        return Dialogue(config).say(config.input).replies[0]
+        exchange = Dialogue(config).say(config.input)
+        exchange.warn_if_cut_off()
+        return exchange.replies[0]
+
+
+class TooLong(UserError):
+    """A message that the model cannot read whole."""
 
 
 class Exchange(NamedTuple):
@@ -45,6 +51,11 @@ class Exchange(NamedTuple):
     replies: list[str]  # one for each model
     scores: list[float]  # likewise, or none
     calls: Sequence[Sequence[Turn]] = ()  # for each model, the calls and results that came before its reply
+    was_cut_off: bool = False  # a reply met its limit before it ended
+
+    def warn_if_cut_off(self) -> None:
+        if self.was_cut_off:
+            log.warning("The reply was cut off: it reached --max_new_tokens, or the end of the model's context.")
 
 
 class Dialogue:
@@ -64,19 +75,22 @@ class Dialogue:
         ]
         self.reward: ModelReward | None = None
         if scorer is not None:
-            self.reward = model_reward(strategy, scorer, config.rm_label, trained_max_len(config.rm_path, scorer))
+            limit = reading_limit(config.rm_path, scorer, None, "--rm_path")
+            self.reward = model_reward(strategy, scorer, config.rm_label, limit)
 
     def say(self, message: str, show: Callable[[int, str], None] | None = None) -> Exchange:
         """`show` gets a model's number and its reply so far. An exchange that is interrupted is not remembered."""
         seed = derive(self.config.seed, "chat", *[self.attempts] * (self.attempts > 0))  # the first as with --input
         self.attempts += 1
-        answered = []
+        answered, was_cut_off = [], False
         for number, (speaker, rollout) in enumerate(zip(self.speakers, self.rollouts, strict=True)):
             earlier = [(each.message, each.calls[number], each.replies[number]) for each in self.exchanges]
-            answered.append(speaker.answer(rollout, earlier, message, seed, show and partial(show, number)))
+            conversation, ended = speaker.answer(rollout, earlier, message, seed, show and partial(show, number))
+            answered.append(conversation)
+            was_cut_off |= not ended
         scores = self.reward.score(answered) if self.reward else []
         replies = [own.turns[-1].content for own in answered]
-        self.exchanges.append(Exchange(message, replies, scores, list(map(_calls_in, answered))))
+        self.exchanges.append(Exchange(message, replies, scores, list(map(_calls_in, answered)), was_cut_off))
         return self.exchanges[-1]
 
 
@@ -101,15 +115,14 @@ class _Speaker:
     def __init__(self, config: ChatConfig, source: Source, imported: Imported) -> None:
         self.config, self.source, self.codec = config, source, codec_of(source, config)
         self.codec.choose_template(config.template, [])
+        least = within_context((config.max_new_tokens or 1) + 1, "--max_new_tokens, with room for a prompt,", source)
+        self.context = max(context_of(source), least)
         self.player = None
         if config.is_multi_turn:  # it has no environments to close
-            self.player = Player(config, self.codec, source.context or MULTI_TURN_TOKENS, ExitStack(), imported)
-        new_tokens = config.max_new_tokens or min(128, (source.context or 256) // 2)
-        within_context(new_tokens + 1, "--max_new_tokens, with room for a prompt,", source)
-        self.room = source.context and source.context - new_tokens
-        self.sampling = Sampling.of(config, self.codec, new_tokens)
+            self.player = Player(config, self.codec, self.context, ExitStack(), imported)
+        self.sampling = Sampling.of(config, self.codec, config.max_new_tokens or TURN_TOKENS, self.context)
         self.has_forgotten = False
-        self._fit(self._conversation([], config.input or "?"))
+        self._fit([], config.input or "?")
 
     def answer(
         self,
@@ -118,24 +131,26 @@ class _Speaker:
         message: str,
         seed: int,
         show: Callable[[str], None] | None,
-    ) -> Conversation:
-        """What the model saw, and its reply: the text that a reward model gets in training too."""
-        asked = self._conversation(earlier, message)
-        seen, prompt = self._fit(asked)
-        if seen != asked and not self.has_forgotten:
-            what = "--input" if self.config.input else "The dialogue"
-            log.warning("%s lost its oldest text, to fit the model's context of %s tokens.", what, self.source.context)
-        self.has_forgotten = seen != asked
+    ) -> tuple[Conversation, bool]:
+        """What the model saw and its reply, as a reward model gets them in training; and whether the reply ended."""
+        seen, prompt, has_forgotten = self._fit(earlier, message)
+        if has_forgotten and not self.has_forgotten:
+            log.warning(
+                "The dialogue lost its oldest exchanges, to fit the model's context of %s tokens.", self.context
+            )
+        self.has_forgotten = has_forgotten
         if self.player:
             return self._with_tools(self.player, rollout, EncodedPrompt(Prompt(seen, message, {}), seen, prompt), seed)
         text = partial(self.codec.reply_text, prompt)
         if show is None:
-            return seen.answered(text(rollout.generate([prompt], [seed], self.sampling)[0].tokens))
-        # A character may take several tokens, and reads as U+FFFD until it has them all.
-        reply = rollout.stream(prompt, seed, self.sampling, lambda tokens: show(text(tokens).rstrip("\ufffd")))
-        return seen.answered(text(reply.tokens))
+            [reply] = rollout.generate([prompt], [seed], self.sampling)
+        else:  # a character may take several tokens, and reads as U+FFFD until it has them all
+            reply = rollout.stream(prompt, seed, self.sampling, lambda tokens: show(text(tokens).rstrip("\ufffd")))
+        return seen.answered(text(reply.tokens)), reply.ended
 
-    def _with_tools(self, player: Player, rollout: NativeRollout, prompt: EncodedPrompt, seed: int) -> Conversation:
+    def _with_tools(
+        self, player: Player, rollout: NativeRollout, prompt: EncodedPrompt, seed: int
+    ) -> tuple[Conversation, bool]:
         [trajectory] = player.play(rollout, self.sampling, {0: prompt}, seed)
         answered = conversation_of(trajectory)
         for turn in _calls_in(answered):
@@ -145,7 +160,7 @@ class _Speaker:
                 log.info("Result: %.500s", turn.content)
         if trajectory.cut_off and answered.turns[-1].tool_calls:
             log.warning("The model was still calling tools when it met its limit: %s.", trajectory.cut_off)
-        return answered
+        return answered, trajectory.ended
 
     def _conversation(self, earlier: list[Earlier], message: str) -> Conversation:
         turns = [Turn("system", self.config.system)] if self.config.system else []
@@ -154,13 +169,21 @@ class _Speaker:
             turns += [Turn("user", "\n" * new_line + said), *calls, Turn("assistant", reply)]
         return Conversation(tuple(turns[:-1]), "plain", self.player.schemas[""] if self.player else ())
 
-    def _fit(self, asked: Conversation) -> tuple[Conversation, list[int]]:
-        try:
-            seen, prompt = fit(asked, self.codec.prompt, self.room)
-        except TemplateError as error:
-            cure = "Leave out --system" if self.config.system else "Try --template none"
-            raise UserError(f"The chat template of {self.source.label} refuses this: {brief(error)}. {cure}.") from None
-        if not seen.turns[-1].content or not prompt:
-            what = "--input" if self.config.input else "a message"
-            raise UserError(f"--max_new_tokens leaves no room for {what} in the model's context. Lower it.")
-        return seen, prompt
+    def _fit(self, earlier: list[Earlier], message: str) -> tuple[Conversation, list[int], bool]:
+        """What the model is given, its tokens, and whether exchanges had to go so that a reply has room.
+
+        The system prompt and the message are never cut.
+        """
+        room = self.context - (self.config.max_new_tokens or min(TURN_TOKENS, self.context // 4))
+        for forgotten in range(len(earlier) + 1):
+            asked, is_last = self._conversation(earlier[forgotten:], message), forgotten == len(earlier)
+            try:
+                prompt = uncut(asked, self.codec.prompt, self.context - 1 if is_last else room)
+            except TemplateError as error:
+                problem = f"The chat template of {self.source.label} refuses this: {brief(error)}"
+                cure = "Leave out --system" if self.config.system else "Try --template none"
+                raise UserError(f"{problem}. {cure}.") from None
+            if prompt:
+                return asked, prompt, forgotten > 0
+        what = "--input" if self.config.input else "The message"
+        raise TooLong(f"{what} does not fit in the model's context of {self.context} tokens. Shorten it.")

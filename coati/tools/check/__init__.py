@@ -5,11 +5,10 @@ from dataclasses import replace
 
 from coati.agents import Player
 from coati.config.check import CheckConfig
-from coati.data.splits import column_names, encoded_prompts, prompt_rows
+from coati.data.splits import column_names, encoded_prompts
 from coati.distributed.terminal import harmless
 from coati.distributed.world import World
 from coati.models import ActorNetwork
-from coati.models.lengths import reply_lengths, sample_length
 from coati.recipes.builders import start_strategy
 from coati.recipes.training import models_and_rewards
 from coati.rewards import RewardContext
@@ -33,22 +32,21 @@ def check(config: CheckConfig) -> str:
         strategy, models = start_strategy(config, world), models_and_rewards(config)
         rewards = models["reward"]
         check_rewards(config, rewards)
-        lengths = reply_lengths(config, models["actor"].source)
         assembly = Assembly(strategy, {"actor": models["actor"], **reward_models(rewards)}, config, False)
-        config = replace(config, max_input_len=lengths[0], max_new_tokens=lengths[1])
-        assert config.max_input_len and config.max_new_tokens
+        lengths = assembly.lengths
+        config = replace(config, max_new_tokens=lengths.reply)
 
         codec, context, player = codec_of(assembly.source, config), RewardContext(world, config.has_environment), None
         if config.is_multi_turn:
-            player = Player(config, codec, sample_length(config, assembly.source), resources, context.imported)
+            player = Player(config, codec, lengths.total, resources, context.imported)
             player.require_reward(rewards)
-            data = player.prompts(config)
+            data = player.prompts(config, lengths)
         else:
-            data = encoded_prompts(config, prompt_rows(config), codec, config.max_input_len, config.max_new_tokens)
+            data = encoded_prompts(config, codec, lengths)
         own_reward = player.reward if player else None
         reward = RewardBuilder(config, rewards, assembly, column_names(data), context).build(own_reward)
         engine = assembly.strategy.prepare(spec_of(ActorNetwork, assembly.source))
-        sampling = Sampling.of(config, codec, config.max_new_tokens)
+        sampling = Sampling.of(config, codec, lengths.reply, lengths.total)
         rollout = NativeRollout(engine)
         collector = Collector(world, codec, rollout, sampling, reward, context, None, engine.start_infer, player)
 

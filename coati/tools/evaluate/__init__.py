@@ -20,6 +20,7 @@ from coati.tools.evaluate.estimates import Estimate, mean_of, share_of, verdict
 from coati.tools.evaluate.measures import Measures, measure
 from coati.tools.generate.replies import Replies
 from coati.trainer.arguments import require_type
+from coati.trainer.collector import report_cut_off
 
 log = logging.getLogger(__name__)
 
@@ -79,6 +80,8 @@ def _assess(config: EvalConfig, replies: Replies, keeps_tokens: bool = False) ->
         found.is_bounded &= all(0 <= reward <= 1 for reward in rewards)
         if keeps_tokens and (intact := [own for own in group if not own.fault]):
             found.sampled.append([_Sampled(own.rows, math.fsum(own.log_probs.tolist())) for own in intact])
+    if rates := [measures["eos_rate"] for measures in found.measures if "eos_rate" in measures]:
+        report_cut_off(1 - fmean(rates), replies.lengths)
     if found.unscored:
         log.warning("%d replies have no finite reward. They do not pass, and are not in the mean.", found.unscored)
     return found
@@ -102,7 +105,7 @@ def _summary(config: EvalConfig, found: _Assessment, more: Mapping[str, Estimate
 def _check_pairing(model: Replies, baseline: Replies) -> None:
     kept = [[item.prompt.conversation for item in own.prompts] for own in (model, baseline)]
     if kept[0] != kept[1]:
-        raise UserError("--baseline and --pretrain have room for different prompts. Raise --max_input_len.")
+        raise UserError("--baseline and --pretrain have room for different prompts. Set --max_input_len to cut them.")
     if len(limits := {own.sampling.max_new_tokens for own in (model, baseline)}) > 1:
         problem = f"--baseline and --pretrain would get replies of up to {min(limits)} and {max(limits)} tokens"
         raise UserError(f"{problem}. Give --max_new_tokens.")

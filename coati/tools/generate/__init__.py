@@ -12,14 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from coati.config.after import GenerateConfig
+from coati.config.lengths import Lengths
 from coati.config.paths import check_paths
 from coati.data import Conversation, fingerprint
 from coati.distributed.world import World
 from coati.runs.console import console
 from coati.runs.settings import settings_of
-from coati.tools.generate.output import Output, first_day
+from coati.tools.generate.output import Output, earlier_rules
 from coati.tools.generate.replies import Replies
 from coati.trainer.arguments import require_type
+from coati.trainer.collector import report_cut_off
 from coati.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
@@ -44,7 +46,8 @@ def stream(config: GenerateConfig) -> Generator[list[dict[str, Any]], None, None
     check_paths(config)
     world, counts = World.join(config.distributed_timeout), Counter[str]()
     with console(world), ExitStack() as resources:
-        day = world.from_main(first_day(config) if world.is_main else None)
+        day, version = world.from_main(earlier_rules(config) if world.is_main else None)
+        config = replace(config, data_version=min(config.data_version, version))
         replies, output = Replies(config, "pretrain", world, resources, day), None
         with world.sync_errors():
             if config.output is not None and world.is_main:
@@ -57,7 +60,7 @@ def stream(config: GenerateConfig) -> Generator[list[dict[str, Any]], None, None
                 if output:
                     output.append(rows)
             yield rows
-        _log_counts(counts)
+        _log_counts(counts, replies.lengths)
 
 
 def _rows(group: Sequence[Trajectory], replies: Replies, counts: Counter[str]) -> list[dict[str, Any]]:
@@ -83,10 +86,9 @@ def _asked(seen: Conversation, replies: Replies) -> dict[str, Any]:
     return row | ({"chat_template_kwargs": dict(seen.template_kwargs)} if seen.template_kwargs else {})
 
 
-def _log_counts(counts: Counter[str]) -> None:
+def _log_counts(counts: Counter[str], lengths: Lengths) -> None:
     log.info("Wrote %d replies.", counts["replies"])
     if counts["lost"]:
         log.warning("Left out %d replies that have no finite reward, or whose environment broke.", counts["lost"])
-    if counts["cut_off"]:
-        cure = "SFT would teach the model to stop there. Raise --max_new_tokens, if that is not meant"
-        log.warning("%d of them were cut off, and have `ended` false. %s.", counts["cut_off"], cure)
+    if counts["replies"]:
+        report_cut_off(counts["cut_off"] / counts["replies"], lengths)

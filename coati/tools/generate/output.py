@@ -103,13 +103,14 @@ class Output:
         return found or changed or ["the prompts are not the same"] * (now["data"] != before["data"])
 
 
-def first_day(config: GenerateConfig) -> str | None:
-    """The date that the template printed in the run that is resumed, so that its prompts stay the same."""
+def earlier_rules(config: GenerateConfig) -> tuple[str | None, int]:
+    """The template's date and the --data_version of the run that is resumed, so that its prompts stay the same."""
     with suppress(OSError, ValueError, LookupError, TypeError):  # `Output` says what is wrong with the file
-        if config.resume and config.output is not None:
+        if config.resume and config.output is not None and Path(config.output).stat().st_size:
             header = json.loads(_progress_of(Path(config.output)).read_bytes().partition(b"\n")[0])
-            return date.fromisoformat(header["day"]).isoformat()
-    return None
+            day = header["day"] and date.fromisoformat(header["day"]).isoformat()
+            return day, int(header["settings"]["data_version"])
+    return None, config.data_version
 
 
 def _progress_of(path: Path) -> Path:

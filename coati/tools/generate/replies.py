@@ -18,12 +18,12 @@ from coati.batch import Row
 from coati.config import RLConfig
 from coati.config.after import RepliesConfig
 from coati.config.options import each
-from coati.data import EncodedPrompt
-from coati.data.splits import column_names, encoded_prompts, prompt_rows
+from coati.data import EncodedPrompt, longest
+from coati.data.splits import column_names, encoded_prompts
 from coati.distributed.workers import Pending
 from coati.distributed.world import World
-from coati.models import Actor, ActorNetwork, Model
-from coati.models.lengths import reply_lengths, sample_length
+from coati.models import Actor, ActorNetwork, Model, Source
+from coati.models.lengths import sample_lengths
 from coati.recipes.builders import ModelBuilder, open_source, start_strategy
 from coati.rewards import RewardContext, Score
 from coati.rollout import NativeRollout, Rollout, Sampling
@@ -60,8 +60,6 @@ class Replies:
             source = open_source(config, getattr(config, flag), f"--{flag}").as_language_model()
             self.had_template = bool(source.tokenizer.chat_template) and config.template != "none"
             self.config = _rl_config(config)
-            prompt, reply = reply_lengths(self.config, source)
-            self.config = replace(self.config, max_input_len=prompt, max_new_tokens=reply)
             if config.template_date is None and "strftime_now" in str(source.tokenizer.chat_template):
                 self.config = replace(self.config, template_date=day or date.today().isoformat())
             check_rollout(self.config, world, {})
@@ -70,17 +68,18 @@ class Replies:
                 check_rewards(self.config, rewards)
             models: dict[str, Model] = {"policy": Actor(source), **reward_models(rewards)}
             self.assembly = Assembly(strategy, models, self.config, as_first_released=False)
-            self.most_tokens = sample_length(self.config, source)
+            self.lengths = lengths = sample_lengths(self.config, self.assembly.sources | _rival(config, flag))
             self.codec, self.player = codec_of(source, self.config), None
             if config.is_multi_turn:
-                self.player = Player(self.config, self.codec, self.most_tokens, resources, self._context.imported)
-                data = self.player.prompts(self.config)
+                self.player = Player(self.config, self.codec, lengths.total, resources, self._context.imported)
+                data = self.player.prompts(self.config, lengths)
             else:
-                data = encoded_prompts(self.config, prompt_rows(self.config), self.codec, prompt, reply)
+                data = encoded_prompts(self.config, self.codec, lengths)
             self.prompts: Sequence[EncodedPrompt] = data.prompts
             if config.prompt_dataset is None:
                 self.prompts = list(islice(cycle(data.prompts), config.max_datasets_size or TASKS))
-            self.sampling = Sampling.of(self.config, self.codec, reply)
+            self.most_tokens = lengths.reach(None if self.player else longest(data.prompts))
+            self.sampling = Sampling.of(self.config, self.codec, lengths.reply, lengths.total)
             self.has_reward = bool(rewards or (self.player and self.player.reward))
             self._rewards = RewardBuilder(self.config, rewards, self.assembly, column_names(data), self._context)
         self._spec = spec_of(ActorNetwork, source)
@@ -151,6 +150,13 @@ class _NothingTrained:
 
     def named_weights(self) -> Iterator[tuple[str, Tensor]]:
         return iter(())
+
+
+def _rival(config: RepliesConfig, flag: str) -> dict[str, Source]:
+    """The other model of a comparison. Both get the limits that suit the one with the shorter context."""
+    other = "pretrain" if flag == "baseline" else "baseline"
+    model = getattr(config, other, None)
+    return {} if model is None else {"rival": open_source(config, model, f"--{other}")}
 
 
 def _rl_config(config: RepliesConfig) -> RLConfig:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from coati.config import PPOConfig
 from coati.data import Codec, EncodedPrompt
-from coati.data.splits import PromptData, encoded_prompts, prompt_rows
+from coati.data.splits import PromptData, encoded_prompts
 from coati.distributed.world import World
 from coati.errors import TrainingError, UserError
 from coati.recipes.builders import ModelBuilder, start_strategy
@@ -22,7 +22,7 @@ from coati.seeding import derive
 from coati.tools.ppo_loop.loop_inputs import Responses, Text, as_list, as_number, as_query, as_range, with_log_probs
 from coati.trainer import Callback, PPOTrainer, Result
 from coati.trainer.arguments import require_type
-from coati.trainer.base import Report
+from coati.trainer.base import Report, running
 from coati.trainer.stages import Stopwatch
 
 
@@ -35,8 +35,13 @@ class _SteppedTrainer(PPOTrainer):
         config = self.config
         if config.eval_dataset is not None and not self.rewards:
             raise UserError("eval_dataset needs a reward in the config. Give reward_fn or rm_path, or leave it out.")
-        rows = prompt_rows(config, embedded=False)
-        return encoded_prompts(config, rows, codec, config.max_input_len, config.max_new_tokens)
+        return encoded_prompts(config, codec, self.assembly.lengths, needs_prompts=False)
+
+    @property
+    def longest_sample(self) -> int:
+        """The user's queries may be longer than any prompt of the data."""
+        limit = self.assembly.lengths.prompt
+        return self.assembly.lengths.reach(limit.tokens)
 
 
 class PPOLoop:
@@ -58,7 +63,7 @@ class PPOLoop:
             models = models_and_rewards(config) if has_reward else {"actor": ModelBuilder(config).actor()}
             self._trainer = trainer = _SteppedTrainer(strategy, **models, config=config, callbacks=callbacks)
         self._stack = ExitStack()
-        self._stack.enter_context(trainer.running())
+        self._stack.enter_context(running(trainer))
         self.tokenizer = trainer.codec.tokenizer
         self.rank, self.ranks = world.rank, world.size
         self._vocabulary = trainer.actor.config.get_text_config().vocab_size
@@ -196,7 +201,7 @@ class PPOLoop:
             trainer.total_steps *= 2
 
     def _queries(self, queries: list[Any]) -> list[EncodedPrompt]:
-        codec, limit = self._trainer.codec, self._trainer.config.max_input_len
+        codec, limit = self._trainer.codec, self._trainer.assembly.lengths.prompt
         return [as_query(item, f"queries[{i}]", codec, self._vocabulary, limit) for i, item in enumerate(queries)]
 
     def _numbered(self, own: int) -> tuple[range, int]:

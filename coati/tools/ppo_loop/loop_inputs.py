@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from coati.batch import Row
+from coati.config.lengths import Limit
 from coati.data import Codec, Conversation, EncodedPrompt, Prompt, Turn
 from coati.data.codec import fit
 from coati.errors import UserError
@@ -36,19 +37,21 @@ def as_tokens(item: Any, name: str, vocabulary: int) -> list[int]:
     return list(tokens)
 
 
-def as_query(item: Any, name: str, codec: Codec, vocabulary: int, limit: int) -> EncodedPrompt:
+def as_query(item: Any, name: str, codec: Codec, vocabulary: int, limit: Limit) -> EncodedPrompt:
     """A text is treated as a row of --prompt_dataset is. Tokens are taken as they are."""
     if isinstance(item, str):
         if not item.strip():
             raise UserError(f"{name} is empty. Leave that sample out.")
         whole = Conversation((Turn("user", item),), "plain")
-        seen, tokens = fit(whole, codec.prompt, limit)
+        seen, tokens = fit(whole, codec.prompt, limit.tokens if limit.cuts else None)
     else:
         tokens = as_tokens(item, name, vocabulary)
         item = codec.tokenizer.decode(tokens, skip_special_tokens=True)
         seen = whole = Conversation((Turn("user", item),), "plain")
-    if len(tokens) > limit:
-        raise UserError(f"{name} has {len(tokens)} tokens, but max_input_len is {limit}. Shorten it, or raise that.")
+    if len(tokens) > limit.tokens:
+        problem = f"max_input_len is {limit.tokens}" if limit.cuts else f"only {limit.tokens} leave room for a reply"
+        cure = "raise that" if limit.cuts else "set max_input_len to have texts cut"
+        raise UserError(f"{name} has {len(tokens)} tokens, but {problem}. Shorten it, or {cure}.")
     return EncodedPrompt(Prompt(whole, item, {}), seen, tokens)
 
 
