@@ -29,7 +29,7 @@ class ContextBuilder:
 
     def first(self, conversation: Conversation) -> Context:
         """The context of the first turn. The results of earlier calls stay text under every --data_version."""
-        conversation = self.codec.quoted(conversation)
+        conversation = self.codec.prepared(conversation)
         turns = (self._quoted(turn) if turn.role == "tool" else turn for turn in conversation.turns)
         conversation = conversation.with_turns(*turns)
         text = self.template.prompt(conversation)

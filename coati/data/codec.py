@@ -1,9 +1,9 @@
 """Conversations <-> tokens, in one way for every stage. What is trained is what generation would see."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property, partial
+from functools import partial
 from itertools import islice
 from typing import Any, Literal
 
@@ -21,12 +21,12 @@ from coati.data.conversation import Conversation, common_start
 from coati.data.fitting import excess, fit
 from coati.data.legacy import LegacyEncoding
 from coati.data.plain_text import plain_text
-from coati.data.responses import parsed_response
+from coati.data.replies import ReplyReader
+from coati.data.replies.decoding import ReplyDecoder
 from coati.data.targets import Target, plain_target, templated_target
 from coati.data.template import ChatTemplate, built_in_template
 from coati.data.thoughts import THINK
 from coati.data.tokenizing import LONG_TEXT, Tokenizing
-from coati.data.tool_format import parse_calls
 from coati.data.turn_ends import TurnEnds
 from coati.errors import UserError
 
@@ -74,6 +74,7 @@ class Codec:
         self._template: ChatTemplate | None = None
         self._ends: TurnEnds | None = None
         self._quotings: dict[ChatTemplate | None, Quoting] = {}
+        self._readers: dict[ChatTemplate | None, ReplyReader] = {}
         self._rendered: dict[tuple[int, int | str], Any] = {}
 
     @property
@@ -92,16 +93,26 @@ class Codec:
         return self._turn_ends(template).tokens if template and not self._legacy else self._stop_tokens
 
     @property
+    def reader(self) -> ReplyReader:
+        """The inverse of the template: it reads a reply's tokens as an answer, its reasoning and its tool calls."""
+        if (template := self.template) not in self._readers:
+            options = self.keep_special_tokens, self.version == 1
+            self._readers = {template: ReplyReader(ReplyDecoder(self.tokenizer, template, self.stop_tokens, *options))}
+        return self._readers[template]
+
+    @property
     def quoting(self) -> Quoting:
         """What keeps this tokenizer's control tokens out of a text."""
         if (template := self.template) not in self._quotings:
             self._quotings = {template: Quoting(control_tokens(self.tokenizer, self.stop_tokens).values())}
         return self._quotings[template]
 
-    def quoted(self, conversation: Conversation) -> Conversation:
-        """The conversation in which only the template and the assistant can write a control token."""
+    def prepared(self, conversation: Conversation) -> Conversation:
+        """A conversation as the template gets it: only the template and the assistant can write a control token."""
         if self.version < 3 or self.is_raw_text(conversation):
             return conversation
+        if self._template_for(conversation) and self.reader.has_channels:  # `<think>` means nothing in an answer there
+            conversation = conversation.with_turns(*map(THINK.moved_to_field, conversation.turns))
         return self.quoting.of_others(conversation)
 
     def is_raw_text(self, conversation: Conversation) -> bool:
@@ -218,27 +229,7 @@ class Codec:
         return tuple(rows)
 
     def reply_text(self, prompt: list[int], reply: list[int]) -> str:
-        """The reply without its end token."""
-        reply, template = self._without_end(reply), self.template
-        if template and self._legacy:
-            return self._text(reply)
-        if template and self._ends_with(prompt, template.header):
-            return self._text(reply).removeprefix(template.lead)
-        # Some tokenizers drop a text's first space, which a continuation needs.
-        before, both = self._text(prompt[-4:]), self._text(prompt[-4:] + reply)
-        return both[len(before) :] if both.startswith(before) else self._text(reply)
-
-    def reply_message(
-        self, prompt: list[int], reply: list[int], tools: Sequence[Mapping[str, Any]] = ()
-    ) -> dict[str, Any]:
-        """The reply as an assistant message. Where the tokenizer cannot parse it, `tools` have the common form."""
-        if message := parsed_response(self.tokenizer, prompt, self._without_end(reply), tools):
-            return message
-        text = self.reply_text(prompt, reply)
-        marks = self.template.marks if self.template and not self._legacy else None
-        if marks and marks.is_open(self.tokenizer.decode(prompt[-32:])) and marks.closing not in text:
-            return {"role": "assistant", "content": "", "reasoning_content": text}  # nothing else shows what it is
-        return parse_calls(text) if tools else {"role": "assistant", "content": text}
+        return self.reader.read(prompt, reply).text
 
     def _template_for(self, conversation: Conversation) -> ChatTemplate | None:
         return None if conversation.is_bare_text else self.template
@@ -252,7 +243,7 @@ class Codec:
             return known
         if self._legacy:
             return self._legacy.render(conversation, open_reply=use == "prompt")
-        conversation = self.quoted(conversation)
+        conversation = self.prepared(conversation)
         if template := self._template_for(conversation):
             return template.prompt(conversation) if use == "prompt" else template.whole(conversation)
         return plain_text(conversation, open_reply=use == "prompt" and not conversation.is_prefilled)
@@ -261,7 +252,7 @@ class Codec:
         """Also the end token, if the text lacks one. Without it the model would never learn to stop."""
         if known := self._rendered.get((id(conversation), index)):
             return known
-        conversation = self.quoted(conversation)
+        conversation = self.prepared(conversation)
         before, turn = conversation.with_turns(*conversation.turns[:index]), conversation.turns[index]
         if template := self._template_for(conversation):
             target = templated_target(template, before, turn)
@@ -292,27 +283,6 @@ class Codec:
         if self._template_for(conversation) or tokens[: len(self.opening)] == self.opening:
             return tokens
         return self.opening + tokens
-
-    def _ends_with(self, prompt: list[int], text: str) -> bool:
-        """Spaces aside, which decoding may add around special tokens."""
-        tail = self.tokenizer.decode(prompt[-len(text.encode()) :], clean_up_tokenization_spaces=False)
-        return "".join(tail.split()).endswith("".join(text.split()))
-
-    def _without_end(self, reply: list[int]) -> list[int]:
-        return reply[:-1] if reply and reply[-1] in self.stop_tokens else reply
-
-    def _text(self, tokens: list[int]) -> str:
-        skip = not self.keep_special_tokens
-        if skip and not self._legacy:
-            marks = self.template.marks if self.template else THINK
-            kept = {token for token in self._special.keys() & tokens if marks.includes(self._special[token])}
-            if kept:  # without its marks, a thought would pass for the answer
-                tokens, skip = [token for token in tokens if token in kept or token not in self._special], False
-        return self.tokenizer.decode(tokens, skip_special_tokens=skip, clean_up_tokenization_spaces=False)
-
-    @cached_property
-    def _special(self) -> dict[int, str]:
-        return {token: added.content for token, added in self.tokenizer.added_tokens_decoder.items() if added.special}
 
 
 def _trained(conversation: Conversation, since: int = 0) -> Iterator[int]:

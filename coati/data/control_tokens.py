@@ -1,7 +1,7 @@
 """Keep a text that spells a control token, such as `<|im_end|>`, from being read as that token."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -35,13 +35,7 @@ class Quoting:
 
     def __call__(self, value: Any) -> Any:
         """Quote a text, or all the texts in a JSON value."""
-        if isinstance(value, Mapping):
-            return {self(key): self(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self(item) for item in value]
-        while isinstance(value, str) and self.pattern.search(value):  # one token may be spelled inside another
-            value = self.pattern.sub(lambda found: found[0][0] + BREAK + found[0][1:], value)
-        return value
+        return _in_each_text(value, self._quoted)
 
     def of_others(self, conversation: Conversation) -> Conversation:
         """Quote all that the assistant did not write: the other roles' messages, and the tools' schemas."""
@@ -50,3 +44,21 @@ class Quoting:
             for turn in conversation.turns
         )
         return replace(conversation, turns=turns, tools=self(conversation.tools))
+
+    def _quoted(self, text: str) -> str:
+        while self.pattern.search(text):  # one token may be spelled inside another
+            text = self.pattern.sub(lambda found: found[0][0] + BREAK + found[0][1:], text)
+        return text
+
+
+def unquoted(value: Any) -> Any:
+    """A text or a JSON value as it was before it was quoted."""
+    return _in_each_text(value, lambda text: text.replace(BREAK, ""))
+
+
+def _in_each_text(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {_in_each_text(key, change): _in_each_text(item, change) for key, item in value.items()}
+    return [_in_each_text(item, change) for item in value] if isinstance(value, list | tuple) else value

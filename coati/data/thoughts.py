@@ -38,6 +38,13 @@ class Marks(NamedTuple):
         written = turn.content[: len(turn.content) - len(answer)]
         return Thought(before.strip().removeprefix(self.opening).strip(), written, answer)
 
+    def moved_to_field(self, turn: Turn) -> Turn:
+        """An answer that starts with a thought in these tags gets that thought as its reasoning."""
+        if turn.role != "assistant" or turn.reasoning or turn.prefill or not turn.content.startswith(self.opening):
+            return turn
+        reasoning, _, answer = self.thought_of(turn)
+        return turn._replace(content=answer, reasoning=reasoning)
+
     def is_open(self, prompt: str) -> bool:
         return prompt[-_TAIL:].rstrip().endswith(self.opening)
 

@@ -1,11 +1,5 @@
 """The common `<tool_call>` JSON form, for chat templates that have no form of their own."""
 
-import json
-import re
-from typing import Any
-
-_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
-
 # It rewrites the messages for the template that follows it, so the export needs nothing but `transformers`.
 _PREAMBLE = r"""
 {%- set common = namespace(messages=[], text='', results='') %}
@@ -44,24 +38,3 @@ _PREAMBLE = r"""
 def preamble(tools: bool, calls: bool, parts: bool) -> str:
     """Jinja that writes the tools' schemas, or the calls and results, into the messages. `parts`: content is a list."""
     return f"{{%- set common_tools, common_calls, common_parts = {tools}, {calls}, {parts} %}}{_PREAMBLE}"
-
-
-def parse_calls(text: str) -> dict[str, Any]:
-    """The assistant message. What is not a well-formed call stays in its content."""
-    calls = []
-
-    def take(found: re.Match[str]) -> str:
-        try:
-            call = json.loads(found[1])
-            function = {"name": call["name"], "arguments": call.get("arguments", {})}
-        except (ValueError, RecursionError, TypeError, KeyError):
-            return found[0]
-        if not isinstance(function["name"], str) or not isinstance(function["arguments"], dict):
-            return found[0]
-        calls.append({"type": "function", "function": function})
-        return ""
-
-    content = _CALL.sub(take, text)
-    if not calls:
-        return {"role": "assistant", "content": text}
-    return {"role": "assistant", "content": content.strip(), "tool_calls": calls}

@@ -1,12 +1,47 @@
 """Tools and calls, as OpenAI's and ShareGPT's rows write them -> the form of `transformers`."""
 
 import json
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence, Sized
+from typing import Any, NamedTuple
 
 from coati.data import limits
 from coati.data.packing import is_json
 from coati.data.record import Record
+
+_ARGUMENT_KEYS = ("arguments", "parameters", "args")
+_LABELS = ("id", "call_id", "index", "type", "function", "name")
+
+
+class Function(NamedTuple):
+    """What a tool call asks for."""
+
+    name: str
+    arguments: Mapping[str, Any]
+    other_keys: Collection[str]  # the call's keys that hold something else
+    names_arguments: bool  # whether the call has a key for its arguments at all
+
+    def stray_argument(self, parameters: Collection[str] = ()) -> str | None:
+        """A key that seems to hold an argument, which the call would run without. `parameters` are the tool's."""
+        suspects = (*_ARGUMENT_KEYS, *parameters)
+        return next((key for key in self.other_keys if key in suspects or not self.names_arguments), None)
+
+
+def function_of(call: Any, argument_keys: Sequence[str] = _ARGUMENT_KEYS) -> Function:
+    """Read a call in any of its spellings, from a row or from a reply. A `ValueError` says what is wrong with it."""
+    function = (call.get("function") or call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise ValueError("has no name. Give each call a name and arguments")
+    key = next((key for key in argument_keys if function.get(key)), None)
+    try:
+        arguments = function[key] if key else {}
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"is invalid JSON ({getattr(error, 'msg', error)}). Fix that row") from None
+    if not isinstance(arguments, Mapping):
+        raise ValueError("has arguments that are not an object. Give each argument by its name")
+    given = {**call, **function}
+    others = [name for name, value in given.items() if name not in (key, *_LABELS) and not _is_blank(value)]
+    return Function(function["name"], arguments, others, any(function.get(key) is not None for key in argument_keys))
 
 
 def tools_of(record: Record) -> tuple[dict[str, Any], ...]:
@@ -31,15 +66,15 @@ def calls_of(record: Record, name: str, value: Any) -> list[dict[str, Any]]:
     """One call or several, as objects or JSON text. Their arguments become objects."""
     what, calls = f"a tool call in {name!r}", []
     for call in _listed(_json(record, what, value) if isinstance(value, str) else value):
-        function = (call.get("function") or call) if isinstance(call, Mapping) else None
-        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-            raise record.error(f"{what} has no name. Give each call a name and arguments.")
-        arguments = function.get("arguments") or function.get("parameters") or {}
-        arguments = _json(record, what, arguments) if isinstance(arguments, str) else arguments
-        if not isinstance(arguments, Mapping):
-            raise record.error(f"the arguments of {what} are not an object. Give each argument by its name.")
+        try:
+            function = function_of(call) if record.version > 2 else function_of(call, _ARGUMENT_KEYS[:2])
+        except ValueError as error:
+            raise record.error(f"{what} {error}.") from None
+        if record.version > 2 and (key := function.stray_argument()):
+            raise record.error(f"{what} has {key!r:.40}, which would be lost. Put its arguments under 'arguments'.")
         with_id = {"id": call["id"]} if call.get("id") is not None else {}
-        calls.append({**with_id, "type": "function", "function": {"name": function["name"], "arguments": arguments}})
+        named = {"name": function.name, "arguments": function.arguments}
+        calls.append({**with_id, "type": "function", "function": named})
     return checked_json(record, what, calls)
 
 
@@ -61,6 +96,11 @@ def _json(record: Record, what: str, text: str) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise record.error(f"{what} is invalid JSON ({getattr(error, 'msg', error)}). Fix that row.") from None
+
+
+def _is_blank(value: Any) -> bool:
+    """Tables fill the keys that a row lacks with null."""
+    return value is None or (isinstance(value, Sized) and not len(value))
 
 
 def _listed(value: Any) -> list[Any]:
