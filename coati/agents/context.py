@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from coati.data import Codec, Conversation, Turn
 from coati.data.control_tokens import BREAK, Quoting
 from coati.data.conversation import common_start
 from coati.data.targets import templated_target
+from coati.data.template import ANSWER, CALL, MARK, QUESTION, RESULT
 from coati.data.tokenizing import Tokenizing
 
 
@@ -41,6 +43,8 @@ class ContextBuilder:
         spelled = self.spelled(reply)
         quote = Quoting(text for token, text in self._special.items() if token not in sampled and text in spelled)
         turn = turn._replace(content=quote(turn.content), reasoning=quote(turn.reasoning), extra=quote(turn.extra))
+        if turn.tool_calls and turn.content and turn.reasoning and not self._writes_all_parts:
+            turn = turn._replace(content="", reasoning=f"{turn.reasoning}\n{turn.content}")
         answered = context.conversation.answered(turn.message)
         conversation = answered.with_turns(*answered.turns, *map(self._quoted, answers))
         text = self.template.prompt(conversation)
@@ -48,6 +52,18 @@ class ContextBuilder:
             if (rest := _after(history, text)) is not None:
                 return Context(conversation, text, context.tokens + reply + self._tokens_after(reply[-1], rest))
         return Context(conversation, text, self._tokens(text))
+
+    @cached_property
+    def shows_result_without_call(self) -> bool:
+        """The error for a malformed call is such a result. Some templates refuse it, and others leave it out."""
+        error = Turn("tool", MARK, extra={"name": "unknown"})
+        dialogues = (QUESTION, ANSWER, error), (QUESTION, CALL, RESULT, error)
+        return all(MARK in self.template.example(*turns, add_generation_prompt=True) for turns in dialogues)
+
+    @cached_property
+    def _writes_all_parts(self) -> bool:
+        """gpt-oss may write a thought, a remark and a call in one turn, but its template refuses such a message."""
+        return bool(self.template.example(QUESTION, CALL._replace(content=ANSWER.content, reasoning=MARK)))
 
     def spelled(self, tokens: list[int]) -> str:
         return self.codec.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)

@@ -11,10 +11,11 @@ from jinja2 import TemplateError
 from coati.agents.calls import finished, in_thread
 from coati.agents.context import Context, ContextBuilder
 from coati.agents.environments import Broken, Environment
-from coati.agents.parsing import read_turn, result_turns
+from coati.agents.parsing import reply_turn, result_turns
 from coati.agents.tools import Toolbox, failed, too_long
 from coati.batch import Row
 from coati.data import Conversation, EncodedPrompt, Turn
+from coati.data.replies import Reading
 from coati.distributed.workers import Pending
 from coati.errors import UserError, brief
 from coati.rollout.base import Reply, Request
@@ -68,9 +69,11 @@ class Interaction:
 
     def respond(self, reply: Reply) -> Pending[Request | None] | None:
         """Record a turn, and start what answers it."""
-        trajectory = self.trajectory
-        turn, malformed = read_turn(self.builder, self.context, reply.tokens, self.toolbox.schemas)
-        self._record(reply, turn)
+        trajectory, tools = self.trajectory, self.toolbox.schemas
+        reading = self.builder.codec.reader.read(self.context.tokens, reply.tokens, tools)
+        turn = reply_turn(self.builder, self.context, reading, bool(tools))
+        malformed = reading.has_malformed_call and bool(tools)
+        self._record(reply, reading, turn)
         is_last = len(trajectory.turn_lengths) == self.limits.max_turns
         if (turn.tool_calls or malformed) and reply.ended:
             if is_last:
@@ -79,7 +82,7 @@ class Interaction:
             results = in_thread(partial(self.toolbox.run, turn.tool_calls))
             return partial(self._after_tools, reply, turn, results, malformed)
         if self.game:
-            return partial(self._after_step, reply, turn, in_thread(partial(self.game.step, turn.content)), is_last)
+            return partial(self._after_step, reply, turn, in_thread(partial(self.game.step, reading.content)), is_last)
         return None
 
     def _after_tools(
@@ -88,15 +91,16 @@ class Interaction:
         results = [replace(result, text=_valid(result.text)) for result in finished(running)]
         results += [failed("unknown", "malformed", MALFORMED)] * malformed
         # Results that do not fit give way to an error, the longest first.
+        answers = partial(result_turns, self.builder, turn, results)
         for index in sorted(range(len(results)), key=lambda index: -len(results[index].text)):
-            if (outcome := self._following(reply, turn, result_turns(turn, results))) != "max_seq_len":
+            if (outcome := self._following(reply, turn, answers())) != "max_seq_len":
                 break
             if not results[index].error and len(too_long(results[index]).text) < len(results[index].text):
                 results[index] = too_long(results[index])
         else:
-            outcome = self._following(reply, turn, result_turns(turn, results))
+            outcome = self._following(reply, turn, answers())
         self.trajectory.calls += results
-        return self._go_on(outcome, result_turns(turn, results))
+        return self._go_on(outcome, answers())
 
     def _after_step(
         self, reply: Reply, turn: Turn, running: Future[tuple[str, float, bool]], is_last: bool
@@ -135,12 +139,12 @@ class Interaction:
         seed = derive(self.seed, index, turns) if turns else derive(self.seed, index)
         return Request(tokens, seed, min(self.limits.max_new_tokens, self.limits.max_seq_len - len(tokens)))
 
-    def _record(self, reply: Reply, turn: Turn) -> None:
+    def _record(self, reply: Reply, reading: Reading, turn: Turn) -> None:
         trajectory, prompt, rows = self.trajectory, self.context.tokens, self.trajectory.rows
         row = Row.reply(prompt, reply.tokens)
         earlier = rows.pop().trained if rows and prompt[: len(rows[-1].tokens)] == rows[-1].tokens else ()
         rows.append(Row(row.tokens, [*earlier, *row.trained]))
-        trajectory.text = self.builder.codec.reply_text(prompt, reply.tokens)
+        trajectory.text, trajectory.answer = reading.text, reading.content
         trajectory.messages.append(turn.message)
         trajectory.turn_lengths.append(len(reply.tokens))
         trajectory.turn_rewards += [0.0] if self.game else []

@@ -27,6 +27,8 @@ class ReplyDecoder:
         self._special = {token: each.content for token, each in added.items() if each.special}
         self._ends = {token: self._decode([token]) for token in stop_tokens}
         self.ends = [text for text in self._ends.values() if text.strip()]
+        closing = template.closing if template else ""
+        self.trail = closing.removesuffix(closing.lstrip())  # the space that the template puts after an answer
         self._quoting = Quoting([*self._special.values(), *self.ends])
 
     def text(self, prompt: list[int], reply: list[int], is_mark: IsMark) -> str:

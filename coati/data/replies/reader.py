@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -77,7 +76,7 @@ class ReplyReader:
         content, reasoning = written(parts.content, given.content), written(parts.reasoning, given.reasoning)
         calls = parts.calls[len(given.calls) :]
         if content.strip() == text.strip() and not self._splits:
-            content = text  # a reply without marks keeps even its white space
+            content = text.removesuffix(decoder.trail)  # a reply without marks keeps the model's own white space
         if self.has_channels and not decoder.keeps_special_tokens:
             text = _in_common_tags(content, reasoning, calls)
         unsplit = None if self._splits else self._unsplit(prefix, text, content, reasoning, bool(calls))
@@ -159,7 +158,7 @@ class ReplyReader:
         for tail in self._decoder.tails(prompt):
             prefix = parser.after_anchor(tail)
             if prefix is not None and not any(end in prefix for end in self._decoder.ends):
-                return "" if self._marks.is_closed(prefix) and self._marks.opening not in prefix else prefix
+                return prefix
             if not self._round_trip or any(end in tail for end in self._decoder.ends):
                 break
         return self._marks.opening if self._marks.is_open(tail) else ""

@@ -122,7 +122,8 @@ class RoundTrip:
             # Some tokenizers decode a special token with spaces around it.
             if words := re.findall(rf"{_TAG.pattern}|\S+", header[start:]):
                 patterns.add("".join(re.escape(word) + r"\s*" for word in words))
-        return "|".join(sorted(patterns)) or r"\Z"
+        # Some templates switch thinking off with a lone closing tag, which is then a part of the header.
+        return rf"(?:{'|'.join(sorted(patterns))})(?:{re.escape(self.marks.closing)}\s*)?" if patterns else r"\Z"
 
     @cached_property
     def _answers(self) -> list[Example]:
