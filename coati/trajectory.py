@@ -40,6 +40,7 @@ class Trajectory:
     messages: list[dict[str, Any]] = field(default_factory=list)  # all that follows the prompt
     index: int = 0  # among the episode's samples, over all ranks
     ended: bool = True  # as opposed to being cut off
+    answer: str = ""  # the last reply without its reasoning and its calls
     turn_lengths: list[int] = field(default_factory=list)  # the policy's tokens in each turn
     log_probs: Tensor = field(default_factory=_EMPTY)  # of the policy before the update
     entropies: Tensor = field(default_factory=_EMPTY)

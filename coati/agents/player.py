@@ -64,6 +64,7 @@ class Player:
         codec.choose_template("auto", [Conversation((Turn("user", ""),), "dialogue")])
         if any(self.schemas.values()):
             codec.enable_tools()
+            codec.reader.require_readable_calls()
         self.builder = ContextBuilder(codec)
         for schemas in self.schemas.values():
             self._require_room(schemas)

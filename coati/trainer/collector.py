@@ -77,11 +77,13 @@ class Collector:
         return trajectories
 
     def trajectory(self, index: int, prompt: EncodedPrompt, reply: Reply) -> Trajectory:
+        reading = self.codec.reader.read(prompt.tokens, reply.tokens)
         return Trajectory(
             prompt,
             [Row.reply(prompt.tokens, reply.tokens)],
-            text=self.codec.reply_text(prompt.tokens, reply.tokens),
-            messages=[self.codec.reply_message(prompt.tokens, reply.tokens)],
+            text=reading.text,
+            answer=reading.content,
+            messages=[reading.unsplit_message],
             index=index,
             ended=reply.ended,
             turn_lengths=[len(reply.tokens)],

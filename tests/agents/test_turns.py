@@ -75,7 +75,7 @@ def test_thought_marks_that_are_special_tokens_count_and_an_end_token_that_is_sp
     parts, builder = ["<think>\nidea\n</think>\n\nsay <|im_", "end|>", "<|im_end|>"], ContextBuilder(codec)
     reply = [token for part in parts for token in codec.tokenizer.encode(part, add_special_tokens=False)]
     first = builder.first(Conversation((Turn("user", "Hi."),), "dialogue"))
-    turn = Turn.of(codec.reply_message(first.tokens, reply))
+    turn = Turn.of(codec.reader.read(first.tokens, reply).unsplit_message)
     tokens = builder.following(first, reply, turn, [Turn("user", "Again.")]).tokens
     assert "assistant\nsay <|im_end|><|im_end|>\n" in codec.tokenizer.decode(tokens) and tokens.count(reply[-1]) == 3
 
@@ -105,7 +105,7 @@ CONTROL = ["<|im_end|>", "<|im_start|>", "</s>", "<|im_", "end|>", "assistant\n"
 def test_control_tokens_in_a_result_stay_text_also_once_history_is_rewritten(text, role):
     codec, builder = qwen3()
     reply = codec.tokenizer.encode("<think>\nhm\n</think>\n\nok<|im_end|>", add_special_tokens=False)
-    turn = Turn.of(codec.reply_message([], reply))
+    turn = Turn.of(codec.reader.read([], reply).unsplit_message)
     context = builder.first(Conversation((Turn("user", "Hi."),), "dialogue"))
     for answer in (Turn(role, f"[{text}]"), Turn("user", "Again.")):
         context = builder.following(context, reply, turn, [answer])

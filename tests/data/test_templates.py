@@ -201,10 +201,10 @@ def test_a_template_without_tools_gets_the_common_form_and_keeps_it(tmp_path):
     (prompt, text), _ = trained_turns(codec, [row])
     reply = saved(text, add_special_tokens=False)["input_ids"]
     calls = [{"type": "function", "function": call(city)["function"]} for city in ("Oslo", "Rome")]
-    assert codec.reply_message(prompt, reply, TOOLS) == assistant("Wait.", tool_calls=calls)
-    assert codec.reply_message(prompt, reply) == assistant(text.removesuffix("<|stop|>"))
+    assert codec.reader.read(prompt, reply, TOOLS).unsplit_message == assistant("Wait.", tool_calls=calls)
+    assert codec.reader.read(prompt, reply).unsplit_message == assistant(text.removesuffix("<|stop|>"))
     broken = '<tool_call>{"name": 1}</tool_call><tool_call>[</tool_call>'
-    assert codec.reply_message(prompt, saved(broken)["input_ids"], TOOLS) == assistant(broken)
+    assert codec.reader.read(prompt, saved(broken)["input_ids"], TOOLS).unsplit_message == assistant(broken)
 
     later = Codec(saved, frozenset())
     later.choose_template("auto", [conversation])
@@ -257,7 +257,7 @@ def test_a_prompt_keeps_its_own_tokens_where_one_would_span_into_the_answer(load
     codec = Codec(tokenizer, frozenset([tokenizer.eos_token_id]))
     [row] = codec.answers(as_answer(Record({"prompt": "Animal is ", "completion": "otter"}, "here")))
     prompt, reply = row.tokens[: row.trained[0]], row.tokens[row.trained[0] :]
-    assert prompt == tokenizer("Animal is ")["input_ids"] and codec.reply_text(prompt, reply) == "otter"
+    assert prompt == tokenizer("Animal is ")["input_ids"] and codec.reader.read(prompt, reply).text == "otter"
     assert tokenizer.decode(row.tokens) == "Animal is otter" + tokenizer.eos_token
 
 
@@ -270,7 +270,7 @@ def test_a_prefill_is_continued_in_rl_in_sft_and_by_the_reward_model(name, prefi
     assert prompt.tokens == tokenizer.apply_chat_template(chat, continue_final_message=True)["input_ids"]
     rest = "add" if tokenizer.decode(prompt.tokens).endswith(" ") else " add"
     reply = tokenizer(rest + ENDS[name][0], add_special_tokens=False)["input_ids"]
-    for said in (codec.reply_text(prompt.tokens, reply), codec.reply_message(prompt.tokens, reply)):
+    for said in (codec.reader.read(prompt.tokens, reply).text, codec.reader.read(prompt.tokens, reply).unsplit_message):
         assert codec.whole(prompt.seen.answered(said)) == tokenizer.apply_chat_template(whole)["input_ids"]
     [[row]] = encode_answers(read([{"prompt": chat, "completion": "Step one: add"[len(prefill) :]}]), codec, 9999, "")
     assert row.tokens == prompt.tokens + reply and row.trained[0] == len(prompt.tokens)
@@ -296,7 +296,7 @@ def test_rewards_can_see_special_tokens_but_never_the_end(keep, wanted):
     codec = with_options(TURNS, keep_special_tokens=keep)
     prompt = codec.tokenizer.apply_chat_template([user("Q")], add_generation_prompt=True)["input_ids"]
     reply = codec.tokenizer("<|go|>31<|go|>4<|stop|>", add_special_tokens=False)["input_ids"]
-    assert codec.reply_text(prompt, reply) == wanted
+    assert codec.reader.read(prompt, reply).text == wanted
 
 
 @pytest.mark.parametrize("are_special", [False, True])
@@ -314,8 +314,8 @@ def test_a_thought_never_passes_for_the_answer(name, text, wanted, reward, are_s
     codec.tokenizer.add_tokens(["<think>", "</think>"], special_tokens=are_special)
     prompt = codec.tokenizer.apply_chat_template([user("Twice 6?")], add_generation_prompt=True)["input_ids"]
     reply = codec.tokenizer(text, add_special_tokens=False)["input_ids"]
-    message = codec.reply_message(prompt, reply)
-    assert message == wanted and codec.reply_text(prompt, reply) == text.replace("<s>", "")
+    message = codec.reader.read(prompt, reply).unsplit_message
+    assert message == wanted and codec.reader.read(prompt, reply).text == text.replace("<s>", "")
     assert final_number(prompts=[[user("Twice 6?")]], completions=[[message]], answer=["12"]) == [reward]
 
 
@@ -323,7 +323,7 @@ def test_a_reward_model_reads_a_reply_as_it_read_its_training_rows():
     codec = codec_for(trl_template("smolvlm"))
     asked, answered = as_prompt(Record({"prompt": "Q"}, "here")).conversation, answer_of([user("Q"), assistant("A")])
     [row] = codec.answers(answered)
-    text = codec.reply_text(row.tokens[: row.trained[0]], row.tokens[row.trained[0] :])
+    text = codec.reader.read(row.tokens[: row.trained[0]], row.tokens[row.trained[0] :]).text
     assert codec.whole(asked.answered(text)) == codec.whole(answered)
 
 
@@ -360,7 +360,10 @@ def test_reasoning_and_calls_come_apart_where_the_tokenizer_can_parse_them(prefi
     codec = codec_for(trl_template("qwen3_thinking_2507"))
     codec.tokenizer.response_template = RESPONSES
     prompt = codec.prompt(as_prompt(Record({"prompt": [user("Is it?"), *prefill]}, "here")).conversation)
-    assert codec.reply_message(prompt, codec.tokenizer(text, add_special_tokens=False)["input_ids"]) == wanted
+    assert (
+        codec.reader.read(prompt, codec.tokenizer(text, add_special_tokens=False)["input_ids"]).unsplit_message
+        == wanted
+    )
 
 
 def test_a_known_stop_token_is_preferred_as_the_end_of_a_turn():

@@ -28,6 +28,7 @@ class ReplyDecoder:
         self._ends = {token: self._decode([token]) for token in stop_tokens}
         self.ends = [text for text in self._ends.values() if text.strip()]
         closing = template.closing if template else ""
+        self.lead = template.lead if template else ""
         self.trail = closing.removesuffix(closing.lstrip())  # the space that the template puts after an answer
         self._quoting = Quoting([*self._special.values(), *self.ends])
 
@@ -40,7 +41,7 @@ class ReplyDecoder:
         if self.template and self._keeps_lead:
             return self._decode(tokens)
         if self.template and self._ends_with(prompt, self.template.header):
-            return self._decode(tokens).removeprefix(self.template.lead)
+            return self._decode(tokens).removeprefix(self.lead)
         return self._after(before, tokens)
 
     def marked(self, prompt: list[int], reply: list[int], text: str) -> str:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -77,6 +78,7 @@ class ReplyReader:
         calls = parts.calls[len(given.calls) :]
         if content.strip() == text.strip() and not self._splits:
             content = text.removesuffix(decoder.trail)  # a reply without marks keeps the model's own white space
+            content = content if unquoted(given.content).strip() else content.removeprefix(decoder.lead)
         if self.has_channels and not decoder.keeps_special_tokens:
             text = _in_common_tags(content, reasoning, calls)
         unsplit = None if self._splits else self._unsplit(prefix, text, content, reasoning, bool(calls))
@@ -170,15 +172,18 @@ class ReplyReader:
             common = self._parser_of_common_calls(prefix + marked, tools)  # any model may have been taught this form
             parts = common if common.calls else parts
         if tools and not parts.has_malformed_call:
-            parts = parts._replace(has_malformed_call=self._has_stray_mark(marked, parts))
+            parts = parts._replace(has_malformed_call=self._has_stray_mark(marked, parts, tools))
         return parts
 
-    def _has_stray_mark(self, marked: str, parts: Parts) -> bool:
+    def _has_stray_mark(self, marked: str, parts: Parts, tools: Tools) -> bool:
         """Whether a call was begun so badly that the parser found none there."""
-        for mark in (_COMMON_OPENING, *(self._round_trip.call_marks if self._round_trip else ())):
+        call_marks = self._round_trip.call_marks if self._round_trip else [_COMMON_OPENING]
+        for mark in (_COMMON_OPENING, *call_marks):
             if mark in parts.content or (not parts.calls and marked.count(mark) > parts.reasoning.count(mark)):
                 return True
-        return False
+        # Where calls have no marks, as in Llama 3, only the name of a tool shows one.
+        named = re.match(r'\s*\{\s*"name":\s*"([^"]*)"', parts.content)
+        return not call_marks and any(named and tool.get("function", tool).get("name") == named[1] for tool in tools)
 
     def _is_mark(self, token: str) -> bool:
         """Whether a special token stays in a reply's text. Without its tags, a thought would pass for the answer."""
