@@ -30,7 +30,7 @@ class RewardOptions(Options):
     reward_url: str | Sequence[str] | None = secret("a reward server: `coati serve`, or any that OpenRLHF can use")
     reward_timeout: float | None = option(
         None,
-        "seconds that a reward function may take, or a server stay silent (default: no limit, and 180 for a server)",
+        "seconds that a reward function may take, or a server stay silent (default: 600, or 180 with only servers)",
         above=0,
         most=86400,
     )

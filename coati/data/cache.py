@@ -12,6 +12,7 @@ from typing import IO
 from filelock import FileLock
 
 from coati.data.store import Store, Writer, private_file
+from coati.distributed.janitor import scratch
 from coati.errors import brief
 
 log = logging.getLogger(__name__)
@@ -42,18 +43,16 @@ def built_once(key: str | None, build: Callable[[Writer], None]) -> Store:
 
 def _shared(folder: Path, key: str, build: Callable[[Writer], None]) -> Store:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # tokens give the text away
-    path, unfinished = folder / f"{key}.rows", folder / f"{key}.part"
+    path, unfinished = folder / f"{key}.rows", folder / f"{key}.{os.getpid()}.part"
     with FileLock(folder / f"{key[:2]}.lock"):  # a lock file can never be removed safely, so there are only 256
         if store := _existing(path):
             return store
-        try:
+        with scratch(unfinished):
             with open(unfinished, "w+b") as file:
                 _hold(file)
                 build(Writer(file))
                 store = Store(file)
             unfinished.replace(path)
-        finally:
-            unfinished.unlink(missing_ok=True)
     _prune(folder)
     return store
 

@@ -4,7 +4,6 @@ import hashlib
 import logging
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import Literal
 
@@ -12,6 +11,7 @@ from filelock import FileLock
 
 import coati
 from coati.data.cache import cache_folder
+from coati.distributed.janitor import scratch_folder
 from coati.distributed.workers import environment_alone
 from coati.embedded import helpdesk
 from coati.errors import TrainingError, UserError, brief
@@ -24,7 +24,7 @@ def embedded_stage(stage: Literal["sft", "reward"]) -> Path:
     folder = _cache() / stage
     if not folder.exists():
         start = ["--pretrain", str(embedded_stage("sft"))] if stage == "reward" else []
-        with FileLock(f"{folder}.lock"), tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        with FileLock(f"{folder}.lock"), scratch_folder(f"{stage}-", folder.parent) as scratch:
             if not folder.exists():
                 log.info("Training the embedded %s stage once, for %s.", stage, folder)
                 _run_alone([stage, *start, "--precision", "fp32", "--save_path", f"{scratch}/{stage}"])

@@ -10,7 +10,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -97,16 +97,28 @@ class Checkpoints:
         return partial.absolute()
 
     def finish(self, partial: Path, state: Mapping[str, Any], checksums: Mapping[str, int], keep: int) -> Path:
-        """Make a checkpoint of `partial`, whose files have these `checksums`. Then keep the newest `keep`."""
+        """Make a checkpoint of `partial`, whose files have these `checksums`. Then keep the newest `keep`.
+
+        One whose `state` is `timed` was written by the clock. It lasts until the next, and displaces no other kind.
+        """
         checksums = {**checksums, "state.json": _write(partial / "state.json", _as_json(state))}
         manifest = {"crc32": dict(sorted(checksums.items())), "format_version": FORMAT_VERSION}
-        _write(partial / "manifest.json", _as_json(manifest))
+        _write(partial / "manifest.json", _as_json(manifest | ({"timed": True} if state.get("timed") else {})))
         flush(partial)
         path = partial.rename(self.folder / partial.name.partition(".")[0])
         flush(self.folder)
-        for old in self._paths()[:-keep]:
-            shutil.rmtree(old.rename(old.with_suffix(".partial")))  # so that no half of one keeps its name
+        lasting = [each for each in self._paths() if not _is_timed(each)][-keep:]
+        for old in self._paths():
+            if old != path and old not in lasting:
+                _remove(old)
         return path
+
+    def remove_timed(self) -> None:
+        """Once the model has been exported, so that what a finished run leaves does not depend on the clock."""
+        with suppress(OSError):
+            for path in filter(_is_timed, self._paths()):
+                _remove(path)
+            self.folder.rmdir()
 
     def _paths(self) -> list[Path]:
         return sorted(
@@ -172,6 +184,17 @@ def _write(path: Path, data: bytes) -> int:
 
 def _as_json(value: Mapping[str, Any]) -> bytes:
     return (json.dumps(value, indent=2) + "\n").encode()
+
+
+def _is_timed(path: Path) -> bool:
+    try:
+        return json.loads((path / "manifest.json").read_bytes())["timed"] is True
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path.rename(path.with_suffix(".partial")))  # so that no half of one keeps its name
 
 
 def _step_of(path: Path) -> int:

@@ -2,17 +2,22 @@
 
 import importlib.util
 import os
+import sys
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+from coati.config.secrets import without_secrets
 from coati.errors import UserError, brief
 from coati.runs.folder import RunFolder
+
+_EXIT_CODES = {"finished": 0, "stopped": 0, "interrupted": 255}  # the last is wandb's own for Ctrl-C
 
 
 class Dashboard(Protocol):
     def log(self, step: int, metrics: Mapping[str, float]) -> None: ...
 
-    def close(self) -> None: ...
+    def close(self, status: str) -> None:
+        """`status` is that of run.json."""
 
 
 class Wandb:
@@ -22,6 +27,7 @@ class Wandb:
         settings = folder.record["settings"]
         project = None if "WANDB_PROJECT" in os.environ else "coati"
         earlier = {"id": folder.record["wandb_id"], "resume": "allow"} if "wandb_id" in folder.record else {}
+        arguments, sys.argv = sys.argv, list(map(without_secrets, sys.argv))  # wandb uploads the command line
         try:
             self.run = wandb.init(
                 project=project, name=folder.path.name, config=settings, reinit="create_new", **earlier
@@ -30,6 +36,8 @@ class Wandb:
             raise UserError(
                 f"wandb cannot start: {brief(error)}. Run `wandb login`, or set WANDB_MODE=offline."
             ) from None
+        finally:
+            sys.argv = arguments
         # wandb drops a step of its own that is logged again, as after a resume. So the run's step is a metric.
         self.run.define_metric("*", step_metric="step")
         folder.note(wandb_id=self.run.id)
@@ -37,8 +45,8 @@ class Wandb:
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         self.run.log({**metrics, "step": step})
 
-    def close(self) -> None:
-        self.run.finish()
+    def close(self, status: str) -> None:
+        self.run.finish(exit_code=_EXIT_CODES.get(status, 1))
 
 
 class TensorBoard:
@@ -53,7 +61,7 @@ class TensorBoard:
         for key, value in metrics.items():
             self.writer.add_scalar(key, value, step)
 
-    def close(self) -> None:
+    def close(self, status: str) -> None:
         if self.writer is not None:
             self.writer.close()
 

@@ -5,6 +5,7 @@ import importlib.metadata
 import json
 import logging
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -17,7 +18,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 import coati
+from coati.distributed.janitor import Janitor, scratch
 from coati.errors import UserError, brief
+from coati.runs.disk import missing_folders
 from coati.runs.replacing import install, link, rebase_adapters, remove, replace_folder
 
 log = logging.getLogger(__name__)
@@ -55,9 +58,12 @@ class RunFolder:
                 break
             if path is not None:
                 raise UserError(f"--save_path {path} is in use by another run. Stop that, or choose another folder.")
+        self.janitor = Janitor(self.path / _LOCK, self.made) if self.made else None  # until the run has begun
 
     def release(self) -> None:
         """Let other runs have the folder. One that was made for nothing goes."""
+        if self.janitor:
+            self.janitor.dismiss()
         if self.lock.is_locked:
             self.lock.release()
             if not self.claimed:
@@ -71,6 +77,8 @@ class RunFolder:
         """Make room for this run, and write run.json. Under --overwrite, an earlier model stays until `install`."""
         if self.claimed:
             return
+        if self.janitor:
+            self.janitor.dismiss()
         self.claimed, earlier, outdated = True, read_record(self.path), list[Path]()
         if earlier and not resumed:
             if self.overwrite:
@@ -116,9 +124,10 @@ class RunFolder:
         here = self.path.resolve()
         aside = next(path for path in _numbered(here.with_name(f"{here.name}.before-{_now()}")) if not path.exists())
         remove([partial := here.with_name(f".{here.name}.moving")])
-        shutil.copytree(here, partial, True, shutil.ignore_patterns(_LOCK, _PARTIAL), link)
-        rebase_adapters(partial, here, aside)
-        partial.rename(aside)
+        with scratch(partial):
+            shutil.copytree(here, partial, True, shutil.ignore_patterns(_LOCK, _PARTIAL), link)
+            rebase_adapters(partial, here, aside)
+            partial.rename(aside)
         log.warning("Moved the earlier run in %s to %s.", self.path, aside)
 
     def _unmake(self) -> None:
@@ -130,7 +139,7 @@ class RunFolder:
 
     def _lock(self) -> bool:
         """The system drops the lock when its process ends, however that happens."""
-        self.made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        self.made = missing_folders(self.path)
         self.lock = FileLock(self.path / _LOCK, thread_local=False)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -170,6 +179,15 @@ def read_record(folder: str | Path) -> dict[str, Any]:
     except (OSError, ValueError):
         return {}
     return record if isinstance(record, dict) and {"format_version", "command"} <= record.keys() else {}
+
+
+def run_to_resume(command: str) -> Path | None:
+    """For --resume without --save_path: the command's newest default folder, if its run was cut short."""
+    runs = [path for path in Path("runs").glob(f"{command}-*") if re.fullmatch(r"\w+-\d{8}-\d{6}(-\d+)?", path.name)]
+    newest = max(filter(is_run, runs), default=None)
+    if newest is None or is_live(newest) or read_record(newest).get("status") in ("finished", "stopped"):
+        return None
+    return newest if any(newest.glob("checkpoints/step-*[0-9]")) else None
 
 
 def is_run(folder: Path) -> bool:

@@ -4,9 +4,10 @@ import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
+from coati.distributed.janitor import scratch
 from coati.runs.disk import flush
 
 
@@ -15,10 +16,8 @@ def staged(target: Path, is_writer: bool) -> Iterator[Path]:
     """A folder beside `target` to write in first. It is gone after the block."""
     staging = target.with_suffix(".partial")
     remove([staging] * is_writer)
-    try:
+    with scratch(staging) if is_writer else nullcontext():
         yield staging
-    finally:
-        remove([staging] * is_writer)
 
 
 def replace_folder(new: Path, target: Path) -> None:

@@ -3,9 +3,10 @@
 import json
 import logging
 import math
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,12 +15,15 @@ from coati.config import TrainConfig
 from coati.distributed.signals import noted_signals
 from coati.distributed.world import World
 from coati.errors import Interrupted, TrainingError, UserError, brief, spelled, written
+from coati.planner.disk import SavedSizes
 from coati.runs.checkpoints import Checkpoints
 from coati.runs.dashboards import dashboard_names
+from coati.runs.folder import run_to_resume
 from coati.runs.inputs import open_folder
 from coati.runs.lines import json_line
 from coati.runs.replacing import rebase_adapters, replace_folder, staged
 from coati.runs.resuming import EarlierRun
+from coati.runs.room import Room
 from coati.runs.saving import can_save, export_model, load_checkpoint, save_checkpoint
 from coati.runs.settings import settings_of
 from coati.runs.tracker import Rows, Tracker
@@ -63,6 +67,11 @@ class Snapshot(NamedTuple):
     updates_begun: dict[str, int]
 
 
+class Poll(NamedTuple):
+    signal: int  # one that has reached any rank, or 0
+    is_checkpoint_due: bool  # by the clock
+
+
 class Run:
     """Making one checks the folder and holds it until `close`, but changes nothing. All ranks call each method."""
 
@@ -71,6 +80,8 @@ class Run:
             World.join(config.distributed_timeout)
         self.command, self.world = command, world
         self.resources = ExitStack()  # which end with the run
+        if config.resume and config.save_path is None:
+            config = replace(config, save_path=world.from_main(run_to_resume(command) if world.is_main else None))
         self.folder, self.path = open_folder(config, command, world, inputs)
         if self.folder:
             self.resources.callback(self.folder.release)
@@ -83,6 +94,8 @@ class Run:
             raise
         self.config, self.ranks, self.saved = self.earlier.config, self.earlier.ranks, self.earlier.state
         self.saved_step = 0
+        self._saved_at = self._polled_at = time.monotonic()
+        self._room: Room | None = None
         self.best = -math.inf  # held-out reward
         self.has_ended = False
 
@@ -104,6 +117,8 @@ class Run:
         with self.world.sync_errors():
             if not self.can_save and (config.save_every or config.need_optim_ckpt or self.saved):
                 raise UserError(f"--strategy {config.strategy} has no checkpoints. Build its optimizer with adamw().")
+            if not self.can_save and config.save_minutes:
+                log.warning("--strategy %s has no checkpoints, so a run that is cut short is lost.", config.strategy)
             self.had_finished = self.has_ended = self.earlier.has_finished(self.facts)
 
     def saved_progress(self, total_steps: int) -> Mapping[str, Any] | None:
@@ -112,6 +127,19 @@ class Run:
             with self.world.sync_errors():
                 self.earlier.check_checkpoint(self.facts, total_steps)
         return self.saved
+
+    def make_room(self, sizes: SavedSizes | None, steps: int) -> None:
+        """Refuse a disk that is too small for the remaining `steps`. Only the first rank needs to know the `sizes`."""
+        with self.world.sync_errors():
+            if self.folder and sizes:
+                sizes = sizes if self.can_save else sizes._replace(checkpoint=0)
+                self._room = Room(self.path, self.config, sizes, steps, is_resumed=bool(self.saved))
+                self.resources.callback(self.release_room)
+
+    def release_room(self) -> None:
+        """Give up what was set aside for the export, because the run is about to write its last files."""
+        if self._room:
+            self._room.release()
 
     def note_start(self, metrics: Mapping[str, float], samples: Rows) -> None:
         """The starting model's evaluation. It goes into run.json, because metrics.jsonl has a line for each step."""
@@ -146,9 +174,14 @@ class Run:
     def log(self, step: int, metrics: Mapping[str, float], samples: Rows, held_out_samples: Rows) -> None:
         self.tracker.log(step, metrics, varied(samples), varied(held_out_samples))
 
-    def pending_signal(self) -> int:
-        """One that has reached any rank, or 0."""
-        return max(self.world.gather(max(self._signals, default=0)))
+    def poll(self) -> Poll:
+        """Between two steps. Ranks get signals and read their clocks apart, so they agree on the answer here."""
+        now, before = time.monotonic(), self._polled_at
+        after_next_step = now + (now - before) - self._saved_at  # if it takes as long as the last
+        is_due = 0 < 60 * self.config.save_minutes <= after_next_step
+        self._polled_at = now
+        signals, dues = zip(*self.world.gather((max(self._signals, default=0), is_due)), strict=True)
+        return Poll(max(signals), any(dues))
 
     def snapshot(self, trainer_state: dict[str, Any], unlogged: Mapping[str, Any] | None) -> Snapshot:
         """`unlogged` is the report of a step that is trained, but not yet evaluated and logged."""
@@ -159,8 +192,8 @@ class Run:
         state |= {"unlogged": unlogged} if unlogged else {}
         return Snapshot(trainer_state["step"], state, {role: own[1] for role, own in progress.items()})
 
-    def save(self, snapshot: Snapshot) -> Path | None:
-        """Write a checkpoint, if that is possible and there is none for this step."""
+    def save(self, snapshot: Snapshot, timed: bool = False) -> Path | None:
+        """Write a checkpoint, if that is possible and there is none for this step. A `timed` one is the clock's."""
         if snapshot.step == self.saved_step or not self.can_save:
             return None
         if any(engine.submit(_progress)()[1] != snapshot.updates_begun[role] for role, engine in self.engines.items()):
@@ -170,13 +203,16 @@ class Run:
             if self.folder:
                 self.folder.claim()
         state = json.loads(json.dumps(snapshot.state | {"trainer": trainer}, default=str))  # samples hold any extras
+        state |= {"timed": True} if timed else {}
         keep = self.config.keep_checkpoints
         path = save_checkpoint(self.engines, Checkpoints(self.path), snapshot.step, state, keep, self.tracker.flush)
+        self._saved_at = self._polled_at = time.monotonic()
         self.saved_step = self.saved_step if path is None else snapshot.step
         return path
 
     def rescue(self, snapshot: Snapshot) -> Path | None:
         """`save`, after a failure that must stay the one that is reported."""
+        self.release_room()
         try:
             return self.save(snapshot)
         except Exception as error:
@@ -221,6 +257,7 @@ class Run:
     def finish(self, step: int, exports: Mapping[str, Export], stop: Stop | None) -> Result:
         """An earlier model stays in the folder until all of the new one has been written."""
         folder, history, start = self.folder, self.tracker.history, _start_metrics(self.facts)
+        self.release_room()
         with self.world.sync_errors():
             if folder:
                 folder.claim()
@@ -250,6 +287,10 @@ class Run:
             log.warning("Stopped early, at step %d. %s", step, stop.reason)
         log.info("Saved to %s.", self.path)
         return Result(self.path, history, spelled(stop.reason) if stop else None, start)
+
+    def remove_timed_checkpoint(self) -> None:
+        if self.folder:
+            Checkpoints(self.path).remove_timed()
 
     def earlier_result(self) -> Result:
         log.info("The run in %s has finished already.", self.path)

@@ -1,14 +1,15 @@
 """Engines <-> files. Tensors are gathered, or handed out, one at a time."""
 
 import logging
-import shutil
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from coati.distributed.janitor import scratch
 from coati.errors import TrainingError, UserError, brief
 from coati.models import Network, export
 from coati.runs.checkpoints import WRITE_ERRORS, Checkpoint, Checkpoints, NotWritten, as_not_written, write_tensors
@@ -29,11 +30,12 @@ def save_checkpoint(
 ) -> Path | None:
     """Collective. If it cannot be written, the run goes on, because room may be made before the next."""
     world, partial, path = next(iter(engines.values())).world, None, None
+    cleanup = ExitStack()
     try:
         with world.sync_errors(), as_not_written():
             if world.is_main:
                 flush_logs()
-                partial = checkpoints.begin(step)
+                partial = cleanup.enter_context(scratch(checkpoints.begin(step)))
         folder, checksums = world.from_main(partial), dict[str, int]()
         for role, engine in engines.items():
             checksums |= engine.submit(_save, role, folder, len(checksums))()
@@ -44,8 +46,7 @@ def save_checkpoint(
         if world.is_main:
             log.warning("Step %d has NO checkpoint (%s). Earlier ones are whole. Free some disk.", step, error)
     finally:
-        if partial:
-            shutil.rmtree(partial, ignore_errors=True)
+        cleanup.close()
     return world.from_main(path)
 
 
@@ -95,5 +96,4 @@ def _export(engine: TrainingEngine, spec: ModelSpec, folder: Path, dtype: torch.
         try:
             export(fresh, weights, folder, dtype)
         except WRITE_ERRORS as error:
-            cure = "Free some disk, and run the command again with --resume"
-            raise TrainingError(f"The model cannot be written to {folder}: {brief(error)}. {cure}.") from error
+            raise TrainingError(f"The model cannot be written to {folder}: {brief(error)}. Free some disk.") from error

@@ -12,11 +12,12 @@ from coati.config.common import LoadedModel
 from coati.config.objectives import GroupOptions
 from coati.config.options import Options
 from coati.config.rl import GRPOConfig
+from coati.config.secrets import without_secrets
 
 # These say where things are kept and what is reported, and not what is computed. Rows are compared by their content.
 _FREE = {
     *("strategy", "offload", "frozen_models", "generation", "grad_checkpoint", "micro_batch_tokens", "compile"),
-    *("save_path", "overwrite", "resume", "save_every", "keep_checkpoints", "need_optim_ckpt"),
+    *("save_path", "overwrite", "resume", "save_minutes", "save_every", "keep_checkpoints", "need_optim_ckpt"),
     *("log_with", "use_wandb", "log_interval", "eval_every", "eval_dataset", "trust_remote_code", "plugin"),
     *("dataset", "prompt_dataset", "pretrain_dataset", "skip_bad_rows", "encoding", "distributed_timeout"),
     *("placement", "max_restarts", "rollout", "rollout_gpus", "rollout_memory", "tensor_parallel", "overlap"),
@@ -47,8 +48,8 @@ def _stored(value: Any, is_secret: bool) -> Any:
         isinstance(item, str | int | float | LoadedModel) or callable(item) for item in value
     ):
         return [_stored(item, is_secret) for item in value]
-    if isinstance(value, str) and (url := re.fullmatch(r"(?s)(\w+://)(?:.*@)?([^/?#]*)([^?#]*).*", value)):
-        return url[1] + url[2] + url[3] * (not is_secret)
+    if isinstance(value, str) and re.match(r"\w+://", value):
+        return without_secrets(value, keep_path=not is_secret)
     return value if isinstance(value, str | int | float | None) else f"<{getattr(value, '__name__', 'rows')}>"
 
 

@@ -69,7 +69,8 @@ class Tracker:
         for file in self.files.values():
             if file.waiting:
                 file.append()
-        self._tell_dashboards(lambda dashboard: dashboard.close())
+        status = self.folder.record["status"] if self.folder else None
+        self._tell_dashboards(lambda dashboard: dashboard.close(str(status)))
 
     def _tell_dashboards(self, tell: Callable[[Dashboard], None]) -> None:
         for name, dashboard in self.dashboards.items():

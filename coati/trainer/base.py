@@ -13,8 +13,9 @@ from coati.config.paths import check_paths
 from coati.config.plugins import import_file
 from coati.data import fingerprint
 from coati.distributed.signals import leave
-from coati.errors import Interrupted, UserError
+from coati.errors import Interrupted, UserError, brief
 from coati.models import Model
+from coati.planner.disk import SavedSizes, saved_sizes
 from coati.runs.console import console
 from coati.runs.run import Result, Run, Snapshot, Stop
 from coati.seeding import generators_kept
@@ -66,6 +67,7 @@ class Trainer(ABC):
         self.total_steps = 0
         self.longest = 0  # the most tokens in a row or prompt of the data, if `load_data` says
         self._given_config = self.config
+        self._saves = True
 
     # What each kind of trainer says.
 
@@ -146,22 +148,21 @@ class Trainer(ABC):
         if self._snapshot.step == step:
             self._note_progress(None)
         self.callbacks.raise_failure()
-        if not self.done and (signal := run.pending_signal()):
-            self._checkpoint()
-            run.note_failure(Interrupted(signal), step)
-            leave(signal)
-        if not self.done and self.config.save_every and step % self.config.save_every == 0:
-            self._checkpoint()
+        if not self.done:
+            self._save_if_due()
 
     def finish(self) -> Result:
         """Export the models."""
         run, config = self.run, self.config
         if run.had_finished:
             return run.earlier_result()
-        if self.stop or config.save_every or config.need_optim_ckpt or run.saved_step:
+        keeps_checkpoint = self.stop or config.save_every or config.need_optim_ckpt or run.saved
+        if keeps_checkpoint:
             self._checkpoint()
         with stage("save"):
             result = run.finish(self.step, self.assembly.exports, self.stop)
+        if not keeps_checkpoint:
+            run.remove_timed_checkpoint()
         self.assembly.note_export(result.path)
         self._announce(result.path)
         self.callbacks.raise_failure()
@@ -213,6 +214,8 @@ class Trainer(ABC):
             saved = run.saved_progress(self.total_steps)
             if saved:
                 self.restore(saved["trainer"])
+            if self._saves:
+                run.make_room(self._saved_sizes() if self.world.is_main else None, self.total_steps - self.step)
             self.before_training()
             if self.config.eval_start and self.has_held_out_rows:
                 self._evaluate_start()
@@ -225,6 +228,13 @@ class Trainer(ABC):
         self._held_out_samples: list[dict[str, Any]] = []
         if unlogged:
             self.record(self._evaluated(Report(**unlogged)))
+
+    def _saved_sizes(self) -> SavedSizes | None:
+        try:
+            return saved_sizes(self.models, self.assembly.sources, self.assembly.tunings, self.config)
+        except Exception as error:  # a model's own code may not build without weights
+            log.warning("It is unknown whether the disk has room for this model (%s).", brief(error))
+            return None
 
     @property
     def has_held_out_rows(self) -> bool:
@@ -254,9 +264,21 @@ class Trainer(ABC):
         """What a checkpoint would hold now. It stays good until the next update begins."""
         self._snapshot: Snapshot = self.run.snapshot(self.state(), vars(unlogged) if unlogged else None)
 
-    def _checkpoint(self) -> None:
+    def _save_if_due(self) -> None:
+        signal, is_due = self.run.poll()
+        if signal:
+            self.run.release_room()
+            self._checkpoint()
+            self.run.note_failure(Interrupted(signal), self.step)
+            leave(signal)
+        if self.config.save_every and self.step % self.config.save_every == 0:
+            self._checkpoint()
+        elif is_due:
+            self._checkpoint(timed=True)
+
+    def _checkpoint(self, timed: bool = False) -> None:
         with stage("save"):
-            self._announce(self.run.save(self._snapshot))
+            self._announce(self.run.save(self._snapshot, timed))
 
     def _announce(self, path: Path | None) -> None:
         if path is not None:
@@ -270,8 +292,12 @@ class Trainer(ABC):
         self.run.note_failure(error, self.step)
 
 
-def running(trainer: Trainer) -> AbstractContextManager[None]:
-    """Start a trainer's run, for coati's own tools that make its steps themselves. Users start one with `fit`."""
+def running(trainer: Trainer, saves: bool = True) -> AbstractContextManager[None]:
+    """Start a trainer's run, for coati's own tools that make its steps themselves. Users start one with `fit`.
+
+    A tool that `saves` no model needs no room for one.
+    """
+    trainer._saves = saves
     return trainer._running()
 
 

@@ -17,7 +17,7 @@ from coati.data.splits import PromptData, column_names, encoded_prompts
 from coati.errors import UserError
 from coati.models import Actor, ActorNetwork, Model
 from coati.rewards import Reward, RewardContext
-from coati.rewards.build import reward_files
+from coati.rewards.build import reward_files, time_limit
 from coati.rollout import Sampling
 from coati.rollout.placement import check_rollout, start_rollout
 from coati.runs.launch import RemoteWorkers, init_worker
@@ -71,7 +71,7 @@ class RLSetup(Trainer):
         self.longest = max(longest(self.data.prompts), longest(self.data.held_out))
         self.order = PromptOrder(self.data.prompts, config, self.run.ranks, self.group_size)
         self.total_steps = self._context.total_steps = self.order.episodes
-        self.config = replace(config, num_episodes=self.total_steps)
+        self.config = replace(config, num_episodes=self.total_steps, reward_timeout=time_limit(config))
         self.sampling = Sampling.of(config, self.codec, lengths.reply, lengths.total)
         assembly.use_stop_tokens(self.codec.stop_tokens)
         self._reward_builder = RewardBuilder(config, self.rewards, assembly, column_names(self.data), self._context)

@@ -112,6 +112,9 @@ def hub(monkeypatch):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             name = self.path.removeprefix("/api/models/").partition("?")[0]
+            if "/tree/" in name:
+                files = repositories[name.partition("/tree/")[0]].get("files", {})
+                return self.answer([{"type": "file", "path": file, "size": 1, "oid": "0"} for file in files])
             self.answer({"id": name, **repositories.get(name, {}), "files": None}, 200 if name in repositories else 404)
 
         def do_POST(self):
@@ -129,6 +132,9 @@ def hub(monkeypatch):
             elif "/commit/" in self.path:
                 files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
                 repositories[name].setdefault("files", {}).update({f["path"]: b64decode(f["content"]) for f in files})
+                for line in map(json.loads, body.splitlines()):
+                    if line["key"] == "deletedFile":
+                        del repositories[name]["files"][line["value"]["path"]]
                 self.answer({"commitUrl": f"{address}/{name}/commit/{'0' * 40}", "commitOid": "0" * 40})
             else:  # the card's header is validated
                 self.answer({})
@@ -164,3 +170,12 @@ def test_an_upload_is_made_only_when_asked_for_and_is_private_unless_that_is(sft
     assert hub["me/model"] == {"private": True, "files": {file.name: file.read_bytes() for file in files}}
     exported(run, tmp_path / "b", push_to_hub="me/shared", public=True)
     assert not hub["me/shared"]["private"] and b"me/shared" in hub["me/shared"]["files"]["README.md"]
+
+
+def test_an_upload_takes_the_place_of_the_earlier_model_and_of_nothing_else(sft, hub, tmp_path):
+    earlier = ["model.safetensors.index.json", "model-00001-of-00002.safetensors", "pytorch_model.bin", "config.json"]
+    earlier += ["adapter_config.json", "tokenizer.model", "added_tokens.json", "additional_chat_templates/a[1].jinja"]
+    others = dict.fromkeys(["LICENSE", ".gitattributes", "results.json", "v1/model.safetensors"], b"mine")
+    hub["me/model"] = {"private": True, "files": dict.fromkeys(earlier, b"old") | others}
+    files = exported(sft[1].path, tmp_path / "out", push_to_hub="me/model").iterdir()
+    assert hub["me/model"]["files"] == {file.name: file.read_bytes() for file in files} | others

@@ -1,6 +1,5 @@
 """`coati bench`: time the very trainers that `coati ppo`, `grpo`, `dpo` and `sft` run."""
 
-import tempfile
 import time
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -13,6 +12,7 @@ import torch
 
 from coati.config.bench import BenchConfig
 from coati.config.placement import read_placement
+from coati.distributed.janitor import scratch_folder
 from coati.distributed.world import World
 from coati.errors import TrainingError
 from coati.runs.console import console
@@ -42,11 +42,11 @@ def typical(seconds: list[float], workload: Workload) -> float:
 def _measure(config: BenchConfig, elsewhere: RemoteWorkers) -> dict[str, Any]:
     world = World.join()
     workload = Workload.of(config, world.device.type == "cuda")
-    with tempfile.TemporaryDirectory() as folder, console(world), ExitStack() as stack:
+    with scratch_folder("coati-bench-") as folder, console(world), ExitStack() as stack:
         with world.sync_errors():
             task = Task.open(config, workload, world.size)
-            trainer = build_trainer(config, task, folder, elsewhere)
-        stack.enter_context(running(trainer))
+            trainer = build_trainer(config, task, str(folder), elsewhere)
+        stack.enter_context(running(trainer, saves=False))
         strategy, start = trainer.assembly.strategy, time.perf_counter()
         strategy.check_compiling(config.compile)
         compiled = config.compile is not False and (config.compile or world.device.type == "cuda")

@@ -53,7 +53,7 @@ def stream(config: GenerateConfig) -> Generator[list[dict[str, Any]], None, None
             if config.output is not None and world.is_main:
                 facts: dict[str, Any] = {"settings": settings_of(config), "data": fingerprint(replies.prompts)}
                 facts |= {"models": replies.assembly.fingerprints(), "day": replies.config.template_date}
-                output = Output(config, facts)
+                output = Output(config, facts, resources)
         for groups in replies.batches(world.from_main(output.batches if output else 0)):
             rows = [row for group in groups for row in _rows(group, replies, counts)]
             with world.sync_errors():

@@ -7,13 +7,15 @@ import json
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import date
 from pathlib import Path
 from typing import Any
 
 from coati.config.after import GenerateConfig
+from coati.distributed.janitor import Janitor, scratch
 from coati.errors import TrainingError, UserError, brief
+from coati.runs.disk import become_only_writer, missing_folders
 from coati.runs.settings import conflicts
 
 log = logging.getLogger(__name__)
@@ -22,17 +24,19 @@ FORMAT_VERSION = 1
 
 
 class Output:
-    """Making one only checks. An earlier file stays as it is until there are rows to write."""
+    """Making one only checks, and locks the file until `resources` end. An earlier file stays until there are rows."""
 
-    def __init__(self, config: GenerateConfig, facts: Mapping[str, Any]) -> None:
+    def __init__(self, config: GenerateConfig, facts: Mapping[str, Any], resources: ExitStack) -> None:
         self.path = Path(config.output or "")
         self.progress = _progress_of(self.path)
         self.header = {"format_version": FORMAT_VERSION, **facts}
         self.label = f"--output {self.path}"
         self._check(config)
-        is_new = not self.path.exists() or not self.path.stat().st_size
-        self.sizes = self._earlier_sizes() if config.resume and not is_new else []
         self._has_begun = False
+        self._janitor: Janitor | None = None
+        self._lock(resources)
+        is_new = not self.path.stat().st_size
+        self.sizes = self._earlier_sizes() if config.resume and not is_new else []
         if not (is_new or config.resume or config.overwrite):
             raise UserError(f"{self.label} exists. Add --resume to go on with it, or --overwrite to replace it.")
         if self.sizes:
@@ -60,13 +64,28 @@ class Output:
 
     def _begin(self) -> None:
         """Drop what follows the last whole batch."""
-        self.path.parent.mkdir(parents=True, exist_ok=True)
+        if self._janitor:
+            self._janitor.dismiss()
         with self.path.open("ab") as file:
             file.truncate(max(self.sizes, default=0))
-        partial = self.progress.with_suffix(".partial")
-        partial.write_bytes(_lines([self.header, *self.sizes]))
-        partial.replace(self.progress)
+        with scratch(self.progress.with_suffix(".partial")) as partial:
+            partial.write_bytes(_lines([self.header, *self.sizes]))
+            partial.replace(self.progress)
         self._has_begun = True
+
+    def _lock(self, resources: ExitStack) -> None:
+        """The lock is on the file itself, which has to be made for that. It goes again if it never gets a row."""
+        is_made, folders = not os.path.lexists(self.path), missing_folders(self.path.parent)
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            file = resources.enter_context(self.path.open("ab"))
+        except OSError as error:
+            raise UserError(f"{self.label} cannot be written: {brief(error)}. Choose another path.") from None
+        if not become_only_writer(file):
+            raise UserError(f"{self.label} is being written by another command. Wait for it, or choose another path.")
+        if is_made and not self.path.stat().st_size:
+            self._janitor = Janitor(self.path, folders)
+            resources.callback(self._janitor.clean_up)
 
     def _check(self, config: GenerateConfig) -> None:
         nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from coati.config.experiments import ReportConfig
+from coati.distributed.janitor import scratch
 from coati.errors import UserError, brief
 from coati.tools.report.curves import available, usual
 from coati.tools.report.groups import StageRuns, by_stage
@@ -55,10 +56,8 @@ def _write(output: Path, content: bytes) -> None:
     partial = output.with_name(f".{output.name}.{os.urandom(4).hex()}")
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        with scratch(partial):
             partial.write_bytes(content)
             partial.replace(output)
-        finally:
-            partial.unlink(missing_ok=True)
     except OSError as error:
         raise UserError(f"--output {output} cannot be written: {brief(error)}. Choose another path.") from None

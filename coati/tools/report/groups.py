@@ -9,7 +9,17 @@ from typing import Any, NamedTuple
 
 from coati.tools.report.runs import LoggedRun
 
-_NO_EFFECT = {"save_path", "overwrite", "resume", "save_every", "log_with", "use_wandb", "log_interval", "eval_start"}
+_NO_EFFECT = {
+    "save_path",
+    "overwrite",
+    "resume",
+    "save_every",
+    "save_minutes",
+    "log_with",
+    "use_wandb",
+    "log_interval",
+    "eval_start",
+}
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,77 @@
+"""Remove a process's unfinished files however it ends, even by `kill -9` or the out-of-memory killer."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+# `read` returns when the pipe closes, which the system does for a process that has died.
+_SCRIPT = 'trap "" HUP INT TERM; read -r _; rm -rf -- "$1"; shift; rmdir -- "$@"'
+_pipes: set[int] = set()
+
+
+class Janitor:
+    """A small process that outlives this one, to remove `path` and then those of `folders` that are empty."""
+
+    def __init__(self, path: Path, folders: Sequence[Path] = ()) -> None:
+        self.path, self.folders = path, folders
+        reading, self.pipe = os.pipe()
+        _pipes.add(self.pipe)
+        self.process: subprocess.Popen[bytes] | None = None
+        command = ["/bin/sh", "-c", _SCRIPT, "coati-janitor", *(str(each.absolute()) for each in (path, *folders))]
+        with suppress(OSError):  # the work matters more than its litter, should no process start
+            nowhere = subprocess.DEVNULL
+            self.process = subprocess.Popen(
+                command, stdin=reading, stdout=nowhere, stderr=nowhere, start_new_session=True
+            )
+        os.close(reading)
+        self.is_dismissed = False
+
+    def clean_up(self) -> None:
+        """Do its work now, unless it has been dismissed."""
+        if not self.is_dismissed:
+            shutil.rmtree(self.path, ignore_errors=True)
+            with suppress(OSError):
+                self.path.unlink(missing_ok=True)
+                for folder in self.folders:
+                    folder.rmdir()
+            self.dismiss()
+
+    def dismiss(self) -> None:
+        """From now on it removes nothing."""
+        if not self.is_dismissed:
+            self.is_dismissed = True
+            if self.process:
+                self.process.kill()
+                self.process.wait()
+            _close(self.pipe)
+
+
+@contextmanager
+def scratch(path: Path, folders: Sequence[Path] = ()) -> Iterator[Path]:
+    """A file or folder that is gone after the block, unless the block has renamed it. So are `folders`, if empty."""
+    janitor = Janitor(path, folders)
+    try:
+        yield path
+    finally:
+        janitor.clean_up()
+
+
+@contextmanager
+def scratch_folder(prefix: str, parent: Path | None = None) -> Iterator[Path]:
+    """A new folder in `parent`, or else among the system's temporary files."""
+    with scratch(Path(tempfile.mkdtemp(prefix=prefix, dir=parent))) as folder:
+        yield folder
+
+
+def _close(*pipes: int) -> None:
+    for pipe in _pipes.intersection(pipes):
+        _pipes.remove(pipe)
+        os.close(pipe)
+
+
+# A forked child that kept a pipe open would put the removal off, perhaps until another command uses the same path.
+os.register_at_fork(after_in_child=lambda: _close(*_pipes))
