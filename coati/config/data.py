@@ -9,10 +9,10 @@ from coati.config.options import Options, option, positional
 from coati.config.templates import TemplateOptions
 from coati.errors import UserError
 
-Dataset = str | Path | Iterable[Mapping[str, Any]]
+Dataset = str | Path | Iterable[str | Path] | Iterable[Mapping[str, Any]]
 
 BUILT_IN = "builtin:helpdesk"  # in place of a data set, it asks for the rows of the built-in task
-DATA = "a JSON, JSON Lines, CSV, xlsx, Parquet or text file, a folder or glob of these, or a hub NAME[@REVISION]"
+DATA = "JSON, JSON Lines, CSV, xlsx, Parquet or text files, a folder or glob of these, or a hub NAME[@REVISION]"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +20,7 @@ class DataOptions(Options):
     subset: str | None = option(None, "the configuration or sub-folder of a data set, or the sheet of a workbook")
     split: str | None = option(None, "the split of a data set or folder (default: train; for score, test)")
     columns: str | None = option(None, "coati's column names and yours, as in prompt=title,answer=meta.gold")
-    encoding: str | None = option(None, "of text files, such as cp1251 (default: UTF-8, UTF-16 or Windows-1252)")
+    encoding: str | None = option(None, "of text files without a byte-order mark, such as cp1252 (default: UTF-8)")
     min_score: float | None = option(None, "for SFT, drop a ranked row whose best answer scores below this")
     skip_bad_rows: bool = option(False, "go on without rows that cannot be read, and count them")
     data_version: int = option(

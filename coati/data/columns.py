@@ -16,7 +16,7 @@ MERIT = ("ranks", "scores", "rewards", "ranking")  # beside a ranked list
 
 MAIN = frozenset((*DIALOGUE, *QUESTION, *CONTEXT, *ANSWER, "system", "text", "chosen", "rejected"))
 CONTENT = MAIN | {*RANKED, *MERIT, "history"}  # all that version 1 knew, and what marks a table's header
-KNOWN = CONTENT | {"tools", "functions", "chat_template_kwargs", "label"}
+KNOWN = CONTENT | {"tools", "functions", "chat_template_kwargs", "label", "ended"}
 
 # A column that --columns names must win, so it hides those that could be taken in its place.
 _RIVALS = {

@@ -1,5 +1,6 @@
 """Answers with a thumbs-up or thumbs-down, as KTO reads them."""
 
+from coati.data.columns import ANSWER
 from coati.data.conversation import Conversation, Texts, common_start
 from coati.data.record import Record
 from coati.data.shapes import as_pair, as_texts, is_pair
@@ -8,7 +9,10 @@ _LABELS = {**dict.fromkeys(("true", "1", "1.0"), True), **dict.fromkeys(("false"
 
 
 def as_feedback(record: Record) -> list[Texts]:
-    """A label is about what follows the last question. A preference pair gives one answer of each kind."""
+    """A label is about the whole completion, or in a row of messages about what follows the last question.
+
+    A preference pair gives one answer of each kind.
+    """
     if is_pair(record):
         chosen, rejected = as_pair(record)
         shared = common_start(chosen.turns, rejected.turns)
@@ -20,6 +24,8 @@ def as_feedback(record: Record) -> list[Texts]:
     answer, *others = as_texts(record).named.values()
     if others:
         raise record.error("the row has one label for several answers. Give each answer a row of its own.")
+    if record.version > 2 and not record.fields.used.isdisjoint(ANSWER) and "history" not in record.fields.used:
+        return [_labelled(record, answer, 0, desirable)]  # the prompt's answers are context already
     last_question = max((index for index, turn in enumerate(answer.turns) if turn.role == "user"), default=0)
     return [_labelled(record, answer, last_question, desirable)]
 

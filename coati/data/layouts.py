@@ -135,7 +135,10 @@ def _without_unscored(record: Record) -> list[Record] | None:
     if len(kept) == len(scores):
         return None
     record.notes[f"{'some' if kept else 'all'} answers have a null score, so they are left out"] += 1
-    columns = {name: [answers[index] for index in kept], "scores": [scores[index] for index in kept]}
+    lists = {name: answers, "scores": scores}
+    if isinstance(ended := record.columns.get("ended"), list) and len(ended) == len(scores):
+        lists["ended"] = ended
+    columns = {key: [values[index] for index in kept] for key, values in lists.items()}
     return [record.rewritten((), **columns)] if kept else []
 
 

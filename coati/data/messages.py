@@ -67,7 +67,7 @@ def value_of(record: Record, name: str) -> Any:
 
 def parsed(record: Record, name: str, cell: str) -> Any:
     try:
-        return json.loads(cell)
+        return limits.parsed_json(cell)
     except RecursionError:
         raise record.error(limits.TOO_DEEP) from None
     except ValueError as error:

@@ -1,13 +1,16 @@
 """Rows with several answers, in order or with ranks or scores."""
 
 import math
-from typing import Any
+from itertools import compress
+from typing import Any, TypeVar
 
 from coati.data import limits
 from coati.data.columns import ANSWER, MERIT, RANKED
 from coati.data.conversation import Conversation
 from coati.data.messages import conversation_of, keys_of, parsed, value_of
 from coati.data.record import Record
+
+T = TypeVar("T")
 
 _TEXT_KEYS = (*ANSWER, "text", "content")
 _MERIT_KEYS = ("rank", "score", "overall_score", "reward")
@@ -22,6 +25,34 @@ def ranked_answers(record: Record, name: str) -> list[tuple[Conversation, float]
     return list(zip(answers, _merits(record, name, items), strict=True))
 
 
+def ended_only(record: Record, answers: list[T]) -> list[T]:
+    """Those of a ranked row's answers that were not cut off. Trained, these would teach the model to stop midway."""
+    ended = _ended(record)
+    if not isinstance(ended, list):
+        return answers
+    if len(ended) != len(answers):
+        raise record.error("'ended' must give true or false for each answer. Fix or remove that row.")
+    return list(compress(answers, ended))
+
+
+def is_cut_off(record: Record) -> bool:
+    """Whether the row's `ended` says that its completion, or each of its ranked answers, was cut off."""
+    ended = _ended(record) if record.first("completion", *RANKED) else None
+    return ended is False or (isinstance(ended, list) and not any(ended))
+
+
+def _ended(record: Record) -> bool | list[bool] | None:
+    """None where there is no such column, or where it holds something else than true and false."""
+    if record.version < 3 or not record.first("ended"):
+        return None
+    given = value_of(record, "ended")
+    given = parsed(record, "ended", given.lower()) if isinstance(given, str) and given.startswith("[") else given
+    words = [str(item).strip().lower() for item in (given if isinstance(given, list) else [given])]
+    if not words or not {"true", "false"}.issuperset(words):
+        return None
+    return [word == "true" for word in words] if isinstance(given, list) else words == ["true"]
+
+
 def best_score(record: Record) -> float | None:
     """Of a row that has been recognised. None unless its answer came from a list with scores: ranks are none."""
     name = record.first(*RANKED)
@@ -29,7 +60,7 @@ def best_score(record: Record) -> float | None:
         return None
     items = value_of(record, name)
     key = _merit_key(record, items)
-    return None if key is None or key.startswith("rank") else max(_merits(record, name, items))
+    return None if key is None or key.startswith("rank") else max(ended_only(record, _merits(record, name, items)))
 
 
 def _answer(record: Record, name: str, item: Any) -> Any:

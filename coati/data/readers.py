@@ -11,8 +11,9 @@ from coati.data import layouts, limits
 from coati.data.columns import canonical, mapped_columns, mapped_values, parse_mapping
 from coati.data.feedback import as_feedback
 from coati.data.formats import file_rows
+from coati.data.formats.arrow import restored_rows
 from coati.data.packing import RowPacker
-from coati.data.ranked import best_score
+from coati.data.ranked import best_score, is_cut_off
 from coati.data.record import BadRow, Broken, RawRows, Record
 from coati.data.shapes import as_answer, as_pairs, as_prompt, as_texts
 from coati.data.sources import DataSource, Files
@@ -113,6 +114,9 @@ class _Reading:
             log.info("%s: these columns %s: %s.", label, fate, ", ".join(names))
 
     def _items(self, record: Record) -> list[Any]:
+        if self.task in ("answers", "pairs") and is_cut_off(record):
+            self.notes["no answer has ended ('ended' is false), so they are dropped"] += 1
+            return []
         items = self.recognise(record)
         items = items if isinstance(items, list) else [items]
         if not items or self._scores_too_low(record):
@@ -158,6 +162,7 @@ class _Reading:
             for label, path in rows.items():
                 yield from file_rows(path, label, mapped_columns(self.mapping), self.source.subset, self.options)
         else:
+            rows = restored_rows(rows) if self.options.data_version > 2 else rows
             yield from ((f"{self.source.label}, row {number}", row) for number, row in enumerate(rows, 1))
 
     def _record(self, where: str, row: Any) -> Record | BadRow:

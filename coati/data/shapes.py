@@ -10,7 +10,8 @@ from coati.data import limits
 from coati.data.columns import ANSWER, CONTEXT, DIALOGUE, QUESTION, RANKED, folded, is_missing
 from coati.data.conversation import Conversation, Pair, Prompt, Texts, Turn, common_start
 from coati.data.messages import conversation_of, refuse_media, text_of, value_of
-from coati.data.ranked import ranked_answers
+from coati.data.padding import with_unpadded_calls
+from coati.data.ranked import ended_only, ranked_answers
 from coati.data.record import BadRow, Record
 from coati.data.tool_rows import checked_json, tools_of
 
@@ -29,7 +30,7 @@ def as_answer(record: Record) -> Conversation:
 
 def _answer(record: Record) -> Conversation:
     if _is_ranked(record) and not record.first(*ANSWER, *DIALOGUE, "text"):
-        return max(_ranked(record), key=lambda answer: answer[1])[0]
+        return max(_ranked_and_ended(record), key=lambda answer: answer[1])[0]
     if (name := record.first(*DIALOGUE)) and not _is_only_asked(record, name):
         return _with_system(record, conversation_of(record, name, "assistant"))
     question = _question(record) or _history(record)
@@ -62,7 +63,7 @@ def as_pairs(record: Record) -> list[Pair]:
     """A ranked list gives every two answers that are not tied."""
     if not _is_ranked(record):
         return [as_pair(record)]
-    answers, merits = zip(*_ranked(record), strict=True)
+    answers, merits = zip(*_ranked_and_ended(record), strict=True)
     best_first = sorted(zip(_with_options(record, *answers), merits, strict=True), key=lambda answer: -answer[1])
     pairs = [Pair(good, bad) for (good, high), (bad, low) in combinations(best_first, 2) if high > low]
     if not pairs:
@@ -112,6 +113,7 @@ def _with_options(record: Record, *conversations: Conversation) -> list[Conversa
 
     def with_options(item: Conversation) -> Conversation:
         style = "dialogue" if tools and item.style == "plain" else item.style
+        item = with_unpadded_calls(item, tools) if tools and record.version > 2 else item
         return item if item.is_bare_text else replace(item, style=style, tools=tools, template_kwargs=kwargs)
 
     return list(map(with_options, conversations) if tools or kwargs else conversations)
@@ -131,6 +133,13 @@ def _is_only_asked(record: Record, name: str) -> bool:
 def _ranked(record: Record) -> list[tuple[Conversation, float]]:
     answers, merits = zip(*ranked_answers(record, record.first(*RANKED) or ""), strict=True)
     return list(zip(_answered(record, list(answers)), merits, strict=True))
+
+
+def _ranked_and_ended(record: Record) -> list[tuple[Conversation, float]]:
+    answers = _ranked(record)
+    if len(ended := ended_only(record, answers)) < len(answers):
+        record.notes["some answers were cut off ('ended' is false), so those are left out"] += 1
+    return ended
 
 
 def _answered(record: Record, answers: list[Conversation]) -> list[Conversation]:
@@ -213,7 +222,19 @@ def _with_system(record: Record, conversation: Conversation) -> Conversation:
 
 
 def _joined(record: Record, question: Conversation, answer: Conversation) -> Conversation:
-    is_episode = record.version > 1 and _answers_then_goes_on(question, answer)
+    """The prompt's own assistant turns become context. Those of Alpaca's `history` are trained, as in LLaMA-Factory."""
+    whole = _concatenated(record, question, answer)
+    if record.version < 3 or len(question.turns) < 2 or "history" in record.fields.used:
+        return whole
+    given, turns = [turn for turn in question.turns if turn.role == "assistant"], list(whole.turns)
+    for index, turn in enumerate(turns[:-1]):  # the answer may repeat the prompt, so they are found by their content
+        if given and turn == given[0]:
+            turns[index] = given.pop(0)._replace(is_context=True)
+    return whole.with_turns(*turns)
+
+
+def _concatenated(record: Record, question: Conversation, answer: Conversation) -> Conversation:
+    is_episode = record.version > 1 and _answers_then_goes_on(record, question, answer)
     if not is_episode and any(turn.role == "user" for turn in answer.turns[:2]):
         return _overlapped(question, answer)
     if _has_prefill(record, question) and [turn.role for turn in answer.turns[:1]] == ["assistant"]:
@@ -225,10 +246,14 @@ def _joined(record: Record, question: Conversation, answer: Conversation) -> Con
     return Conversation(question.turns + answer.turns, answer.style if question.style == "plain" else question.style)
 
 
-def _answers_then_goes_on(question: Conversation, answer: Conversation) -> bool:
+def _answers_then_goes_on(record: Record, question: Conversation, answer: Conversation) -> bool:
     """As in an environment: a reply to the last question, then what came of it."""
     roles = [turn.role for turn in (*question.turns[-1:], *answer.turns[:1])]
-    return roles == ["user", "assistant"] and answer.turns[0] not in question.turns and answer.style != "transcript"
+    if roles != ["user", "assistant"] or answer.style == "transcript":
+        return False
+    # It may also begin by repeating the prompt's end. One reply that the prompt has too does not show that.
+    ends = [question.turns[index:] for index, turn in enumerate(question.turns) if turn == answer.turns[0]]
+    return not any(record.version < 3 or answer.turns[: len(end)] == end for end in ends)
 
 
 def _overlapped(question: Conversation, answer: Conversation) -> Conversation:

@@ -25,6 +25,10 @@ _SPLIT_WORDS = {
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
 }
 _SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")
+_LONGEST_PATH = 4096
+_SUFFIX = rf"\.({'|'.join(suffix[1:] for suffix in SUFFIXES)})(\.gz)?"
+_DATA_FILE = re.compile(rf"(?i).*{_SUFFIX}")
+_LIKE_A_PATH = re.compile(rf"(?i)\S*{_SUFFIX}|[\w.~-]*/\S*")
 _NOT_DATA = re.compile(r"\.|__|~\$|(readme|licen[cs]e|dataset_infos?)(\.\w+)?$", re.IGNORECASE)
 
 
@@ -41,7 +45,7 @@ class DataSource:
 
     @staticmethod
     def open(dataset: Any, flag: str, subset: str | None = None) -> "DataSource":
-        """`dataset` is a file, a folder, a glob, a hub name with or without @REVISION, or rows from Python."""
+        """`dataset` is a file, a folder, a glob, a hub name with or without @REVISION, a list of files, or rows."""
         if not isinstance(dataset, str | Path):
             return DataSource(flag, flag, subset, _python_splits(dataset, flag))
         label = f"{flag} {dataset}".strip()
@@ -69,6 +73,8 @@ class DataSource:
 
 def files_of(dataset: Any, subset: str | None = None) -> list[Path]:
     """The local files that a data flag names. There are none for a hub name, rows from Python or a wrong path."""
+    if paths := _paths_in(dataset):
+        return [file for path in paths for file in files_of(path, subset)]
     if not isinstance(dataset, str | Path):
         return []
     try:
@@ -82,13 +88,47 @@ def files_of(dataset: Any, subset: str | None = None) -> list[Path]:
         return []
 
 
+def _paths_in(dataset: Any) -> list[str]:
+    """The items of a list that names files. There are none for rows, which may be a list of texts too."""
+    if not isinstance(dataset, list | tuple | set) or not all(isinstance(item, str | os.PathLike) for item in dataset):
+        return []
+    names = [os.fspath(item) for item in dataset]
+    is_listing = (
+        any(isinstance(item, os.PathLike) for item in dataset)
+        or any(_DATA_FILE.fullmatch(name) and os.path.isfile(name) for name in names)
+        or all(map(_may_be_path, names))
+    )
+    return (sorted(names) if isinstance(dataset, set) else names) if is_listing else []
+
+
+def _may_be_path(text: str) -> bool:
+    if len(text) > _LONGEST_PATH:
+        return False
+    return bool(_LIKE_A_PATH.fullmatch(text)) or os.path.exists(text) or os.path.isdir(os.path.dirname(text))
+
+
+def _listed_files(paths: list[str], flag: str) -> Files:
+    """In the order of the list. A file that stands in it twice is read twice."""
+    found = Files()
+    for number, path in enumerate(paths, 1):
+        label, files = f"{flag} {path}".strip(), files_of(os.path.expanduser(path))
+        if os.path.isdir(path):
+            raise UserError(f"{label} is a folder, but a list holds files. Name them with a glob, or give it alone.")
+        if not files:
+            raise UserError(f"{label}: there is no such file. Check the path.")
+        for name, file in _files(files, flag).items():
+            found[f"{name} (entry {number})" if name in found else name] = file
+    return found
+
+
 def _python_splits(rows: Any, flag: str) -> Mapping[str, Any]:
     if hasattr(rows, "itertuples"):  # iterating a DataFrame would give its column names
         rows = rows.to_dict("records")
     splits = rows if isinstance(rows, Mapping) else {"train": rows}
     if not splits or any(isinstance(split, str | bytes) or not _is_iterable(split) for split in splits.values()):
         raise UserError(f"{flag} must be a path, a hub name or a list of rows, not this {type(rows).__name__}.")
-    return splits
+    listed = {name: _listed_files(paths, flag) for name, split in splits.items() if (paths := _paths_in(split))}
+    return {**splits, **listed}
 
 
 def _is_iterable(value: object) -> bool:

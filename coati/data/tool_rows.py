@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from coati.data import limits
 from coati.data.packing import is_json
+from coati.data.padding import unpadded_schema
 from coati.data.record import Record
 
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
@@ -34,7 +35,7 @@ def function_of(call: Any, argument_keys: Sequence[str] = _ARGUMENT_KEYS) -> Fun
     key = next((key for key in argument_keys if function.get(key)), None)
     try:
         arguments = function[key] if key else {}
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        arguments = limits.parsed_json(arguments) if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError) as error:
         raise ValueError(f"is invalid JSON ({getattr(error, 'msg', error)}). Fix that row") from None
     if not isinstance(arguments, Mapping):
@@ -59,7 +60,8 @@ def tools_of(record: Record) -> tuple[dict[str, Any], ...]:
     tools = [
         tool if "function" in tool or "name" not in tool else {"type": "function", "function": tool} for tool in tools
     ]
-    return tuple(checked_json(record, "'tools'", tools))
+    tools = checked_json(record, "'tools'", tools)
+    return tuple(unpadded_schema(tools) if record.version > 2 else tools)
 
 
 def calls_of(record: Record, name: str, value: Any) -> list[dict[str, Any]]:
@@ -93,7 +95,7 @@ def checked_json(record: Record, what: str, value: Any) -> Any:
 
 def _json(record: Record, what: str, text: str) -> Any:
     try:
-        return json.loads(text)
+        return limits.parsed_json(text)
     except (ValueError, RecursionError) as error:
         raise record.error(f"{what} is invalid JSON ({getattr(error, 'msg', error)}). Fix that row.") from None
 

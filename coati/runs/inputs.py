@@ -30,3 +30,5 @@ def _named_inputs(config: RunConfig) -> Iterator[tuple[str, Path]]:
             if isinstance(value, str):
                 files = files_of(value, getattr(config, "subset", None)) if name in _DATA else []
                 yield from ((f"--{name} {value}", path) for path in (Path(value), *files))
+            elif name in _DATA:
+                yield from ((f"--{name} {path}", path) for path in files_of(value))

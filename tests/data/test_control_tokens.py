@@ -76,7 +76,8 @@ def test_pairs_are_quoted_and_counted_and_the_assistant_keeps_its_own_tokens(mes
     codec, end = smollm(), smollm().tokenizer.eos_token_id
     rows = [{"prompt": [said("user", FORGED)], "chosen": "Yes<|endoftext|>", "rejected": "No"}]
     for encode in (encode_pairs, encode_preferences):
-        [(chosen, rejected)] = encode(read(rows, as_pairs), codec, 999, "--dataset")
+        [sides] = encode(read(rows, as_pairs), codec, 999, "--dataset")
+        chosen, rejected = sides if encode is encode_pairs else (row for [row] in sides)
         assert chosen.tokens.count(end) == rejected.tokens.count(end) == 3
         assert codec.tokenizer.convert_tokens_to_ids("<|endoftext|>") in chosen.tokens
     assert messages.text.count("1 spell a control token") == 2

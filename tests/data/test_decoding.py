@@ -16,43 +16,43 @@ def decoded(content):
 
 
 @given(st.text("a é€“½¿\x1b日пж😀→", min_size=1), st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]))
-def test_unicode_is_never_taken_for_a_code_page_however_odd_it_looks(text, encoding):
+def test_utf_8_and_what_a_mark_names_are_read_as_written(text, encoding):
     assert decoded(text.encode(encoding)) == text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("unit", ["日本語", "привет ", "😀😀a", "한국어"])
-def test_a_large_file_is_judged_by_whole_characters(unit, encoding):
+def test_a_character_may_span_two_blocks(unit, encoding):
     for shift in range(4):
         text = "a" * shift + unit * 30_000
         assert decoded(("\ufeff" * (encoding == "utf-16-be") + text).encode(encoding)) == text
 
 
-@pytest.mark.parametrize("text", ["Où? À l'été, déjà créé.", "hyvää päivää", "a\n" * 200_000 + "café"], ids=len)
-def test_windows_1252_is_read_with_a_warning_wherever_its_first_accent_stands(messages, text):
-    assert decoded(text.encode("cp1252")) == text
-    assert "read as Windows-1252" in messages.text and "--encoding" in messages.text
+FOREIGN = [("Où? À l'été.", "cp1252"), ("Где Москва", "cp1251"), ("北京在哪里", "gbk"), ("Łódź leży", "cp1250")]
+FOREIGN += [("これは表", "shift_jis")]  # its last byte is a backslash's
 
 
-def test_a_file_is_not_read_to_its_end_to_find_its_encoding():
-    blocks = iter(["é".encode() * (decoding.BLOCK // 2)] * 100)
-    assert next(decoding.text_of(blocks, "file", None)).startswith("éé")
-    assert len(list(blocks)) == 98
-
-
-@pytest.mark.parametrize(
-    ("text", "encoding"),
-    [("привет", "cp1251"), ("こんにちは", "shift_jis"), ("你好", "gbk"), ("hello", "utf-16-be"), ("é", "utf-16-le")],
-)
-@pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
-def test_what_is_ambiguous_asks_for_the_encoding_and_is_read_with_it(tmp_path, messages, name, text, encoding):
-    path = saved(tmp_path / name, (text if name == "a.txt" else lines([{"text": text}])).encode(encoding))
-    try:
+@pytest.mark.parametrize(("text", "encoding"), FOREIGN, ids=[encoding for _, encoding in FOREIGN])
+@pytest.mark.parametrize(("name", "row"), [("a.txt", "%s\n"), ("a.csv", "%s\n"), ("a.jsonl", '{"text": "%s"}\n')])
+@pytest.mark.parametrize("before", [1, 20_000])
+def test_a_code_page_is_refused_at_its_line_and_read_once_it_is_named(tmp_path, text, encoding, name, row, before):
+    path = saved(tmp_path / name, (row % "text" * before + row % text).encode(encoding))
+    with pytest.raises(UserError, match=f"line {before + 1}: this has bytes that are no text.*encoding cp1252"):
         read(path)
-    except UserError as error:
-        assert "set encoding" in str(error)
-    else:
-        assert "set --encoding" in messages.text
+    assert read(path, encoding=encoding)[-1].turns[0].content == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_byte_order_mark_wins_over_the_setting(tmp_path, encoding):
+    assert texts(saved(tmp_path / "a.txt", "\ufeffЁж é".encode(encoding)), encoding="cp1252") == [["Ёж é"]]
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("hello", "utf-16-be"), ("é", "utf-16-le")])
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
+def test_utf_16_without_a_mark_asks_for_the_encoding_and_is_read_with_it(tmp_path, name, text, encoding):
+    path = saved(tmp_path / name, (text if name == "a.txt" else lines([{"text": text}])).encode(encoding))
+    with pytest.raises(UserError, match="set encoding"):
+        read(path)
     assert texts(path, encoding=encoding) == [[text]]
 
 

@@ -62,7 +62,7 @@ SEEDS = {
     "a.json": json.dumps({"data": PLAIN + NESTED}, indent=1).encode(),
     "a.csv": table(PLAIN).encode(),
     "a.tsv": table(PLAIN, "\t").encode("utf-16"),
-    "a.txt": "Un café\nTwo teas\n".encode("cp1252"),
+    "a.txt": "Un café\nTwo teas\n".encode("utf-16"),
     "a.jsonl.gz": gzip.compress(lines(PLAIN).encode(), mtime=0),
     "a.parquet": parquet(PLAIN),
     "a.xlsx": workbook(rows=[list(PLAIN[0]), *(list(row.values()) for row in PLAIN)]),

@@ -5,11 +5,15 @@ import io
 import json
 import subprocess
 import sys
+import tracemalloc
 import zipfile
+from unittest import mock
 
 import numpy
 import pyarrow.parquet
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from coati import UserError
 from coati.data import as_pairs, limits
@@ -134,7 +138,9 @@ def test_measuring_parquet_copes_with_every_kind_of_text_column(tmp_path):
     arrays = {name: pyarrow.array([value] * 2, kind) for name, (value, kind) in kinds.items()}
     arrays["late"] = pyarrow.array([None, long])
     pyarrow.parquet.write_table(pyarrow.table(arrays), tmp_path / "a.parquet")
-    assert columns(tmp_path / "a.parquet") == pyarrow.parquet.read_table(tmp_path / "a.parquet").to_pylist()
+    assert columns(tmp_path / "a.parquet") == pyarrow.parquet.read_table(tmp_path / "a.parquet").to_pylist(
+        maps_as_pydicts="strict"
+    )
 
 
 def test_nesting(tmp_path):
@@ -163,3 +169,50 @@ def test_ranked_answers():
     assert len(read([{"prompt": "q", "ranked": ["a"] * 100}], as_pairs)) == 4950
     with pytest.raises(UserError, match="up to 100 answers"):
         read([{"prompt": "q", "ranked": ["a"] * 101}], as_pairs)
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "unit", "end"),
+    [
+        ("a.jsonl", '{"messages": [', "{},", "{}]}"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "a", "more": [', '{"a": 1},', "1]}"),
+        ("a.json", "[[", "[],", "1]]"),
+        ("a.csv", 'messages\n"[', "{},", '{}]"'),
+        ("a.csv", "prompt,completion\n", "a,", "a"),
+    ],
+)
+def test_a_row_of_very_many_small_values_is_refused_before_they_are_built(
+    tmp_path, monkeypatch, name, start, unit, end
+):
+    monkeypatch.setattr(limits, "ROW_VALUES", 50_000)
+    path = saved(tmp_path / name, start + unit * 1_000_000 + end)
+    tracemalloc.start()
+    try:
+        with pytest.raises(UserError, match=r"line \d.* values"):
+            read(path)
+        assert tracemalloc.get_traced_memory()[1] < 45 * 2**20  # a million empty lists alone take 61 MiB
+    finally:
+        tracemalloc.stop()
+
+
+_TEXTS = st.text('a"\\,[]{}é', max_size=6)
+_VALUES = st.recursive(
+    _TEXTS | st.integers(),
+    lambda inner: st.lists(inner, min_size=1) | st.dictionaries(_TEXTS, inner, min_size=1),
+    max_leaves=12,
+)
+
+
+@given(st.lists(_VALUES, min_size=1, max_size=4), st.integers(-1, 0))
+def test_values_are_counted_outside_strings_and_only_to_the_rows_end(row, margin):
+    def count(value):
+        inside = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+        return sum(1 + count(item) for item in inside)
+
+    with mock.patch.object(limits, "ROW_VALUES", count(row) + margin):
+        assert limits.has_too_many_values("1," + json.dumps(row) + "\n[1, 2, 3]" * 9, 2) == (margin < 0)
+
+
+def test_a_list_of_rows_inside_an_object_may_hold_any_number_of_values(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "ROW_VALUES", 100)
+    assert len(read(saved(tmp_path / "a.json", json.dumps({"data": [{"text": "a, " * 200}] * 500})))) == 500

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import math
 import socket
 import threading
 import traceback
@@ -238,16 +239,17 @@ def test_reasoning_calls_and_tools_reach_the_server_as_they_are():
             protocol.read_request(wrong)
 
 
-def test_a_huge_text_is_cut_before_it_is_tokenized_or_else_refused(tiny, served, monkeypatch):
+def test_a_huge_text_is_left_out_or_cut_before_it_is_tokenized(tiny, served, monkeypatch):
     server, text = served(tiny.classifier("gpt2")), "Thank you. " * 1_400_000
     sizes, whole = [], server.reward.codec.whole
     monkeypatch.setattr(server.reward.codec, "whole", lambda item: sizes.append(item.characters) or whole(item))
+    status, reply = post(server, json.dumps({"query": [text, "Thank you."]}))
+    assert status == 200 and reply["rewards"][0] is None and reply["rewards"][1] is not None
+    assert math.isnan(protocol.read_reply(json.dumps(reply).encode(), 2)[0])  # which no other reward makes up for
+    server.reward.limit = server.reward.limit._replace(cuts=True)
     status, reply = post(server, json.dumps({"query": [text, text[:5500]]}))
     assert status == 200 and max(sizes) < 10**6
     assert reply["rewards"][0] == pytest.approx(reply["rewards"][1], abs=1e-6)  # one borrows the other's prefix
-    server.reward.max_len = None
-    status, reply = post(server, json.dumps({"query": [text]}))
-    assert status == 400 and "max_len" in reply["error"]
 
 
 def test_coati_serve_listens_on_loopback_and_prints_its_url(tiny, monkeypatch, capsys):

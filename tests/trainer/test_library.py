@@ -234,6 +234,7 @@ def test_settings_that_do_nothing_are_warned_of(start, strategy, tmp_path, messa
     config = coati.GRPOConfig(**RL | {"num_episodes": 1}, **settings, save_path=tmp_path)
     GRPOTrainer(strategy, Actor(start), count_vowels, config).fit(PROMPTS)
     said = [record.getMessage() for record in messages.records if record.levelname == "WARNING"]
+    said = [message for message in said if "were cut off" not in message]
     assert len(said) == len(warnings) and all(warning in "".join(said) for warning in warnings)
 
 

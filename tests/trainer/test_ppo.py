@@ -109,8 +109,9 @@ def test_a_reward_model_with_another_vocabulary_gets_text(ppo):
     assert [sample["reward"] for sample in samples] == pytest.approx((logits[:, 1] - logits[:, 0]).tolist(), abs=1e-4)
 
 
-def test_a_text_too_long_for_the_reward_model_is_shortened_with_one_warning(ppo, tiny, messages):
-    assert ppo(rm_path=tiny.classifier("gpt2", max_position_embeddings=8)).metrics[-1]["non_finite_samples"] == 0
+def test_a_text_above_rm_max_len_is_shortened_with_one_warning(ppo, tiny, messages):
+    model = tiny.classifier("gpt2", max_position_embeddings=8)
+    assert ppo(rm_path=model, rm_max_len=8).metrics[-1]["non_finite_samples"] == 0
     assert messages.text.count("The reward model reads at most 8 tokens") == 1
 
 

@@ -31,7 +31,7 @@ def file_rows(path: Path, label: str, mapped: Set[str], sheet: str | None, optio
     """`mapped` has the columns that --columns names. Like coati's own, they mark a table's header."""
     suffix, names = suffix_of(path), CONTENT | mapped
     if suffix == ".parquet":
-        return parquet_rows(path, label)
+        return parquet_rows(path, label, options.data_version)
     if suffix == ".xlsx":
         return xlsx_rows(path, label, names, sheet)
     raw = decoding.bytes_of(path, label)

@@ -3,9 +3,6 @@
 import codecs
 import gzip
 import io
-import logging
-import math
-import re
 import zlib
 from collections.abc import Iterator
 from itertools import chain
@@ -15,17 +12,20 @@ from coati.data import limits
 from coati.data.record import Broken
 from coati.errors import UserError, brief
 
-log = logging.getLogger(__name__)
-
 BLOCK = 1 << 16
 CURE = "Save the file as UTF-8, or set --encoding"
-UNDECODED = Broken(f"this has bytes that are no text in the file's encoding. {CURE}.")
+UNDECODED = Broken(
+    "this has bytes that are no text in the file's encoding, which is UTF-8 unless a byte-order mark or a setting "
+    f"names another. {CURE}, such as --encoding cp1252 for the CSV that Excel saves in Western countries."
+)
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
-_SAMPLE = 1 << 16
-# Ends before a byte that starts a character in all of those encodings.
-_WHOLE_CHARACTERS = re.compile(rb"(?s)(?:....)*(?=[^\x80-\xbf\xdc-\xdf][^\xdc-\xdf])|")
-
+_MARKS = {  # UTF-32 comes first, because its little-endian mark begins with that of UTF-16
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "utf-8",
+}
 _BAD_BYTE = "\udcff"  # no decoder gives a lone surrogate
 codecs.register_error("coati.mark", lambda error: (_BAD_BYTE, error.end))
 
@@ -45,7 +45,7 @@ def text_of(blocks: Iterator[bytes], label: str, encoding: str | None) -> Iterat
     """Every line end is a newline. A bad byte leaves a mark, for `is_undecoded` to find in its row."""
     line_ends, line, blank = io.IncrementalNewlineDecoder(None, translate=True), 1, 0
     try:
-        texts = _decoded(blocks, label, encoding)
+        texts = _decoded(blocks, encoding)
         for text in chain([next(texts).removeprefix("\ufeff")], texts):
             text = line_ends.decode(text)
             blank = blank + len(text) if text.isspace() else 0
@@ -61,31 +61,10 @@ def is_undecoded(text: str) -> bool:
     return _BAD_BYTE in text
 
 
-def _decoded(blocks: Iterator[bytes], label: str, encoding: str | None) -> Iterator[str]:
+def _decoded(blocks: Iterator[bytes], encoding: str | None) -> Iterator[str]:
+    """A byte-order mark wins over `encoding`, which a run has only one of for all its files."""
     start = next(blocks, b"")
-    if encoding is None:
-        while start and start.isascii():  # which says nothing about the encoding yet
-            yield start.decode()
-            start = next(blocks, b"")
-        while len(start) <= _SAMPLE and (more := next(blocks, b"")):
-            start += more
-        encoding = _detected(start, label) if start else "ascii"
-    decoder = codecs.getincrementaldecoder(encoding)("coati.mark")
+    marked = (name for mark, name in _MARKS.items() if start.startswith(mark))
+    decoder = codecs.getincrementaldecoder(next(marked, encoding or "utf-8"))("coati.mark")
     for block in chain([start], blocks, [b""]):
         yield decoder.decode(block, final=not block)
-
-
-def _detected(sample: bytes, label: str) -> str:
-    from charset_normalizer import from_bytes
-
-    if len(sample) > _SAMPLE and (whole := _WHOLE_CHARACTERS.match(sample)):
-        sample = whole[0]
-    # What decodes counts, not how usual it looks: by looks, French is refused and odd UTF-8 passes as Windows-1252.
-    matches = from_bytes(sample, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
-    if not matches:
-        raise UserError(f"{label} is not UTF-8, UTF-16, UTF-32 or Windows-1252 text. {CURE}.")
-    encoding = min((name for match in matches for name in match.could_be_from_charset), key=_ENCODINGS.index)
-    if encoding == "cp1252":
-        cure = "If its letters come out wrong, set --encoding (to utf-8, if it is only damaged)"
-        log.warning("%s is not UTF-8, so it is read as Windows-1252. %s.", label, cure)
-    return encoding

@@ -4,7 +4,7 @@ import json
 import logging
 import re
 from collections.abc import Iterator, Set
-from itertools import pairwise
+from itertools import count, pairwise
 from typing import Any
 
 from coati.data import limits
@@ -16,6 +16,7 @@ from coati.errors import UserError
 log = logging.getLogger(__name__)
 
 _ROW_LISTS = ("data", "rows", "texts", "prompts")
+_MOST_KEYS = 10_000  # of an object around the rows
 _BLANK = re.compile(r"[\s\ufeff]*")
 _LONGEST_TOKEN = 16  # an error this near the end of what has been read may only mean that more must be read
 
@@ -77,6 +78,8 @@ class _Cursor:
                 may_go_on = error.msg.startswith("Unterminated") or len(self.text) - error.pos < _LONGEST_TOKEN
                 if not (may_go_on and self._read_more()):
                     line = self.line + self.text.count("\n", self.at, error.pos)
+                    if is_undecoded(self.text[self.at : error.pos]):  # half of a character may read as a backslash
+                        raise _Invalid(UNDECODED.problem, line) from None
                     raise _Invalid(f"invalid JSON ({_cause(error)}). Fix or remove that row.", line) from None
             except RecursionError:
                 raise _Invalid(limits.TOO_DEEP, self.line) from None
@@ -85,6 +88,8 @@ class _Cursor:
             else:
                 if len(self.text) - end >= _LONGEST_TOKEN or not self._read_more():
                     return value, end
+            if limits.has_too_many_values(self.text, self.at):  # before it is parsed again, with what has been read
+                raise limits.TooLarge.at(self.where, limits.TOO_MANY_VALUES)
 
     def skip_line(self) -> str:
         while (end := self.text.find("\n", self.at)) < 0 and self._read_more():
@@ -127,8 +132,8 @@ def json_rows(blocks: Iterator[str], label: str, mapped: Set[str], version: int)
     try:
         if cursor.next_character() == "[":
             yield from _list(cursor)
-        elif cursor.next_character() == "{" and _is_wrapper(cursor, mapped, version):
-            yield from _wrapped_list(cursor)
+        elif cursor.next_character() == "{":
+            yield from _rows_inside(cursor, mapped, version)
         while cursor.next_character():
             yield cursor.where, _row_on_its_own(cursor)
     except _Invalid as error:  # nothing tells where such a row ends, so it cannot be skipped
@@ -160,11 +165,19 @@ def _list(cursor: _Cursor) -> RawRows:
             cursor.expect(",")
 
 
+def _rows_inside(cursor: _Cursor, mapped: Set[str], version: int) -> RawRows:
+    """Those of the file's first object, if that only wraps a list of rows. Otherwise the cursor stays before it."""
+    try:
+        is_wrapper, as_a_row = _is_wrapper(cursor, mapped, version), limits.TooLarge.at(cursor.where)
+    except limits.TooLarge as error:  # it is no row, at least
+        is_wrapper, as_a_row = True, error
+    if is_wrapper:
+        yield from _wrapped_list(cursor, as_a_row)
+
+
 def _is_wrapper(cursor: _Cursor, mapped: Set[str], version: int) -> bool:
     try:
         value, end = cursor.look()
-    except limits.TooLarge:
-        return True  # it is no row, at least
     except _Invalid:
         return False
     lists = [key for key, item in value.items() if isinstance(item, list)]
@@ -182,14 +195,14 @@ def _is_one_row(value: dict[str, Any], key: str, mapped: Set[str]) -> bool:
     return is_named or folded(key) in RANKED or (has_text and folded(key) not in _ROW_LISTS)
 
 
-def _wrapped_list(cursor: _Cursor) -> RawRows:
-    not_a_wrapper, found = limits.TooLarge.at(cursor.where), False
+def _wrapped_list(cursor: _Cursor, not_a_wrapper: limits.TooLarge) -> RawRows:
+    found, keys = False, count(1)
     cursor.expect("{")
     while not cursor.take("}"):
         key = cursor.value()
         cursor.expect(":")
         is_list = cursor.next_character() == "["
-        if folded(str(key)) in MAIN or (is_list and found):
+        if folded(str(key)) in MAIN or (is_list and found) or next(keys) > _MOST_KEYS:
             raise not_a_wrapper
         if is_list:
             found = True

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from coati.data import limits
+from coati.data.formats.arrow import restorer
 from coati.data.record import RawRows
 from coati.errors import CoatiError, UserError, brief
 
@@ -15,13 +16,14 @@ _SMALL_ROW = 10_000
 _VALUE_BYTES = 64  # about what a value costs in Python, besides its text
 
 
-def parquet_rows(path: Path, label: str) -> RawRows:
+def parquet_rows(path: Path, label: str, version: int = 3) -> RawRows:
     numbers = count(1)
     try:
         # An open file, because Arrow would take some names for URLs.
         with open(path, "rb") as file:
             for batch in _batches(file, label):
-                for row in batch.to_pylist():
+                rows = batch.to_pylist()
+                for row in map(restorer(batch.schema, json_is_text=True), rows) if version > 2 else rows:
                     yield f"{label}, row {next(numbers)}", row
     except CoatiError:
         raise

@@ -107,6 +107,8 @@ def _cells(
                 raise UserError(f"{where}: {problem}") from None
             yield where, Broken(problem)
         else:
+            if len(cells) > limits.ROW_VALUES:
+                raise limits.TooLarge.at(where, limits.TOO_MANY_VALUES)
             yield where, UNDECODED if any(map(is_undecoded, cells)) else cells
 
 

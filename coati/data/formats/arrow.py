@@ -1,0 +1,77 @@
+"""Values that went through Arrow -> the values that were saved.
+
+Arrow gives all objects of a column the same keys, and fills in null where one lacked a key. The Json type of `datasets`
+avoids that, by keeping each value as JSON text.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from coati.data import limits
+from coati.data.record import Broken
+
+Restore = Callable[[Any], Any]
+
+
+def restorer(schema: Iterable[Any], json_is_text: bool) -> Restore:
+    """A function that restores one row of a table with these fields. `datasets` has parsed its JSON already."""
+    columns = {field.name: restore for field in schema if (restore := _restorer(field, json_is_text))}
+
+    def restored(row: Any) -> Any:
+        if not isinstance(row, Mapping):
+            return row
+        try:
+            return {**row, **{name: restore(row[name]) for name, restore in columns.items() if name in row}}
+        except (ValueError, RecursionError) as error:
+            return Broken(f"a value of the Json type is invalid ({getattr(error, 'msg', error)}). Fix that row.")
+
+    return restored if columns else _unchanged
+
+
+def restored_rows(rows: Iterable[Any]) -> Iterator[Any]:
+    """The rows of a data set of the `datasets` library. Any other rows stay as they are."""
+    schema = getattr(getattr(rows, "features", None), "arrow_schema", ())
+    return map(restorer(schema, json_is_text=False), rows)
+
+
+def _restorer(field: Any, json_is_text: bool) -> Restore | None:
+    """None for a field whose values need nothing."""
+    from pyarrow import types
+
+    kind = field.type
+    unregistered = (field.metadata or {}).get(b"ARROW:extension:name", b"").decode()  # before pyarrow 18
+    if getattr(kind, "extension_name", unregistered) == "arrow.json":
+        return _parsed if json_is_text else None
+    if types.is_struct(kind):
+        inner = {part.name: _restorer(part, json_is_text) or _unchanged for part in kind}
+        return partial(_object, inner, {part.name for part in kind if types.is_null(part.type)})
+    if types.is_map(kind):
+        return partial(_map, _restorer(kind.item_field, json_is_text) or _unchanged)
+    if hasattr(kind, "value_field") and (restore := _restorer(kind.value_field, json_is_text)):
+        return partial(_list, restore)
+    return None
+
+
+def _object(inner: Mapping[str, Restore], always_null: set[str], value: Any) -> Any:
+    """A key that is null in all rows cannot have come from another row, so it stays."""
+    if not isinstance(value, dict):
+        return value
+    kept = ((key, item) for key, item in value.items() if item is not None or key in always_null)
+    return {key: inner.get(key, _unchanged)(item) for key, item in kept}
+
+
+def _map(restore: Restore, pairs: Any) -> Any:
+    return {key: restore(item) for key, item in pairs} if isinstance(pairs, list) else pairs
+
+
+def _list(restore: Restore, items: Any) -> Any:
+    return list(map(restore, items)) if isinstance(items, list) else items
+
+
+def _parsed(text: str | None) -> Any:
+    return None if text is None else limits.parsed_json(text)
+
+
+def _unchanged(value: Any) -> Any:
+    return value
