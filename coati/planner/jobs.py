@@ -35,7 +35,8 @@ def plans_of(
     the data. Without it, the plan is for the longest that the limits allow.
     """
     flags = Flags(**{setting.name: cast(Any, getattr(config, setting.name, None)) for setting in fields(Flags)})
-    planned = [_planned(role, model, config) for role, model in models.items()]
+    tunings = tunings_of(config, models)
+    planned = [_planned(role, model, tunings.get(role, Tuning())) for role, model in models.items()]
     if isinstance(config, RLConfig):
         jobs = _placed(config, _reinforcement(planned, config, world, memory, longest))
     else:
@@ -62,9 +63,19 @@ def budget_that_fits(models: Models, config: TrainConfig, world: World, longest:
     return plan.flags.micro_batch_tokens
 
 
+def tunings_of(config: TrainConfig, models: Models) -> dict[str, Tuning]:
+    """How each trained model is tuned, by its role. If the actor's adapter is trained further, the critic gets one."""
+    tunings = {role: Tuning.of(config, models[role].lora) for role in models if role in TRAINED_ROLES}
+    if "critic" in tunings and config.data_version > 2 and not tunings["critic"].adapts(models["critic"].source):
+        actor = models["actor"].source
+        if actor.adapter and tunings["actor"].continues(actor):
+            tunings["critic"] = replace(tunings["critic"], lora_rank=getattr(actor.adapter.config, "r", 8))
+    return tunings
+
+
 def check_quantized(config: TrainConfig, models: Models) -> None:
-    for model in (models[role] for role in models if role in TRAINED_ROLES and config.quantize):
-        if not Tuning.of(config, model.lora).adapts(model.source):
+    for role, tuning in tunings_of(config, models).items():
+        if config.quantize and not tuning.adapts(models[role].source):
             other = ", or use --rm_quantize for the reward model alone" * isinstance(config, RLConfig)
             raise UserError(
                 f"--quantize {config.quantize} weights cannot be trained. Add --lora_rank for QLoRA{other}."
@@ -77,9 +88,8 @@ def device_memory(world: World) -> int:
     return psutil.virtual_memory().total // world.local_size
 
 
-def _planned(role: str, model: Model, config: TrainConfig) -> PlannedModel:
+def _planned(role: str, model: Model, tuning: Tuning) -> PlannedModel:
     trained = role in TRAINED_ROLES
-    tuning = Tuning.of(config, model.lora) if trained else Tuning()
     if isinstance(model, RewardModel):
         return PlannedModel(role, model.source_for(trained), "scorer", trained, tuning)
     return PlannedModel(role, model.source, "critic" if isinstance(model, Critic) else "actor", trained, tuning)

@@ -14,6 +14,7 @@ from typing import Any
 
 from coati.config.after import GenerateConfig
 from coati.distributed.janitor import Janitor, scratch
+from coati.data.sources import files_of
 from coati.errors import TrainingError, UserError, brief
 from coati.runs.disk import become_only_writer, missing_folders
 from coati.runs.settings import conflicts
@@ -91,8 +92,7 @@ class Output:
         nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
         if not (nearest.is_file() if nearest == self.path else nearest.is_dir()) or not os.access(nearest, os.W_OK):
             raise UserError(f"{self.label} is no file that can be written. Choose another path.")
-        prompts = config.prompt_dataset
-        if nearest == self.path and isinstance(prompts, str) and os.path.exists(prompts) and nearest.samefile(prompts):
+        if nearest == self.path and any(map(nearest.samefile, files_of(config.prompt_dataset, config.subset))):
             raise UserError(f"{self.label} is also the --prompt_dataset. Choose another path.")
 
     def _earlier_sizes(self) -> list[int]:
