@@ -7,7 +7,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import NoReturn
 
 from coati.cli.command import Command, Launcher
@@ -15,7 +15,7 @@ from coati.cli.commands import COMMANDS
 from coati.cli.parser import parse
 from coati.config.options import Options
 from coati.distributed.slurm import is_one_of_several
-from coati.distributed.terminal import harmless, print_result, say
+from coati.distributed.terminal import harmless, only_results_on_stdout, print_result, say
 from coati.errors import CoatiError, UserError, naming_flags
 
 __all__ = ["main"]
@@ -27,11 +27,10 @@ EXIT_SECONDS = 10.0
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run `coati ARGUMENTS`. A mistake in them ends the process with status 2."""
     if arguments is not None:
-        return _main(arguments)
-    # The process is this command's own.
+        return _main(arguments, owns_process=False)
     sys.excepthook = lambda *error: sys.stderr.write(harmless("".join(traceback.format_exception(*error))))
     try:
-        return _main(sys.argv[1:])
+        return _main(sys.argv[1:], owns_process=True)
     except SystemExit as ending:
         if isinstance(ending.code, int) and ending.code:
             _exit_despite_threads(ending.code)
@@ -39,15 +38,19 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 @naming_flags()
-def _main(arguments: Sequence[str]) -> None:
+def _main(arguments: Sequence[str], owns_process: bool) -> None:
     try:
         try:
             command, config = parse(arguments)
         except CoatiError as error:
             error.on_all_ranks = True
             raise
-        with _guard(getattr(config, "distributed_timeout", None)):
-            output = _run(COMMANDS[command], config)
+        with only_results_on_stdout(owns_process) if _has_a_result(command) else nullcontext():
+            with _guard(getattr(config, "distributed_timeout", None)):
+                output = _run(COMMANDS[command], config)
+            if output is not None and os.environ.get("RANK", "0") == "0":
+                with suppress(BrokenPipeError):  # as with `| head`
+                    print_result(output)
     except CoatiError as error:
         _fail(error)
     except OSError as error:
@@ -57,8 +60,11 @@ def _main(arguments: Sequence[str]) -> None:
     except KeyboardInterrupt:
         say("interrupted.")
         sys.exit(130)
-    if output is not None and os.environ.get("RANK", "0") == "0":
-        print_result(output)
+
+
+def _has_a_result(command: str) -> bool:
+    """Whether it prints one through `print_result`. A trainer has none, and `chat` and `data` write for themselves."""
+    return command not in ("sft", "reward", "ppo", "dpo", "kto", "grpo", "distill", "chat", "data")
 
 
 def _run(command: Command, config: Options) -> str | None:

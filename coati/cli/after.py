@@ -2,12 +2,12 @@
 
 import json
 import os
-import sys
-from contextlib import closing
+from contextlib import closing, suppress
 
 import coati
 from coati.cli.command import Command
 from coati.config.after import EvalConfig, ExportConfig, GenerateConfig
+from coati.distributed.terminal import print_result
 
 
 def _generate(config: GenerateConfig) -> None:
@@ -16,14 +16,11 @@ def _generate(config: GenerateConfig) -> None:
     from coati.tools.generate import stream
 
     prints = config.output is None and os.environ.get("RANK", "0") == "0"
-    try:
-        with closing(stream(config)) as batches:
-            for rows in batches:
-                if prints and rows:
-                    tqdm.write("\n".join(map(json.dumps, rows)))  # in ASCII, which no terminal obeys
-                    sys.stdout.flush()
-    except BrokenPipeError:  # as with `| head`; Python would fail again when it flushes at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    with suppress(BrokenPipeError), closing(stream(config)) as batches:  # as with `| head`
+        for rows in batches:
+            if prints and rows:
+                with tqdm.external_write_mode():
+                    print_result("\n".join(map(json.dumps, rows)))  # in ASCII, which no terminal obeys
 
 
 def _eval(config: EvalConfig) -> str:

@@ -1,7 +1,6 @@
 """Flags, made from the fields of the configs."""
 
 import argparse
-import difflib
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import MISSING, Field, fields
@@ -15,6 +14,8 @@ from coati.cli.groups import MAIN, flag_groups
 from coati.config.files import flag_names, read_yaml
 from coati.config.options import Options, each, kind_of, name_of, takes_several, words_of
 from coati.config.paths import check_paths
+from coati.config.secrets import from_environment, without_secrets
+from coati.config.trl_names import hint
 from coati.errors import UserError
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -22,7 +23,7 @@ _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. See `{self.prog} --help`.")
+        raise UserError(f"{without_secrets(message)}. See `{self.prog} --help`.")
 
 
 def parse(arguments: Sequence[str]) -> tuple[str, Options]:
@@ -100,6 +101,8 @@ def _add_flag(parser: argparse._ArgumentGroup, setting: Field[Any]) -> None:
 
 def _convert(setting: Field[Any], given: Any) -> Any:
     kind = kind_of(setting)
+    if not setting.repr:  # it is a secret
+        return [from_environment(text, name_of(setting)) for text in each(given)]
     if not takes_several(setting):
         return _from_text(kind, given)
     # Only numbers are split at commas: a path or a URL may hold one.
@@ -139,5 +142,4 @@ def _flags(settings: Mapping[str, Field[Any]]) -> list[str]:
 
 
 def _hint(flag: str, names: Iterable[str], command: str) -> str:
-    close = difflib.get_close_matches(flag.lstrip("-"), list(names), n=1, cutoff=0.7)
-    return f"Did you mean --{close[0]}?" if close else f"See `coati {command} --help`."
+    return hint(flag, list(names)) or f"See `coati {command} --help`."

@@ -1,5 +1,6 @@
 """Dataclass fields that carry their help text and their bounds. Flags and validation both come from these."""
 
+import inspect
 import math
 import os
 import re
@@ -9,6 +10,7 @@ from pathlib import Path
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
+from coati.config.trl_names import UnknownArgument, hint
 from coati.errors import SETTINGS, UserError
 
 
@@ -77,6 +79,16 @@ class Options:
     def __init_subclass__(cls) -> None:
         SETTINGS.update(name for name, value in vars(cls).items() if isinstance(value, Field))
 
+    def __new__(cls, *_: Any, **given: Any) -> Any:
+        """Refuse an unknown setting with its right name, before `__init__` would without."""
+        settings = cls.__dataclass_fields__
+        if unknown := [name for name in given if name not in settings and not _takes(cls, name)]:
+            sentences = (f"has no setting {name}. {hint(name, settings) or ''}".strip() for name in unknown)
+            raise UnknownArgument(f"{cls.__name__} {' It '.join(sentences)}")
+        if "model" in settings and hasattr(given.get("model"), "config"):
+            raise UserError("--model names a family. A loaded model goes in --pretrain.")
+        return super().__new__(cls)
+
     def __post_init__(self) -> None:
         for setting in fields(self):
             value = getattr(self, setting.name)
@@ -85,6 +97,12 @@ class Options:
             elif value is not None or setting.default is not None:
                 value = _checked(setting, value)
             object.__setattr__(self, setting.name, value)
+
+
+def _takes(kind: type, name: str) -> bool:
+    """A user's subclass may have arguments that are no fields."""
+    parameters = inspect.signature(kind.__init__).parameters  # type: ignore[misc]
+    return name in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
 
 def _checked_several(setting: Field[Any], values: tuple[Any, ...]) -> Any:

@@ -3,8 +3,13 @@
 import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from typing import TextIO
 
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but the tab and the newline
+
+_results: list[TextIO] = []  # the true stdout, while `only_results_on_stdout` holds it
 
 
 def harmless(text: str) -> str:
@@ -14,7 +19,41 @@ def harmless(text: str) -> str:
 
 def print_result(text: str) -> None:
     """A program that reads stdout gets the text as it is."""
-    print(harmless(text) if sys.stdout.isatty() else text, flush=True)
+    stream = _results[-1] if _results else sys.stdout
+    print(harmless(text) if stream.isatty() else text, file=stream, flush=True)
+
+
+@contextmanager
+def only_results_on_stdout(until_exit: bool) -> Iterator[None]:
+    """Send to stderr all but `print_result`: what users' code prints, and what libraries and child processes do.
+
+    With `until_exit` that goes on after the block, for threads and exit handlers.
+    """
+    sys.stdout.flush()
+    with ExitStack() as stack:
+        stream, original = sys.stdout, os.dup(1)
+        stack.callback(os.close, original)
+        if sys.stdout is sys.__stdout__:  # else the caller has redirected it already
+            stream = open(original, "w", encoding=stream.encoding, errors=stream.errors, closefd=False)  # noqa: SIM115
+            stack.callback(_close, stream)
+        os.dup2(2, 1)
+        if not until_exit:
+            stack.callback(os.dup2, original, 1)
+            stack.callback(_flush_own_stdout)
+        _results.append(stream)
+        stack.callback(_results.pop)
+        with redirect_stdout(sys.stderr):
+            yield
+
+
+def _close(stream: TextIO) -> None:
+    with suppress(BrokenPipeError):  # as after `| head`
+        stream.close()
+
+
+def _flush_own_stdout() -> None:
+    if sys.__stdout__:
+        sys.__stdout__.flush()
 
 
 def say(message: str) -> None:

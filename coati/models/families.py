@@ -122,7 +122,8 @@ def register_family(kind: type[Family]) -> type[Family]:
 
 def family_named(name: str, flag: str) -> Family:
     if name not in FAMILIES:
-        raise UserError(f"{flag} {name!r} is unknown. Choose one of {', '.join(FAMILIES)}, or leave it out.")
+        other = f"A model's name or folder goes in {'--rm_path' if flag == '--rm_model' else '--pretrain'}"
+        raise UserError(f"{flag} {name!r} is unknown. {other}. {flag} is a family, one of {', '.join(FAMILIES)}.")
     return FAMILIES[name]
 
 

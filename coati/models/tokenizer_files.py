@@ -36,7 +36,7 @@ def _sentencepiece_file(source: Source) -> Path | None:
         if source.tokenizer_print:
             location = source.tokenizer.name_or_path
             return Stored.find(location, location).file(SENTENCEPIECE) if location else None
-        places = filter(None, [source.adapter and source.adapter.stored, source.origin])
+        places = filter(None, [source.adapter.stored if source.adapter else None, source.origin])
         return next(filter(None, (place.file(SENTENCEPIECE) for place in places)), None)
     except (UserError, OSError, ValueError) as error:  # a hub that cannot be reached must not cost the trained model
         log.warning("The tokenizer is saved without any %s, which llama.cpp may need: %s.", SENTENCEPIECE, brief(error))

@@ -14,6 +14,7 @@ from typing import Any
 
 from coati.config.serving import ServeConfig
 from coati.data import Conversation
+from coati.distributed.terminal import print_result
 from coati.distributed.world import World
 from coati.errors import UserError, brief
 from coati.recipes.builders import open_reward_model, start_strategy
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 def serve(config: ServeConfig) -> None:
     """Print the URL once the model is ready, and answer until interrupted."""
     with console(World.alone()), open_server(config) as server:
-        print(server.url, flush=True)
+        print_result(server.url)
         server.serve_forever()
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from coati.config import TrainConfig
 from coati.config.options import each
+from coati.config.secrets import without_secrets
 from coati.errors import UserError
 from coati.models import Model
 from coati.strategies import Strategy, StrategyOptions
@@ -80,5 +81,5 @@ def _shown(value: Any) -> str:
     if value is None:
         return "none"
     if isinstance(value, str | int | float | os.PathLike):
-        return str(value)
+        return without_secrets(str(value))
     return getattr(value, "__name__", None) or f"a {type(value).__name__}"

@@ -24,6 +24,7 @@ from coati.trainer.arguments import check_lora, require_type, with_settings, wit
 from coati.trainer.assembly import Assembly, Rates
 from coati.trainer.callbacks import Callback, Callbacks
 from coati.trainer.stages import stage
+from coati.trainer.trl_hints import TRLHints
 from coati.trainer.unused import warn_of_unused_settings
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ class Report:
     samples: list[dict[str, Any]] = field(default_factory=list)
 
 
-class Trainer(ABC):
+class Trainer(TRLHints, ABC):
     """The base of all trainers. Every rank runs the same steps and sees the same metrics, so all stop together."""
 
     command: ClassVar[str]
@@ -87,10 +88,10 @@ class Trainer(ABC):
     def evaluate(self) -> Report:
         """On the held-out rows, if there are any."""
 
-    def before_training(self) -> None:  # noqa: B027
+    def before_training(self) -> None:
         """Work that needs the starting weights. A resumed run does it after `restore`, and before it loads its own."""
 
-    def after_step(self, report: Report) -> None:  # noqa: B027
+    def after_step(self, report: Report) -> None:
         """The step has been counted, but not yet evaluated or logged."""
 
     def inputs(self) -> list[tuple[str, Path]]:
