@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from coati.config.after import GenerateConfig
-from coati.distributed.janitor import Janitor, scratch
 from coati.data.sources import files_of
+from coati.distributed.janitor import Janitor, scratch
 from coati.errors import TrainingError, UserError, brief
 from coati.runs.disk import become_only_writer, missing_folders
 from coati.runs.settings import conflicts
