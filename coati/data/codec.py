@@ -228,9 +228,6 @@ class Codec:
                 break
         return tuple(rows)
 
-    def reply_text(self, prompt: list[int], reply: list[int]) -> str:
-        return self.reader.read(prompt, reply).text
-
     def _template_for(self, conversation: Conversation) -> ChatTemplate | None:
         return None if conversation.is_bare_text else self.template
 

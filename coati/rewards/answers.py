@@ -47,12 +47,6 @@ _IS_CONTINUED = re.compile(
 _ENUMERATION = re.compile(r"\b(?!is|are|be|was|equals|answer|get)[a-z]{2,} (?:\d+[-,])+\Z", re.IGNORECASE)  # pages 3-5
 
 
-def without_reasoning(text: str) -> str:
-    """A template may have opened the reasoning, and a reply may be cut off inside it."""
-    after = re.split(r"</think(?:ing)?>", text)[-1]
-    return re.split(r"<think(?:ing)?>", after)[0]
-
-
 def marked_answer(text: str) -> tuple[str, bool] | None:
     """What the last `\\boxed{}` or `####` marks, and whether it is boxed. A box that is not closed marks nothing."""
     marks = list(_MARK.finditer(text))

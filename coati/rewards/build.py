@@ -13,8 +13,8 @@ from coati.config.plugins import import_file
 from coati.config.rewards import RewardOptions
 from coati.errors import UserError
 from coati.rewards.base import Reward, RewardContext
-from coati.rewards.checks import CHECKS, final_number, math_answer
-from coati.rewards.function import SIGNATURE, ConclusionReward, FunctionReward
+from coati.rewards.checks import CHECKS
+from coati.rewards.function import SIGNATURE, FunctionReward
 from coati.rewards.remote import RemoteReward, parse_url
 from coati.rewards.user import SubclassReward
 
@@ -36,9 +36,8 @@ def functions_and_servers(
         name, label, function = _opened(given, context.imported)
         if isinstance(function, Reward):
             yield name, SubclassReward(function, label, context.world, timeout)
-            continue
-        reward = FunctionReward(function, label, columns, context, timeout)
-        yield name, ConclusionReward(reward, tokenizer) if function in (final_number, math_answer) else reward
+        else:
+            yield name, FunctionReward(function, label, columns, context, timeout)
     for url in each(config.reward_url):
         yield "remote", RemoteReward(url, tokenizer, context.world, timeout, config.reward_retries)
 

@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
+from coati.data.replies import answer_in
 from coati.errors import UserError
-from coati.rewards.answers import lone_number, number_in, right_number_in, without_reasoning
+from coati.rewards.answers import lone_number, number_in, right_number_in
 from coati.rewards.expressions import expression_judge
 from coati.rewards.golds import GOLD_COLUMNS, Gold, as_text, gold_of, right_answers
 from coati.rewards.numbers import Ambiguous, same_number
@@ -24,8 +25,8 @@ Judge = Callable[[str], bool]  # tells whether a reply gives one right answer
 
 
 def exact_match(prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[float | None]:
-    """The reply equals the answer, apart from white space at its ends."""
-    return _rewards("exact_match", _text_judge, map(_reply, completions), columns)
+    """The reply, without its reasoning, equals the answer, apart from white space at its ends."""
+    return _rewards("exact_match", _text_judge, _conclusions(prompts, completions), columns)
 
 
 def final_number(prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[float | None]:
@@ -108,21 +109,16 @@ def _reward(reply: str, judges: Sequence[Judge]) -> float | None:
     return 0.0 if judges else None
 
 
-def _reply(completion: Text) -> str:
-    """Of messages, the model's last. What a tool said is not the model's answer."""
-    if isinstance(completion, str):
-        return completion
-    said = [message.get("content") or "" for message in completion if message.get("role", "assistant") == "assistant"]
-    return said[-1] if said else ""
-
-
 def _conclusions(prompts: Sequence[Text], completions: Sequence[Text]) -> list[str]:
-    """What each reply says after its reasoning, which its prompt may have opened."""
-    openings = [re.search(r"<think>\s*\Z", prompt) if isinstance(prompt, str) else None for prompt in prompts]
-    return [
-        without_reasoning((opening[0] if opening else "") + _reply(completion))
-        for opening, completion in zip(openings, completions, strict=True)
-    ]
+    return [_conclusion(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
+
+
+def _conclusion(prompt: Text, completion: Text) -> str:
+    """What a reply says apart from its reasoning. Of messages, the model's last counts, and never a tool's."""
+    if isinstance(completion, str):
+        return answer_in(completion, prompt if isinstance(prompt, str) else "")
+    said = [message.get("content") or "" for message in completion if message.get("role", "assistant") == "assistant"]
+    return answer_in(said[-1]) if said else ""
 
 
 def _text_judge(gold: Gold) -> Judge:
@@ -136,15 +132,15 @@ def _text_judge(gold: Gold) -> Judge:
             return given is not None and same_number(given, wanted)
 
         return is_right
-    return lambda reply: reply.strip() == as_text(gold).strip()
+    return lambda reply: reply.strip() == answer_in(as_text(gold)).strip()
 
 
 def _number_judge(gold: Gold) -> Judge | None:
-    wanted = right_number_in(without_reasoning(as_text(gold)))
+    wanted = right_number_in(answer_in(as_text(gold)))
     if wanted is None:
         return None
     return lambda reply: (given := number_in(reply)) is not None and same_number(given, wanted)
 
 
 def _math_judge(gold: Gold) -> Judge | None:
-    return expression_judge(without_reasoning(as_text(gold)))
+    return expression_judge(answer_in(as_text(gold)))

@@ -4,16 +4,13 @@ import inspect
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
-from dataclasses import replace
 from functools import partial
 from typing import Any
-
-from transformers import PreTrainedTokenizerBase
 
 from coati.config.plugins import located
 from coati.distributed.workers import Pending
 from coati.errors import UserError
-from coati.rewards.base import Reward, RewardContext
+from coati.rewards.base import RewardContext
 from coati.rewards.checks import CHECKS, require_inputs
 from coati.rewards.event_loop import in_background
 from coati.rewards.user import UserReward, result_of
@@ -76,6 +73,8 @@ class FunctionReward(UserReward):
 
     def _argument(self, name: str, completions: Sequence[Trajectory], extras: Extras) -> Any:
         context = self.context
+        if name == "completions" and self.function in CHECKS.values():  # the text alone may not show what is a thought
+            return [[{"role": "assistant", "content": completion.answer}] for completion in completions]
         if name in _LISTS:
             return list(map(_LISTS[name], completions))
         if name == "environments" and context.has_environments:
@@ -118,24 +117,6 @@ class FunctionReward(UserReward):
         except (Exception, SystemExit) as again:
             return located(again) == located(error)
         return False
-
-
-class ConclusionReward(Reward):
-    """A check that gets no reply from a sample that was cut off while it reasoned.
-
-    The text alone may not show that: a template can open the reasoning, and its marks can be special tokens.
-    """
-
-    def __init__(self, check: FunctionReward, tokenizer: PreTrainedTokenizerBase) -> None:
-        self.check, self.tokenizer = check, tokenizer
-
-    def __call__(self, completions: Sequence[Trajectory]) -> list[float | None]:
-        return self.check([replace(c, text="", messages=[]) if self._is_reasoning(c) else c for c in completions])
-
-    def _is_reasoning(self, completion: Trajectory) -> bool:
-        opening = str(self.tokenizer.decode(completion.source.tokens[-16:])).rstrip()
-        text = "<think>" * opening.endswith("<think>") + str(self.tokenizer.decode(completion.completion_ids))
-        return text.rfind("<think>") > text.rfind("</think>")
 
 
 def _is_text(sample: Trajectory) -> bool:

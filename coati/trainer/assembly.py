@@ -13,6 +13,7 @@ import torch
 
 from coati.config import PPOConfig, RLConfig, SupervisedConfig, TrainConfig
 from coati.config.lengths import Lengths
+from coati.data import Codec
 from coati.models import Model, Network, RewardModel, Source, Tuning
 from coati.models.lengths import SHORT_REPLY, row_limit, sample_lengths
 from coati.planner.jobs import TRAINED_ROLES, budget_that_fits, check_quantized
@@ -22,7 +23,7 @@ from coati.strategies import Engine, Strategy, StrategyOptions
 from coati.strategies.registry import reconfigured
 from coati.strategies.remote import RemoteStrategy
 from coati.strategies.spec import OptimizerConfig
-from coati.trainer.builders import spec_of
+from coati.trainer.builders import spec_of, with_own_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +60,7 @@ class Assembly:
         self.strategy.check_compiling(config.compile)
         self.models, self.config, self.world = models, config, strategy.world
         self.main_role = next(iter(models))
-        self.sources = {role: replace(_source_of(model, role), seed=config.seed) for role, model in models.items()}
+        self.sources = _own_sources(models, config.seed)
         if as_first_released:
             self.sources = {role: source.as_first_released() for role, source in self.sources.items()}
         self.tunings = {role: Tuning.of(config, models[role].lora) for role in models if role in TRAINED_ROLES}
@@ -111,9 +112,11 @@ class Assembly:
             log.warning("There are fewer GPUs than processes, so ALL run on the CPU. Lower --nproc_per_node.")
         return replace(config, micro_batch_tokens=strategy.compute.micro_batch_tokens)
 
-    def use_stop_tokens(self, tokens: frozenset[int]) -> None:
-        """Those of the chat template, at which the export must stop too."""
-        self.sources[self.main_role] = replace(self.source, turn_ends=tokens)
+    def use_template(self, codec: Codec) -> None:
+        """The export must stop at the chat template's end tokens too, and say how its replies are read."""
+        self.sources[self.main_role] = replace(self.source, turn_ends=codec.stop_tokens)
+        if not self.source.classifies:
+            codec.reader.save_response_template()
 
     def prepare(self, role: str, network: Callable[..., Network], lr: float, steps: int, export_to: str = "") -> Any:
         """Load a model to train, and give its engine."""
@@ -185,6 +188,13 @@ class Assembly:
         is_stale = isinstance(self.config, RLConfig) and self.config.overlap
         # With stale replies, the policy takes twice as many steps before it sees what they did.
         return rates.rate(width, self.adapts(role), is_auto) / (2 if is_stale else 1)
+
+
+def _own_sources(models: Mapping[str, Model], seed: int) -> dict[str, Source]:
+    """The run's own copies, so that its template does not stay on the user's models. Shared tokenizers stay shared."""
+    sources = {role: _source_of(model, role) for role, model in models.items()}
+    copies = {id(source.tokenizer): with_own_tokenizer(source).tokenizer for source in sources.values()}
+    return {role: replace(own, seed=seed, tokenizer=copies[id(own.tokenizer)]) for role, own in sources.items()}
 
 
 def _source_of(model: Model, role: str) -> Source:

@@ -1,6 +1,8 @@
 """A model's source -> what a strategy, the data and the rewards need of it."""
 
+import copy
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,13 @@ from coati.strategies.spec import ModelSpec
 
 def spec_of(kind: Callable[..., Network], source: Source, *arguments: object) -> ModelSpec:
     return ModelSpec(partial(kind, source, *arguments), may_skip_parameters=source.family.packs is None)
+
+
+def with_own_tokenizer(source: Source) -> Source:
+    """A copy whose templates can be changed without changing the user's model. The vocabulary stays shared."""
+    tokenizer = copy.copy(source.tokenizer)
+    tokenizer.init_kwargs = dict(tokenizer.init_kwargs)
+    return replace(source, tokenizer=tokenizer)
 
 
 def codec_of(source: Source, config: Options | None = None) -> Codec:

@@ -73,7 +73,7 @@ class RLSetup(Trainer):
         self.total_steps = self._context.total_steps = self.order.episodes
         self.config = replace(config, num_episodes=self.total_steps, reward_timeout=time_limit(config))
         self.sampling = Sampling.of(config, self.codec, lengths.reply, lengths.total)
-        assembly.use_stop_tokens(self.codec.stop_tokens)
+        assembly.use_template(self.codec)
         self._reward_builder = RewardBuilder(config, self.rewards, assembly, column_names(self.data), self._context)
         return [self.data.prompts, self.data.ptx]
 

@@ -105,7 +105,7 @@ class SupervisedTrainer(Trainer):
         require_rows(self.config, "dataset", codec)
         self.examples, self.held_out = self.encode(codec)
         self.longest = max(longest(self.examples), longest(self.held_out))
-        self.assembly.use_stop_tokens(codec.stop_tokens)
+        self.assembly.use_template(codec)
         self.batching = Batching(self.config, len(self.examples), self.run.ranks)
         self.total_steps = self.batching.total_steps
         return [self.examples]

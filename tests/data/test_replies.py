@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from coati import UserError
 from coati.data import Codec, Record, as_answer, as_prompt
-from coati.data.replies import answer_in
+from coati.data.replies import answer_in, parser
 from tests.support.templates import codec_for, trained_turns, trl_template, trl_templates
 
 ARGUMENTS = {"text": '  say "é"\n{k:None}, x=1\n', "digits": "7", "empty": "", "count": -3, "share": 1e-07}
@@ -354,6 +354,15 @@ def test_the_response_template_of_an_export_changes_no_reading_and_follows_a_lat
     later.choose_template("none", [])
     later.reader.save_response_template()
     assert later.tokenizer.response_template is None
+
+
+@pytest.mark.parametrize("size", [1, 7])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_reply_reads_the_same_however_it_is_streamed(name, size, monkeypatch):
+    monkeypatch.setattr(parser, "CHUNK", size)
+    codec, calls = codec_of(name), [call(text="a b", items=[1]), call()][: 1 if name in ("gptoss", "llama3_1") else 2]
+    for message in (assistant("Twelve.", "6 and 6"), assistant("", "Hm", *calls)):
+        assert parts_of(codec.reader.read(*written(codec, message), TOOLS).message) == parts_of(message)
 
 
 @settings(max_examples=300, deadline=None)

@@ -351,7 +351,7 @@ CALLED = f"<tool_call>\n{json.dumps(call('Oslo')['function'])}\n</tool_call>"
             f"Hm</think>{CALLED}",
             assistant("", "Hm", tool_calls=[{"type": "function", "function": call("Oslo")["function"]}]),
         ),
-        ([], "Hm</think><tool_call>{</tool_call>", assistant("Hm</think><tool_call>{</tool_call>")),
+        ([], "Hm</think><tool_call>{</tool_call>", assistant("<tool_call>{</tool_call>", "Hm")),
         ([assistant("It is", "Hm")], " so.<|im_end|>", assistant(" so.")),
         ([assistant("It is ", "Hm")], "so.<|im_end|>", assistant("so.")),
     ],

@@ -32,7 +32,7 @@ def samples():
     seen = Conversation((Turn("user", "Half of 1?"),), "dialogue")
     source = EncodedPrompt(Prompt(seen, ASKED, {"solution": "$0.5$"}), seen, [5])
     return [
-        Trajectory(source, [Row.reply([5], ids)], text, [{"role": "assistant", "content": text}])
+        Trajectory(source, [Row.reply([5], ids)], text, [{"role": "assistant", "content": text}], answer=text)
         for text, ids in REPLIES.items()
     ]
 
@@ -261,17 +261,6 @@ def test_the_time_limit_holds_when_training_is_not_on_the_main_thread(impatient)
         failure = trainer.submit(lambda: reward(lambda completions: released.wait(), 0.2)(samples())).exception()
     released.set()
     assert isinstance(failure, RewardError) and "gave no result in 0.2 s" in str(failure)
-
-
-def test_a_reply_cut_off_in_reasoning_that_the_template_opened_is_not_paid():
-    tokenizer, replies = built_in_tokenizer(), []
-    for opening, text in (("<think>\n", "Maybe 7"), ("<think>\n", "Hm.</think> 7"), ("", "Maybe 7")):
-        prompt, reply = (tokenizer.encode(part, add_special_tokens=False) for part in (f"Answer: {opening}", text))
-        source = EncodedPrompt(Prompt(None, ASKED, {"answer": 7}), None, prompt)
-        replies.append(Trajectory(source, [Row.reply(prompt, reply)], text, [{"role": "assistant", "content": text}]))
-    config = coati.PPOConfig(reward_fn=["final_number", final_number])
-    rewards = functions_and_servers(config, tokenizer, ["answer"], RewardContext(World()))
-    assert [check(replies) for _, check in rewards] == [[0, 1, 1]] * 2
 
 
 def test_reward_files():

@@ -11,6 +11,9 @@ from coati.data.replies.calls import CallParser, Tools
 from coati.data.replies.forms import Template
 from coati.data.thoughts import Marks
 
+# After each region, `transformers` searches all that it has been fed. Fed whole, a reply of marks would take minutes.
+CHUNK = 256  # characters
+
 
 class Parts(NamedTuple):
     """The texts keep the white space around them."""
@@ -62,7 +65,8 @@ class Parser:
 
     def _regions_in(self, text: str) -> Iterator[tuple[str, dict[str, str]]]:
         stream = ResponseParser(self._regions, prefix="")
-        events = stream.feed(text) + stream.finalize()[1]
+        events = [event for start in range(0, len(text), CHUNK) for event in stream.feed(text[start : start + CHUNK])]
+        events += stream.finalize()[1]
         return ((event["field"], event["value"]) for event in events if event["type"] == "region_close")
 
     def _after_thought(self, text: str, marks: Marks, tools: Tools) -> Parts:

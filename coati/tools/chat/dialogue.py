@@ -5,7 +5,6 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from itertools import takewhile
 from typing import NamedTuple
 
 from jinja2 import TemplateError
@@ -21,15 +20,14 @@ from coati.models import ActorNetwork, Source
 from coati.models.lengths import TURN_TOKENS, context_of, within_context
 from coati.recipes.builders import open_reward_model, open_source, start_strategy, with_state_dict
 from coati.rewards import ModelReward
-from coati.rewards.base import conversation_of
 from coati.rollout import NativeRollout, Sampling
 from coati.runs.console import console
 from coati.seeding import derive
-from coati.trainer.builders import codec_of, model_reward, reading_limit, spec_of
+from coati.trainer.builders import codec_of, model_reward, reading_limit, spec_of, with_own_tokenizer
 
 log = logging.getLogger(__name__)
 
-Earlier = tuple[str, Sequence[Turn], str]  # a message, the calls and results, and the reply
+Earlier = tuple[str, Sequence[Turn]]  # a message, and the turns that followed it
 
 
 def chat(config: ChatConfig) -> str:
@@ -50,12 +48,21 @@ class Exchange(NamedTuple):
     message: str
     replies: list[str]  # one for each model
     scores: list[float]  # likewise, or none
-    calls: Sequence[Sequence[Turn]] = ()  # for each model, the calls and results that came before its reply
+    turns: Sequence[Sequence[Turn]] = ()  # for each model, its calls, their results and its reply
     was_cut_off: bool = False  # a reply met its limit before it ended
 
     def warn_if_cut_off(self) -> None:
         if self.was_cut_off:
             log.warning("The reply was cut off: it reached --max_new_tokens, or the end of the model's context.")
+
+
+class _Answer(NamedTuple):
+    """One model's part of an exchange."""
+
+    seen: Conversation  # what the model was given
+    turns: Sequence[Turn]  # what followed, as a reward model gets it in training
+    text: str
+    ended: bool
 
 
 class Dialogue:
@@ -82,21 +89,15 @@ class Dialogue:
         """`show` gets a model's number and its reply so far. An exchange that is interrupted is not remembered."""
         seed = derive(self.config.seed, "chat", *[self.attempts] * (self.attempts > 0))  # the first as with --input
         self.attempts += 1
-        answered, was_cut_off = [], False
+        answers = []
         for number, (speaker, rollout) in enumerate(zip(self.speakers, self.rollouts, strict=True)):
-            earlier = [(each.message, each.calls[number], each.replies[number]) for each in self.exchanges]
-            conversation, ended = speaker.answer(rollout, earlier, message, seed, show and partial(show, number))
-            answered.append(conversation)
-            was_cut_off |= not ended
-        scores = self.reward.score(answered) if self.reward else []
-        replies = [own.turns[-1].content for own in answered]
-        self.exchanges.append(Exchange(message, replies, scores, list(map(_calls_in, answered)), was_cut_off))
+            earlier = [(each.message, each.turns[number]) for each in self.exchanges]
+            answers.append(speaker.answer(rollout, earlier, message, seed, show and partial(show, number)))
+        dialogues = [answer.seen.with_turns(*answer.seen.turns, *answer.turns) for answer in answers]
+        scores = self.reward.score(dialogues) if self.reward else []
+        replies, turns = [answer.text for answer in answers], [answer.turns for answer in answers]
+        self.exchanges.append(Exchange(message, replies, scores, turns, not all(answer.ended for answer in answers)))
         return self.exchanges[-1]
-
-
-def _calls_in(answered: Conversation) -> list[Turn]:
-    """The turns between the last message and the reply."""
-    return list(takewhile(lambda turn: turn.role != "user", reversed(answered.turns[:-1])))[::-1]
 
 
 def _sources(config: ChatConfig) -> list[Source]:
@@ -113,6 +114,7 @@ class _Speaker:
     """A model's template, context and sampling."""
 
     def __init__(self, config: ChatConfig, source: Source, imported: Imported) -> None:
+        source = with_own_tokenizer(source)
         self.config, self.source, self.codec = config, source, codec_of(source, config)
         self.codec.choose_template(config.template, [])
         least = within_context((config.max_new_tokens or 1) + 1, "--max_new_tokens, with room for a prompt,", source)
@@ -131,8 +133,7 @@ class _Speaker:
         message: str,
         seed: int,
         show: Callable[[str], None] | None,
-    ) -> tuple[Conversation, bool]:
-        """What the model saw and its reply, as a reward model gets them in training; and whether the reply ended."""
+    ) -> _Answer:
         seen, prompt, has_forgotten = self._fit(earlier, message)
         if has_forgotten and not self.has_forgotten:
             log.warning(
@@ -141,33 +142,34 @@ class _Speaker:
         self.has_forgotten = has_forgotten
         if self.player:
             return self._with_tools(self.player, rollout, EncodedPrompt(Prompt(seen, message, {}), seen, prompt), seed)
-        text = partial(self.codec.reply_text, prompt)
+        read = partial(self.codec.reader.read, prompt)
         if show is None:
             [reply] = rollout.generate([prompt], [seed], self.sampling)
         else:  # a character may take several tokens, and reads as U+FFFD until it has them all
-            reply = rollout.stream(prompt, seed, self.sampling, lambda tokens: show(text(tokens).rstrip("\ufffd")))
-        return seen.answered(text(reply.tokens)), reply.ended
+            reply = rollout.stream(prompt, seed, self.sampling, lambda tokens: show(read(tokens).text.rstrip("\ufffd")))
+        reading = read(reply.tokens)
+        return _Answer(seen, [Turn.of(reading.unsplit_message)], reading.text, reply.ended)
 
-    def _with_tools(
-        self, player: Player, rollout: NativeRollout, prompt: EncodedPrompt, seed: int
-    ) -> tuple[Conversation, bool]:
+    def _with_tools(self, player: Player, rollout: NativeRollout, prompt: EncodedPrompt, seed: int) -> _Answer:
         [trajectory] = player.play(rollout, self.sampling, {0: prompt}, seed)
-        answered = conversation_of(trajectory)
-        for turn in _calls_in(answered):
+        turns = [Turn.of(message) for message in trajectory.messages]
+        for turn in turns[:-1]:
             for function in (call["function"] for call in turn.tool_calls):
                 log.info("Call: %s(%.500s)", function["name"], json.dumps(function["arguments"], ensure_ascii=False))
-            if turn.role == "tool":
+            if turn.role != "assistant":
                 log.info("Result: %.500s", turn.content)
-        if trajectory.cut_off and answered.turns[-1].tool_calls:
+        is_calling = bool(turns and turns[-1].tool_calls)
+        if is_calling:  # the calls have no results, which many templates would refuse later in the dialogue
             log.warning("The model was still calling tools when it met its limit: %s.", trajectory.cut_off)
-        return answered, trajectory.ended
+            turns[-1] = turns[-1]._replace(extra={})
+        return _Answer(prompt.seen, turns, trajectory.answer if is_calling else trajectory.text, trajectory.ended)
 
     def _conversation(self, earlier: list[Earlier], message: str) -> Conversation:
         turns = [Turn("system", self.config.system)] if self.config.system else []
-        for said, calls, reply in [*earlier, (message, (), "")]:
+        for said, answers in [*earlier, (message, ())]:
             new_line = bool(turns) and not self.codec.tokenizer.chat_template  # nothing else would part the turns
-            turns += [Turn("user", "\n" * new_line + said), *calls, Turn("assistant", reply)]
-        return Conversation(tuple(turns[:-1]), "plain", self.player.schemas[""] if self.player else ())
+            turns += [Turn("user", "\n" * new_line + said), *answers]
+        return Conversation(tuple(turns), "plain", self.player.schemas[""] if self.player else ())
 
     def _fit(self, earlier: list[Earlier], message: str) -> tuple[Conversation, list[int], bool]:
         """What the model is given, its tokens, and whether exchanges had to go so that a reply has room.

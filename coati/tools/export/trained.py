@@ -63,6 +63,7 @@ def find_trained(config: ExportConfig) -> Trained:
     if source.was_classifier:
         network = RewardNetwork(source.as_classifier())
     else:
+        codec_of(source).reader.save_response_template()  # a model from elsewhere may have none yet
         network = ActorNetwork(source.as_language_model())
     return Trained(network, (), run, record or None, None if run == folder else record.get("best_episode"))
 
@@ -122,7 +123,7 @@ def _restore_template(assembly: Assembly, config: TrainConfig, state: Mapping[st
         source.tokenizer.chat_template = state["chat_template"]
     is_decided = "chat_template" in state or source.tokenizer.chat_template
     codec.choose_template(config.template, () if is_decided else _conversations(config))
-    assembly.use_stop_tokens(codec.stop_tokens)
+    assembly.use_template(codec)
 
 
 def _conversations(config: Any) -> Iterator[Conversation]:

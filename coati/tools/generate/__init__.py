@@ -71,16 +71,24 @@ def _rows(group: Sequence[Trajectory], replies: Replies, counts: Counter[str]) -
     for seen, alike in groupby(usable, lambda own: own.source.seen):
         samples = list(alike)
         row = _asked(replace(seen, tools=replies.tools_for(samples[0])), replies)
-        row["completions"] = [own.messages if own.is_multi_turn else own.text for own in samples]
+        needs_messages = any(_needs_messages(own, replies) for own in samples)
+        row["completions"] = [own.messages if needs_messages else own.text for own in samples]
         row |= {"scores": [own.reward for own in samples]} if replies.has_reward else {}
         rows.append(row | {"ended": [own.ended for own in samples]})
     return rows
+
+
+def _needs_messages(sample: Trajectory, replies: Replies) -> bool:
+    """A text cannot hold several turns, or a call that the template keeps in a channel."""
+    return sample.is_multi_turn or (replies.codec.reader.has_channels and "tool_calls" in sample.messages[0])
 
 
 def _asked(seen: Conversation, replies: Replies) -> dict[str, Any]:
     """The prompt in the simplest form that is read back to the tokens that the model saw."""
     reads_alike = replies.had_template or (seen.style == "plain" and not replies.player)
     is_text = reads_alike and [(turn.role, *turn.extra) for turn in seen.turns] == [("user",)]
+    # As a text, a message that spells a whole turn would pass for a prompt that has been templated.
+    is_text = is_text and replies.codec.is_raw_text(seen) == replies.codec.is_raw_text(replace(seen, style="plain"))
     row: dict[str, Any] = {"prompt": seen.turns[0].content if is_text else seen.messages}
     row |= {"tools": list(seen.tools)} if seen.tools else {}
     return row | ({"chat_template_kwargs": dict(seen.template_kwargs)} if seen.template_kwargs else {})

@@ -69,7 +69,7 @@ class Replies:
             models: dict[str, Model] = {"policy": Actor(source), **reward_models(rewards)}
             self.assembly = Assembly(strategy, models, self.config, as_first_released=False)
             self.lengths = lengths = sample_lengths(self.config, self.assembly.sources | _rival(config, flag))
-            self.codec, self.player = codec_of(source, self.config), None
+            self.codec, self.player = codec_of(self.assembly.source, self.config), None
             if config.is_multi_turn:
                 self.player = Player(self.config, self.codec, lengths.total, resources, self._context.imported)
                 data = self.player.prompts(self.config, lengths)

@@ -81,7 +81,7 @@ class Responses:
         self.generated: dict[object, list[Reply]] = defaultdict(list)
 
     def remember(self, prompt: EncodedPrompt, reply: Reply) -> str:
-        text = self.codec.reply_text(prompt.tokens, reply.tokens)
+        text = self.codec.reader.read(prompt.tokens, reply.tokens).text
         for form in (text, tuple(reply.tokens)):
             self.generated[tuple(prompt.tokens), form].append(reply)
         return text
