@@ -8,7 +8,7 @@ import pytest
 from tests.support.runs import ROOT, run
 
 FLOORS = [
-    {"errors", "seeding", "prefixes"},
+    {"errors", "seeding", "prefixes", "deferred"},
     {"batch", "config", "embedded"},
     {"distributed"},
     {"data", "models", "objectives", "strategies"},

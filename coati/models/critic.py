@@ -2,6 +2,7 @@ import torch
 from torch import Tensor, nn
 
 from coati.batch import Row, TokenBatch, trial_batch
+from coati.deferred import only_looking
 from coati.models.heads import ScalarHead
 from coati.models.network import Network
 from coati.models.source import Source
@@ -17,8 +18,9 @@ class CriticNetwork(Network):
         whole = source.load()
         super().__init__(whole.base_model, source)
         self.choose_route()
-        with torch.no_grad():
+        with only_looking():
             width = self.hidden_states(trial_batch()).shape[-1]  # not always the config's hidden size
+        with torch.no_grad():
             self.value_head = nn.utils.skip_init(ScalarHead, width, 1)
             self.value_head.weight.zero_()
             self.value_head.bias.zero_()

@@ -1,17 +1,20 @@
 """Write a trained model as a folder that plain `transformers` loads."""
 
 import json
+import re
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import torch
 from peft import PeftModel
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel
 
+from coati.deferred import defer, read, snapshot
 from coati.models.critic import CriticNetwork
 from coati.models.lora import merge
 from coati.models.network import Network
@@ -20,6 +23,7 @@ from coati.models.patches import restore_dropout
 from coati.models.source import Source
 from coati.models.tokenizer_files import save_tokenizer
 from coati.models.towers import PROCESSOR_FILES, is_wrapper, restore_towers
+from coati.models.weight_files import save_model
 
 Weights = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 
@@ -28,26 +32,43 @@ def export(fresh: Network, trained: Weights, folder: Path, dtype: torch.dtype = 
     """Save `fresh`, a newly built twin of the live model, with the `trained` weights in it. It is used up.
 
     The live model is never touched, so merging LoRA cannot disturb training, and frozen weights stay unrounded.
-    `fresh` is the only copy that is held. `dtype` is that of the model; an adapter and its base stay in fp32.
+    Weights are read, merged and written a block at a time. `dtype` is that of the model; an adapter and its base stay
+    in fp32.
     """
     model, source = fresh.model, fresh.source
     restore_dropout(fresh.transformer.config, source.config)
+    trainable = {name: weight for name, weight in fresh.named_parameters() if weight.requires_grad}
+    arriving = iter(trained.items() if isinstance(trained, Mapping) else trained)
     restore_towers(fresh.transformer)
-    keeps_adapter = isinstance(model, PeftModel) and not isinstance(fresh, CriticNetwork)
-    if keeps_adapter:
-        _name_base(model, source, folder)  # before training is put in, which may have changed biases
-    parameters = dict(fresh.named_parameters())
-    with torch.no_grad():
-        for name, weight in trained.items() if isinstance(trained, Mapping) else trained:
-            parameters[name].copy_(weight)
-    if keeps_adapter:
-        _save_adapter(model, source, folder / "adapter")
     if isinstance(model, PeftModel):
+        keeps_adapter = not isinstance(fresh, CriticNetwork)
+        if keeps_adapter:
+            _name_base(model, source, folder)  # before training is put in, which may have changed biases
+        for name, weight in arriving:
+            fresh.get_parameter(name).data = read(weight, dtype=torch.float32, copy=True)
+        if keeps_adapter:
+            _save_adapter(model, source, folder / "adapter")
         model = merge(model)
-    _save(_cast(model, dtype), source, folder)
+    else:
+        _take_when_read(trainable, arriving)
+    _save(model, source, folder, dtype)
     if isinstance(fresh, CriticNetwork):
-        save_file(fresh.value_head.state_dict(), folder / "value_head.safetensors")
+        head = {name: read(weight) for name, weight in fresh.value_head.named_parameters()}
+        save_file(head, folder / "value_head.safetensors")
     _follow_umask(folder)
+
+
+def _take_when_read(trainable: Mapping[str, nn.Parameter], arriving: Iterator[tuple[str, Tensor]]) -> None:
+    """Let each weight take its trained values only when it is written. They arrive in about that order."""
+    early: dict[str, Tensor] = {}
+
+    def take(name: str, untrained: Tensor) -> Tensor:
+        while name not in early and (item := next(arriving, None)):
+            early[item[0]] = item[1]
+        return early.pop(name, untrained)
+
+    for name, weight in trainable.items():
+        defer(weight, partial(take, name, snapshot(weight)))
 
 
 def _follow_umask(folder: Path) -> None:
@@ -65,7 +86,7 @@ def _name_base(model: PeftModel, source: Source, folder: Path) -> None:
         config.base_model_name_or_path, config.revision = origin.name, origin.commit if origin.pinned else None
         return
     base = model.get_base_model()
-    _save(base, source, folder / "base", without_adapters(base.state_dict()))
+    _save(base, source, folder / "base", torch.float32)
     config.base_model_name_or_path, config.revision = str((folder / "base").resolve()), None
     if config.init_lora_weights != "gaussian":
         config.init_lora_weights = True  # what PiSSA and its like do to the base is saved with it
@@ -80,25 +101,19 @@ def _save_adapter(model: PeftModel, source: Source, folder: Path) -> None:
         (folder / "base_config.json").write_text(json.dumps(changes), "utf-8")
 
 
-def _cast(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
-    """In place, a tensor at a time. What the family keeps in fp32, such as a router's bias, stays so."""
-    kept = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
-    for name, weight in model.state_dict(keep_vars=True).items():
-        if weight.is_floating_point() and not any(part in name for part in kept):
-            weight.data = weight.data.to(dtype)
-    for part in filter(None, (getattr(model.config, name) for name in model.config.sub_configs)):
-        part.dtype = dtype
-    return model
-
-
-def _save(model: PreTrainedModel, source: Source, folder: Path, state: dict[str, Tensor] | None = None) -> None:
+def _save(model: PreTrainedModel, source: Source, folder: Path, dtype: torch.dtype) -> None:
+    """Save `model` without any adapters that it has."""
     if model.can_generate():
         _make_saveable(model, sorted(source.stop_tokens))
+    state = without_adapters(model.state_dict(keep_vars=True))
     is_multimodal = is_wrapper(model.config) and model.can_generate()
     if is_multimodal and isinstance(source.origin, Stored):  # such as Qwen3.5's head for speculative decoding
-        unread = source.origin.tensors_named(model._keys_to_ignore_on_load_unexpected or ())
-        state = unread | (state or model.state_dict())
-    model.save_pretrained(folder, state_dict=state)
+        patterns = model._keys_to_ignore_on_load_unexpected or ()
+        unused = {
+            name: own for name, own in source.origin.tensors().items() if any(re.search(p, name) for p in patterns)
+        }
+        state = unused | state
+    save_model(model, state, folder, dtype)
     save_tokenizer(source, folder)
     if is_multimodal and source.origin:
         for file in filter(None, map(source.origin.file, PROCESSOR_FILES)):

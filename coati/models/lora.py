@@ -4,8 +4,10 @@ import copy
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
+import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
@@ -14,6 +16,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from coati.deferred import Deferred, defer, deferred, read
 from coati.errors import UserError, brief
 from coati.models.towers import ParkedTower, tower_names
 
@@ -73,16 +76,18 @@ def leaves_base_alone(config: LoraConfig) -> bool:
 def merge(adapted: PeftModel) -> PreTrainedModel:
     """The plain model that computes what `adapted` does. `adapted` is used up."""
     model = adapted.get_base_model()
+    for blocks in [module for module in model.modules() if isinstance(module, nn.ModuleList)]:
+        _merge_when_read(blocks)
     weights = [id(weight) for _, weight in model.named_parameters(remove_duplicate=False)]
     for layer in [layer.get_base_layer() for layer in model.modules() if isinstance(layer, BaseTunerLayer)]:
         if weights.count(id(getattr(layer, "weight", None))) > 1:  # an adapter changes only one of two tied layers
-            layer.weight = nn.Parameter(layer.weight.detach().clone())
+            layer.weight = nn.Parameter(read(layer.weight, copy=True))
     if not getattr(model.config, "tie_word_embeddings", False):
         return adapted.merge_and_unload()
     model.config.tie_word_embeddings = False  # or peft warns
     model = adapted.merge_and_unload()
     head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
-    if head is not None and not head.weight.equal(embeddings.weight):
+    if head is not None and head.weight is not embeddings.weight and not head.weight.equal(embeddings.weight):
         model.config.get_text_config().tie_word_embeddings = False
         model.all_tied_weights_keys = {}
         return model
@@ -105,21 +110,42 @@ def adapters_off(model: nn.Module) -> Iterator[None]:
             layer._disable_adapters = False
 
 
-def merged_weights(model: nn.Module) -> dict[str, Tensor]:
-    """The state dict that `model` would have with its adapters merged and its towers back. It stays as it is."""
+def merged_weights(model: nn.Module, device: torch.device | str = "cpu") -> dict[str, Tensor]:
+    """The state dict that `model` would have with its adapters merged and its towers back. It stays as it is.
+
+    A layer is merged only when its weights are read, and that is done on `device`.
+    """
     if isinstance(model, ParkedTower):
-        return merged_weights(model.parked[0])
+        return merged_weights(model.parked[0], device)
     if isinstance(model, BaseTunerLayer | AuxiliaryTrainingWrapper):
-        return _merged_copy(model).state_dict()
+        plain = model.get_base_layer() if isinstance(model, BaseTunerLayer) else model.original_module
+        return {
+            name: deferred(partial(_merged_weight, model, name, device), weight.shape, weight.dtype)
+            for name, weight in plain.state_dict().items()
+        }
     state = {name: tensor for name, tensor in model.state_dict().items() if "." not in name}
     for prefix, child in model.named_children():
-        state |= {f"{prefix}.{name}": tensor for name, tensor in merged_weights(child).items()}
+        state |= {f"{prefix}.{name}": tensor for name, tensor in merged_weights(child, device).items()}
     return state
 
 
-def _merged_copy(layer: Any) -> nn.Module:
-    layer = copy.deepcopy(layer)
+def _merge_when_read(parent: nn.Module) -> None:
+    """Replace each adapted layer whose weights are still in their file by a plain one, which merges as it is read."""
+    for name, layer in list(parent.named_children()):
+        if not isinstance(layer, BaseTunerLayer):
+            _merge_when_read(layer)
+        elif any(isinstance(weight, Deferred) for weight in layer.get_base_layer().parameters()):
+            plain = copy.deepcopy(layer.get_base_layer())
+            for key, weight in plain.named_parameters():
+                defer(weight, partial(_merged_weight, layer, key, "cpu"))
+            setattr(parent, name, plain)
+
+
+def _merged_weight(layer: Any, name: str, device: torch.device | str) -> Tensor:
+    """One weight of the plain layer that computes what `layer` does, merged in fp32 in a copy on `device`."""
+    copies = {id(weight): nn.Parameter(read(weight, device, torch.float32, copy=True)) for weight in layer.parameters()}
+    layer = copy.deepcopy(layer, copies)
     if hasattr(layer, "unload_and_optionally_merge_module"):
-        return layer.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
+        return layer.unload_and_optionally_merge_module(True, safe_merge=False, adapter_names=None).state_dict()[name]
     layer.merge()
-    return layer.get_base_layer()
+    return layer.get_base_layer().state_dict()[name]

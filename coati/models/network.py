@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from coati.batch import Row, TokenBatch, trial_batch
+from coati.deferred import only_looking
 from coati.errors import brief
 from coati.models.attention import IMPLEMENTATION, Attend, PackedAttention, Scoring
 from coati.models.experts import BalancingLoss, autocast_experts
@@ -166,7 +167,7 @@ def _remove_recording_hooks(model: nn.Module) -> None:
 def disagreement(both_routes: Callable[[], tuple[Tensor, Tensor]]) -> str | None:
     """Why a fast route cannot be trusted for a model that coati does not know, or None if it can."""
     try:
-        with torch.no_grad():
+        with only_looking():
             plain, fast = both_routes()
         agree = (plain - fast).abs().max() <= 1e-4 * plain.abs().max()
     except Exception as error:

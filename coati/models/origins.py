@@ -4,22 +4,23 @@ import copy
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils.hub import cached_file, extract_commit_hash
 
 from coati.config.options import could_be_hub_name
+from coati.deferred import read
 from coati.errors import UserError
 from coati.models import fingerprints
+from coati.models.weight_files import deferred_copy, deferred_tensors
 
 Report = Mapping[str, Any]  # transformers' list of missing and mismatched weights
 
@@ -65,16 +66,16 @@ class Stored:
         """`kind` is a class of transformers' with `from_pretrained`."""
         return kind.from_pretrained(self.name, **({"revision": self.commit} if self.commit else {}), **options)
 
-    def tensors_named(self, patterns: Iterable[str]) -> dict[str, Tensor]:
-        """Those in its safetensors files whose names match one of the regular expressions."""
-        index = self.file("model.safetensors.index.json")
-        names = set(json.loads(index.read_text("utf-8"))["weight_map"].values()) if index else {"model.safetensors"}
-        tensors: dict[str, Tensor] = {}
-        for file in filter(None, map(self.file, sorted(names))):
-            with safe_open(file, "pt") as stored:
-                wanted = [name for name in stored.keys() if any(re.search(each, name) for each in patterns)]  # noqa: SIM118
-                tensors |= {name: stored.get_tensor(name) for name in wanted}
-        return tensors
+    def tensors(self) -> dict[str, Tensor]:
+        """All the tensors in its weight files, which are read when they are needed."""
+        for name in ("model.safetensors", "pytorch_model.bin"):
+            files = [self.file(name)]
+            if not files[0] and (index := self.file(f"{name}.index.json")):
+                shards = sorted(set(json.loads(index.read_text("utf-8"))["weight_map"].values()))
+                files = [self.file(shard) for shard in shards]
+            if all(files):
+                return {key: tensor for file in filter(None, files) for key, tensor in deferred_tensors(file).items()}
+        return {}
 
     def fingerprint(self) -> str:
         return fingerprints.of_folder(self.folder) if self.folder else str(self.commit)
@@ -86,6 +87,10 @@ class Stored:
             return None
 
     def load(self, kind: Any, config: PreTrainedConfig, trust_remote_code: bool) -> tuple[PreTrainedModel, Report]:
+        if not is_quantized(config) and (tensors := self.tensors()):
+            config.name_or_path = self.name
+            return _assembled(kind, config, tensors, self.generation_config(), trust_remote_code)
+        # transformers unpacks quantized weights itself, and has its own words for files that are missing.
         model, report = self.read(kind, config=config, trust_remote_code=trust_remote_code, **_LOADING)
         for tensor in (*model.parameters(), *model.buffers()):
             if not tensor.untyped_storage().resizable():  # it is mapped from a file, which may be written again
@@ -129,12 +134,9 @@ class InMemory:
         """As if it had been saved and read again."""
         with torch.device("meta"), torch.random.fork_rng(devices=[]):
             twin = self.kind(copy.deepcopy(self.config))
-            if not issubclass(kind, PreTrainedModel):  # an auto class wants a name
-                empty = kind.from_config(config, trust_remote_code=trust_remote_code)
-                kind, config = type(empty), empty.config
-        saved = revert_weight_conversion(twin, _copies(self.tensors))
-        generation = copy.deepcopy(self.generation)
-        return kind.from_pretrained(None, config=config, state_dict=saved, generation_config=generation, **_LOADING)
+        saved = revert_weight_conversion(twin, dict(self.tensors))
+        copies = {name: deferred_copy(tensor) for name, tensor in saved.items()}
+        return _assembled(kind, config, copies, copy.deepcopy(self.generation), trust_remote_code)
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process may lack the device."""
@@ -151,12 +153,28 @@ def without_adapters(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {wrapping.sub("", name): tensor for name, tensor in state.items() if not added.search(name)}
 
 
-def _copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """In fp32 on the CPU. Tied weights stay tied."""
-    copies: dict[tuple[object, ...], Tensor] = {}
-    places = {name: (tensor.device, tensor.data_ptr(), tensor.shape) for name, tensor in tensors.items()}
-    for name, tensor in tensors.items():
-        if places[name] not in copies:
-            dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
-            copies[places[name]] = tensor.to("cpu", dtype, copy=True)
-    return {name: copies[place] for name, place in places.items()}
+def is_quantized(config: PreTrainedConfig) -> bool:
+    """Whether the files hold quantized weights, which are read whole."""
+    return bool(getattr(config, "quantization_config", None))
+
+
+def _assembled(
+    kind: Any,
+    config: PreTrainedConfig,
+    tensors: dict[str, Tensor],
+    generation: GenerationConfig | None,
+    trust_remote_code: bool,
+) -> tuple[PreTrainedModel, Report]:
+    """The model that these tensors of a file make. Its parameters are still deferred."""
+    name = config.name_or_path
+    if not issubclass(kind, PreTrainedModel):  # an auto class wants a name
+        with torch.device("meta"), torch.random.fork_rng(devices=[]):
+            empty = kind.from_config(config, trust_remote_code=trust_remote_code)
+        kind, config = type(empty), empty.config
+    model, report = kind.from_pretrained(
+        None, config=config, state_dict=tensors, generation_config=generation, **_LOADING
+    )
+    model.name_or_path = model.config.name_or_path = name
+    for buffer in model.buffers():
+        buffer.data = read(buffer)
+    return model, report

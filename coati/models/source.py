@@ -189,7 +189,10 @@ class Source:
         return first.as_classifier(new_head=True) if self.new_head else first  # its pad token must have an embedding
 
     def load(self, merged: bool = True) -> PreTrainedModel:
-        """The model in fp32 on the CPU, the same on every call. Unless `merged`, its adapter is left off."""
+        """The model in fp32 on the CPU, the same on every call. Unless `merged`, its adapter is left off.
+
+        Weights that need no change are deferred: they stay in their files until they are used.
+        """
         self._refuse_changes()
         head = "AutoModelForSequenceClassification" if self.classifies else "AutoModelForCausalLM"
         with explained(self.label), seeded(self.seed, "weights", head):

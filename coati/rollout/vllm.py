@@ -10,16 +10,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
 
+from coati.deferred import load
 from coati.distributed.shared_memory import SharedMemory
+from coati.distributed.world import World
 from coati.models import ActorNetwork
 from coati.models.lora import merged_weights
-from coati.models.towers import restore_towers
+from coati.models.weight_files import as_in_files, save_model
 from coati.rollout.base import Reply, Sampling
 from coati.rollout.remote import Generator
-from coati.strategies.precision import cast
 from coati.strategies.spec import ModelSpec
 
 DEFAULTS = {
@@ -40,7 +39,9 @@ class VllmOptions:
 
 
 class VllmGenerator(Generator):
-    """New weights go into a twin of the actor in host memory, and from there, merged, through vLLM's own loader.
+    """New weights go into a twin of the actor in host memory, and from there through vLLM's own loader.
+
+    Adapters are merged on the way, a block at a time and on the GPU.
 
     That loader knows every family's names, and which part each rank of a tensor-parallel engine takes.
     """
@@ -53,15 +54,17 @@ class VllmGenerator(Generator):
 
         twin = model.build()
         assert isinstance(twin, ActorNetwork)
-        restore_towers(twin.transformer)  # vLLM loads a multimodal model whole
-        cast(twin.parameters(), options.dtype)
-        self.vllm, self.twin, self.sleeps = vllm, twin.requires_grad_(False), options.sleeps
+        self.trained = [weight for weight in twin.parameters() if weight.requires_grad]
+        load((weight for weight in twin.parameters() if not weight.requires_grad), "cpu", options.dtype)
+        self.vllm, self.twin, self.dtype, self.sleeps = vllm, twin, options.dtype, options.sleeps
+        self.device = World.alone().device
         self.folder = tempfile.TemporaryDirectory(prefix="coati-vllm-")
         self.memory = SharedMemory() if options.tensor_parallel > 1 else None  # else vLLM runs in this process
         self._write_starting_model()
         self.engine = vllm.LLM(
             self.folder.name,
             skip_tokenizer_init=True,
+            language_model_only=True,  # a vision tower would need the tokenizer and the processor
             dtype=options.dtype,
             max_model_len=options.context,
             tensor_parallel_size=options.tensor_parallel,
@@ -80,16 +83,21 @@ class VllmGenerator(Generator):
 
     def receive(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         for name, weight in weights:
-            self.twin.get_parameter(name).copy_(weight)
+            self.twin.get_parameter(name).data = weight.clone()
 
     def commit(self) -> None:
-        weights: Iterable[tuple[str, Tensor]] = as_in_files(self.twin.transformer).items()
+        model = self.twin.transformer
+        weights: Iterable[tuple[str, Tensor]]
+        weights = as_in_files(model, merged_weights(model, self.device), self.device, self.dtype)
         if self.memory:
             [weights] = self.memory.buckets(weights, limit=math.inf)
         self._wake()
         self.engine.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         if not self.engine.reset_prefix_cache():
             raise RuntimeError("vLLM kept the cache of its old weights")
+        for weight in self.trained:  # all of them are sent again before the next commit
+            weight.data = weight.data.new_empty(0)
+        torch.cuda.empty_cache()
 
     def generate(self, prompts: Sequence[list[int]], seeds: Sequence[int], sampling: Sampling) -> list[Reply]:
         settings = {"temperature": sampling.temperature, "top_k": sampling.top_k, "top_p": sampling.top_p}
@@ -110,9 +118,9 @@ class VllmGenerator(Generator):
         model = self.twin.transformer
         model.generation_config = type(model.generation_config)()  # one with contradictions would not save
         # vLLM does not reload a tied head, and would go on with the old one.
-        model.config.tie_word_embeddings, weights = False, merged_weights(model)
-        head = next(f"{name}.weight" for name, part in model.named_modules() if part is model.get_output_embeddings())
-        model.save_pretrained(self.folder.name, state_dict=weights | {head: weights[head].clone()})
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+        save_model(model, merged_weights(model, self.device), Path(self.folder.name), self.dtype)
+        torch.cuda.empty_cache()
 
     def _wake(self) -> None:
         if self.is_asleep:
@@ -123,11 +131,6 @@ class VllmGenerator(Generator):
         if self.sleeps:
             self.engine.sleep(level=1)
             self.is_asleep = True
-
-
-def as_in_files(model: PreTrainedModel) -> dict[str, Tensor]:
-    """The merged weights as vLLM expects them. A file names and lays out some, such as experts, unlike the model."""
-    return revert_weight_conversion(model, merged_weights(model))
 
 
 def _reply(output: Any, sampling: Sampling) -> Reply:

@@ -1,18 +1,20 @@
 import copy
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
 from typing import ClassVar, overload
 
 import torch
 from torch import Tensor, nn
 
+from coati.deferred import load, read, snapshot
 from coati.distributed.process_group import limit_waiting
 from coati.distributed.world import World
 from coati.errors import UserError
 from coati.strategies.compute import Compute, StrategyOptions, token_budget
 from coati.strategies.engine import Engine
 from coati.strategies.frozen import frozen_engine
-from coati.strategies.precision import DTYPES, cast, choose_precision
+from coati.strategies.precision import DTYPES, choose_precision
 from coati.strategies.quantization import check_quantization, quantized
 from coati.strategies.spec import ModelSpec, OptimizerConfig
 from coati.strategies.training import TrainingEngine
@@ -22,7 +24,7 @@ class Strategy(ABC):
     """One per process. It turns each model into an engine."""
 
     name: ClassVar[str]
-    loads_once: ClassVar[bool] = False  # only the first rank reads a model's weights into host memory
+    loads_once: ClassVar[bool] = False  # only the first rank reads a model's files, and sends the others its weights
     compiles: ClassVar[bool] = True  # not where weights are gathered from inside a block
 
     def __init__(self, world: World, options: StrategyOptions) -> None:
@@ -54,7 +56,7 @@ class Strategy(ABC):
         if self.options.quantize:
             with self.world.sync_errors():
                 check_quantization(self.name, self.options.frozen_models, frozen=optimizer is None)
-            model = quantized(model, self.options.quantize, self.world.device, frozen=optimizer is None)
+            model = quantized(model, self.options.quantize, self.world.device, optimizer is None, self.loads_once)
         if optimizer is None:
             self._engines.append(frozen_engine(model, self.compute, self.options.frozen_models, self.loads_once))
         else:
@@ -81,17 +83,26 @@ class Strategy(ABC):
 
     def build(self, model: ModelSpec, device: torch.device | None = None) -> nn.Module:
         """The whole model on this rank's device: trainable weights in fp32, the others in the run's precision."""
+        device = device or self.world.device
         with self.world.sync_errors():
             module = model.build()
-        cast((weight for weight in module.parameters() if not weight.requires_grad), self.compute.dtype)
-        return module.to(device or self.world.device).train()
+            for weight in module.parameters():
+                load([weight], device, None if weight.requires_grad else self.compute.dtype)
+        return module.to(device).train()
 
-    def build_rounded(self, model: ModelSpec) -> tuple[nn.Module, dict[str, Tensor]]:
-        """The model on the host with all weights in the run's precision, and the trainable ones as they were.
+    def build_deferred(self, model: ModelSpec) -> tuple[nn.Module, Callable[[str], Tensor]]:
+        """The model with its weights still to be loaded, and a function that gives a trainable one in fp32, by name.
 
         Engines make their fp32 masters from the rounded weights, which would lose the low bits for good.
         """
-        module = self.build(model, torch.device("cpu"))
-        exact = {name: weight.data for name, weight in module.named_parameters() if weight.requires_grad}
-        cast(module.parameters(), self.compute.dtype)
-        return module, exact
+        with self.world.sync_errors():
+            module = model.build().train()
+        exact = {name: snapshot(weight) for name, weight in module.named_parameters() if weight.requires_grad}
+        return module, lambda name: read(exact.pop(name), self.world.device)
+
+    def build_rounded(self, model: ModelSpec) -> tuple[nn.Module, Callable[[str], Tensor]]:
+        """The same, with all weights on this rank's device in the run's precision."""
+        module, exact = self.build_deferred(model)
+        with self.world.sync_errors():
+            load(module.parameters(), self.world.device, self.compute.dtype)
+        return module.to(self.world.device), exact

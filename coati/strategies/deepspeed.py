@@ -108,8 +108,8 @@ class DeepSpeedStrategy(Strategy):
 
     def wrap(self, model: ModelSpec, optimizer: OptimizerConfig) -> TrainingEngine:
         module, exact = self.build_rounded(model)
-        engine = DeepSpeedEngine(module.to(self.world.device), self.compute, optimizer)
-        engine.start(self.deepspeed, self.settings(module, optimizer), exact.__getitem__)
+        engine = DeepSpeedEngine(module, self.compute, optimizer)
+        engine.start(self.deepspeed, self.settings(module, optimizer), exact)
         return engine
 
     def settings(self, module: nn.Module, optimizer: OptimizerConfig) -> dict[str, Any]:

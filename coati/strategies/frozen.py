@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from coati.batch import Row, TokenBatch
+from coati.deferred import load
 from coati.strategies.compute import Compute
 from coati.strategies.engine import Engine
 from coati.strategies.fully_shard import fully_sharded
 from coati.strategies.loading import WeightStream
-from coati.strategies.precision import cast
 from coati.strategies.sharded import ShardedEngine
 from coati.strategies.spec import ModelSpec
 
@@ -55,5 +55,5 @@ def frozen_engine(model: ModelSpec, compute: Compute, placement: str, loads_once
     else:
         with compute.world.sync_errors():
             module = model.build().requires_grad_(False).eval()
-        cast(module.parameters(), compute.dtype)
+            load(module.parameters(), "cpu" if offloads else compute.world.device, compute.dtype)
     return OffloadedEngine(module, compute) if offloads else Engine(module.to(compute.world.device), compute)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from coati.deferred import read, snapshot
 from coati.strategies.compute import Compute
 from coati.strategies.spec import ModelSpec
 
@@ -46,7 +47,7 @@ class WeightStream:
         with self.world.sync_errors():
             if self.world.is_main:
                 whole = model.build()
-                self._weights = {name: weight.data for name, weight in whole.named_parameters()}
+                self._weights = {name: snapshot(weight) for name, weight in whole.named_parameters()}
                 skeleton = Skeleton(whole.requires_grad_(False) if frozen else whole)
         self.skeleton: Skeleton = self.world.from_main(skeleton)
         self.module = self.skeleton.empty_model().train(not frozen)
@@ -61,7 +62,7 @@ class WeightStream:
 
     def exact(self, name: str) -> Tensor:
         """One weight, whole and in fp32, on every rank."""
-        return self.world.broadcast(self._weights.get(name))
+        return self.world.broadcast(read(self._weights[name], self.world.device) if self.world.is_main else None)
 
     def _fill(self, weights: Iterable[nn.Parameter], trainable_dtype: torch.dtype) -> None:
         for weight in weights:

@@ -37,15 +37,9 @@ def choose_precision(asked: str, device: torch.device) -> str:
     return asked
 
 
-def cast(parameters: Iterable[nn.Parameter], dtype: torch.dtype) -> None:
-    """Unlike `Module.to`, leave buffers alone: rounded rotary frequencies would shift every position."""
-    for parameter in parameters:
-        parameter.data = parameter.data.to(dtype)
-
-
 @contextmanager
 def buffers_kept(module: nn.Module, device: torch.device) -> Iterator[None]:
-    """Undo an engine's rounding of the buffers."""
+    """Undo an engine's rounding of the buffers. Rounded rotary frequencies would shift every position."""
     kept = [
         (part, name, buffer.clone()) for part in module.modules() for name, buffer in part.named_buffers(recurse=False)
     ]

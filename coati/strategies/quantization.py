@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from coati.deferred import read
 from coati.errors import UserError
-from coati.strategies.loading import blocks
+from coati.strategies.loading import blocks, move_buffers
 from coati.strategies.spec import ModelSpec
 
 BLOCK = 64  # weights that share a scale, in 4 bits
@@ -33,15 +34,19 @@ def check_unsharded(strategy: str, frozen_models: str, frozen: bool) -> None:
         raise UserError(f"--strategy {strategy} cannot split quantized weights. {cure}.")
 
 
-def quantized(model: ModelSpec, width: str, device: torch.device, frozen: bool) -> ModelSpec:
-    """`model` itself still builds the exact weights, so an export merges adapters into those."""
-    return replace(model, build=partial(_build, model, width, device, frozen))
+def quantized(model: ModelSpec, width: str, device: torch.device, frozen: bool, is_sent: bool = False) -> ModelSpec:
+    """`model` itself still builds the exact weights, so an export merges adapters into those.
+
+    Each layer goes to `device` as soon as it is quantized, unless the model `is_sent` to other ranks from the host.
+    """
+    return replace(model, build=partial(_build, model, width, device, frozen, is_sent))
 
 
-def _build(model: ModelSpec, width: str, device: torch.device, frozen: bool) -> nn.Module:
+def _build(model: ModelSpec, width: str, device: torch.device, frozen: bool, is_sent: bool) -> nn.Module:
     module = model.build()
     for parent, name in _places(module, width, frozen):
-        setattr(parent, name, QuantizedLinear(getattr(parent, name), width, device))
+        setattr(parent, name, layer := QuantizedLinear(getattr(parent, name), width, device))
+        move_buffers(layer, torch.device("cpu") if is_sent else device)
     return module
 
 
@@ -75,7 +80,7 @@ class QuantizedLinear(nn.Module):
 
     def __init__(self, layer: nn.Linear, width: str, device: torch.device) -> None:
         super().__init__()
-        weight = layer.weight.detach()
+        weight = read(layer.weight)
         weight = (weight.T if isinstance(layer, Conv1D) else weight).contiguous()
         self.width, self.shape, self.bias = width, weight.shape, layer.bias
         if width == "8bit":  # on the host, because the GPU's kernel takes only fp16
@@ -84,8 +89,8 @@ class QuantizedLinear(nn.Module):
             flat = nn.functional.pad(weight.to(device).flatten(), (0, -weight.numel() % BLOCK))
             codes, state = _bitsandbytes().quantize_4bit(flat.view(-1, BLOCK), blocksize=BLOCK, quant_type="nf4")
             scales = state.absmax
-        self.register_buffer("codes", codes.cpu(), persistent=False)
-        self.register_buffer("scales", scales.cpu(), persistent=False)
+        self.register_buffer("codes", codes, persistent=False)
+        self.register_buffer("scales", scales, persistent=False)
 
     @property
     def weight(self) -> Tensor:

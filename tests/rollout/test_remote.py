@@ -20,7 +20,8 @@ from coati.cli import main
 from coati.distributed.workers import Subprocess, attempt
 from coati.models import ActorNetwork, Tuning
 from coati.models.lora import merged_weights
-from coati.rollout import placement, remote, vllm
+from coati.models.weight_files import as_in_files
+from coati.rollout import placement, remote
 from coati.strategies.spec import OptimizerConfig
 from coati.trainer import rl_setup
 from tests.support.forks import on_ranks
@@ -149,7 +150,8 @@ def test_vllm_is_given_what_the_models_files_would_hold(family, tmp_path):
     sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
     config = AutoConfig.for_model(family, vocab_size=20, num_hidden_layers=1, **sizes)
     AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
-    got = vllm.as_in_files(AutoModelForCausalLM.from_pretrained(tmp_path))
+    model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    got = dict(as_in_files(model, merged_weights(model), "cpu", torch.float32))
     torch.testing.assert_close(got, load_file(tmp_path / "model.safetensors"), atol=0, rtol=0)
 
 

@@ -1,14 +1,15 @@
 """Gemini: trainable weights, gradients, masters and Adam's state all in sharded chunks. Half precision only."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from coati.deferred import load
 from coati.distributed.world import World
 from coati.errors import UserError
 from coati.strategies.base import Strategy
@@ -35,11 +36,18 @@ class ChunkAdamW(torch.optim.AdamW):
 
 
 class GeminiEngine(ShardedTrainingEngine):
-    def start(self, zero: ModuleType, exact: Mapping[str, Tensor]) -> None:
+    def start(self, zero: ModuleType, exact: Callable[[str], Tensor]) -> None:
         world, self.skeleton = self.world, Skeleton(self.module)
+
+        class LoadingGeminiDDP(zero.GeminiDDP):  # type: ignore[name-defined]
+            def _preprocess_param(self, weight: nn.Parameter) -> None:
+                """Read each weight just before it goes into its chunk."""
+                load([weight], world.device, self.mixed_precision)
+                super()._preprocess_param(weight)
+
         size = -(-bucket_size(self.module) // world.size) * world.size
         with buffers_kept(self.module, world.device):
-            self.root = wrapped = zero.GeminiDDP(
+            self.root = wrapped = LoadingGeminiDDP(
                 Root(self.module),
                 chunk_config_dict={world.size: {"chunk_size": size, "keep_gathered": False}},
                 mixed_precision=self.compute.dtype,
@@ -57,7 +65,7 @@ class GeminiEngine(ShardedTrainingEngine):
         real, fake = self.optimizer.id_to_real_params, self.optimizer.id_to_fake_params
         self.shards = {id(real[number]): shard for number, shard in fake.items()}  # of the weights with a part here
         for name in self.trainable:
-            self.set_weight(name, exact[name])
+            self.set_weight(name, exact(name))
 
     def set_weight(self, name: str, whole: Tensor) -> None:
         if (shard := self.shards.get(id(self.trainable[name]))) is not None:
@@ -124,7 +132,7 @@ class GeminiStrategy(Strategy):
 
     def wrap(self, model: ModelSpec, optimizer: OptimizerConfig) -> TrainingEngine:
         self.world.require_process_group()
-        module, exact = self.build_rounded(model)
+        module, exact = self.build_deferred(model)
         engine = GeminiEngine(module, self.compute, optimizer)
         engine.start(self.zero, exact)
         return engine

@@ -1,6 +1,6 @@
 """ZeRO-2: whole weights on every rank; gradients, fp32 masters and Adam's state in shards."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from types import ModuleType
 
@@ -19,7 +19,7 @@ from coati.strategies.training import TrainingEngine, set_lr
 class Zero2Engine(TrainingEngine):
     reduces_every_pass = True
 
-    def start(self, zero: ModuleType, exact: Mapping[str, Tensor]) -> None:
+    def start(self, zero: ModuleType, exact: Callable[[str], Tensor]) -> None:
         self.optimizer = zero.LowLevelZeroOptimizer(
             self.adamw(),
             partition_grad=True,
@@ -28,7 +28,7 @@ class Zero2Engine(TrainingEngine):
         )
         self.optimizer.mixed_precision_mixin = self.scaling = Scaling(self, self._gradient_shards)
         for name in self.trainable:
-            self.set_weight(name, exact[name])
+            self.set_weight(name, exact(name))
 
     def master(self, name: str) -> Tensor:
         return self.optimizer.working_to_master_param[id(self.trainable[name])]
@@ -71,7 +71,7 @@ class Zero2Strategy(Strategy):
     def wrap(self, model: ModelSpec, optimizer: OptimizerConfig) -> TrainingEngine:
         self.world.require_process_group()
         module, exact = self.build_rounded(model)
-        engine = Zero2Engine(module.to(self.world.device), self.compute, optimizer)
+        engine = Zero2Engine(module, self.compute, optimizer)
         engine.start(self.zero, exact)
         return engine
 
