@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from coati.deferred import load
 from coati.embedded.tokenizer import built_in_tokenizer
 from coati.errors import UserError
 from coati.models import ActorNetwork, Source, Tuning, export, fingerprints
@@ -44,7 +45,7 @@ def test_a_loaded_model_and_its_tokenizer_are_never_changed(tiny, tmp_path):
     Source.of(model, tokenizer, "model").as_classifier(new_head=True).load()
     for each in (source, Source.of(model, tokenizer, "model")):
         network = ActorNetwork(each, Tuning())
-        export(network, ((name, weight + 1) for name, weight in network.named_parameters()), tmp_path)
+        export(network, {name: weight + 1 for name, weight in network.named_parameters()}, tmp_path)
     assert_close(model.state_dict(), plain_lm(folder).state_dict(), atol=0, rtol=0)
     assert tokenizer.pad_token is None and model.config.resid_pdrop == 0.5
     exported = plain_lm(tmp_path)
@@ -94,7 +95,7 @@ def test_a_folder_keeps_its_fingerprint_when_it_moves_and_is_refused_when_it_cha
     source = Source.open(folder, "--pretrain")
     assert source.fingerprint() == Source.open(tiny.causal("llama"), "--pretrain").fingerprint()
     assert source.inputs() == [folder]
-    loaded = source.load()
+    load((loaded := source.load()).parameters(), "cpu")
     if name == "model.safetensors":
         weights = {key: weight.clone() for key, weight in load_file(folder / name).items()}
         weights["model.layers.1.self_attn.v_proj.weight"] += 1e-6

@@ -17,6 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import coati
 from coati.batch import Row
 from coati.cli import main
+from coati.deferred import read
 from coati.distributed.workers import Subprocess, attempt
 from coati.models import ActorNetwork, Tuning
 from coati.models.lora import merged_weights
@@ -141,7 +142,7 @@ def test_merged_weights_are_what_peft_merges(tiny, family):
     actor = engine_of(ActorNetwork, tiny.causal(family), Tuning(lora_rank=2), optimizer=OptimizerConfig(1, 1))
     for weight in actor.trainable.values():
         torch.nn.init.normal_(weight)
-    got = merged_weights(actor.module.transformer)
+    got = {name: read(weight) for name, weight in merged_weights(actor.module.transformer).items()}
     torch.testing.assert_close(got, dict(actor.module.model.merge_and_unload().state_dict()))
 
 
