@@ -4,13 +4,14 @@ import argparse
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import MISSING, Field, fields
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
 import yaml
 
 import coati
 from coati.cli.commands import COMMANDS
 from coati.cli.groups import MAIN, flag_groups
+from coati.config.data import Dataset
 from coati.config.files import flag_names, read_yaml
 from coati.config.options import Options, each, kind_of, name_of, takes_several, words_of
 from coati.config.paths import check_paths
@@ -56,7 +57,7 @@ def _parser(chosen: str | None) -> _Parser:
         about = config.__doc__ or ""
         bare = [setting for setting in fields(config) if "positional" in setting.metadata]
         usage = " ".join(
-            ["%(prog)s", *(name_of(setting) + "..." * takes_several(setting) for setting in bare), "[flags]"]
+            ["%(prog)s", *(name_of(setting) + "..." * _takes_a_list(setting) for setting in bare), "[flags]"]
         )
         flags = commands.add_parser(
             name, help=about.replace("%", "%%"), description=about, allow_abbrev=False, usage=usage, add_help=False
@@ -77,7 +78,7 @@ def _add_groups(parser: argparse.ArgumentParser, config: type[Options]) -> None:
 
 
 def _add_positional(parser: argparse._ArgumentGroup, setting: Field[Any]) -> None:
-    options: dict[str, Any] = {"nargs": "+"} if takes_several(setting) else {}
+    options: dict[str, Any] = {"nargs": "+"} if _takes_a_list(setting) else {}
     help, metavar = setting.metadata["help"].replace("%", "%%"), name_of(setting)
     argument = parser.add_argument(setting.name, help=help, metavar=metavar, default=argparse.SUPPRESS, **options)
     argument.required = False  # --config may give it
@@ -92,7 +93,7 @@ def _add_flag(parser: argparse._ArgumentGroup, setting: Field[Any]) -> None:
     options: dict[str, Any] = {"dest": setting.name, "default": argparse.SUPPRESS, "metavar": metavar}
     if kind is bool:
         options |= {"nargs": "?", "const": "true"}
-    if takes_several(setting):
+    if _takes_a_list(setting):
         options |= {"nargs": "+", "action": "extend"}
     parser.add_argument(f"--{setting.name}", help=help.replace("%", "%%"), **options)
     if "_" in setting.name:
@@ -103,10 +104,20 @@ def _convert(setting: Field[Any], given: Any) -> Any:
     kind = kind_of(setting)
     if not setting.repr:  # it is a secret
         return [from_environment(text, name_of(setting)) for text in each(given)]
+    if _takes_files(setting):  # a lone value may also be a folder or a hub name
+        return each(given)[0] if len(each(given)) == 1 else list(given)
     if not takes_several(setting):
         return _from_text(kind, given)
     # Only numbers are split at commas: a path or a URL may hold one.
     return [_from_text(kind, part) for text in each(given) for part in ([text] if kind is str else text.split(","))]
+
+
+def _takes_files(setting: Field[Any]) -> bool:
+    return set(get_args(Dataset)) <= set(get_args(setting.type))
+
+
+def _takes_a_list(setting: Field[Any]) -> bool:
+    return takes_several(setting) or _takes_files(setting)
 
 
 def _from_text(kind: type, text: str) -> Any:
@@ -129,7 +140,7 @@ def _from_file(path: str, settings: Mapping[str, Field[Any]], command: str) -> d
             raise UserError(f"--config {path}: `coati {command}` does not take {key}. {_hint(key, settings, command)}")
         if name == "log_with" and isinstance(value, list):
             value = ",".join(map(str, value))
-        several = takes_several(settings[name])
+        several = _takes_a_list(settings[name])
         if not all(isinstance(item, str) for item in (each(value) if several else [value])):
             raise UserError(f"--config {path}: {key} must be a single value{' or a list of them' * several}.")
         if value not in ("", "~", "null"):

@@ -51,7 +51,7 @@ def sample_lengths(config: RLConfig, sources: Mapping[str, Source]) -> Lengths:
     judged = context_of(*(readers if config.rm_max_len else sources.values()))
     room = total or (judged if judged > (prompt or 0) else max(context_of(*readers), (prompt or 0) + 1))
     usual_reply = room - 1 if total else min(TURN_TOKENS, room - 1)
-    if reply == usual_reply:  # as in the config of a trainer, which must give the same limits again
+    if reply == usual_reply and not (total and prompt):  # a trainer's own config must give the same limits again
         reply = None
     _check_room(prompt, reply, total, readers)
     if total and (prompt or reply):  # the one that is left out is what remains

@@ -104,3 +104,12 @@ def test_a_new_flag_finds_its_group_by_its_class(monkeypatch, capsys):
     groups = help_groups("quiz", capsys)
     assert (groups["web search flags"], groups["quiz flags"]) == (["hits"], ["questions"])
     assert "top_k" in groups["sampling"] and {"pretrain", "prompt_dataset", "rm_path"} <= {*groups["main flags"]}
+
+
+def test_a_data_flag_takes_one_source_or_several_files(tmp_path):
+    (tmp_path / "flags.yaml").write_text("dataset: [a.jsonl, b.csv]\neval_dataset: owner/name")
+    for arguments in (["--dataset", "a.jsonl", "b.csv"], ["--dataset=a.jsonl", "--dataset=b.csv"], []):
+        _, config = parse(["sft", *arguments, "--config", str(tmp_path / "flags.yaml")])
+        assert (config.dataset, config.eval_dataset) == (["a.jsonl", "b.csv"], "owner/name")
+    assert parse(["data", "a.jsonl", "b.csv"])[1].file == ["a.jsonl", "b.csv"]
+    assert parse(["sft", "--dataset", "folder"])[1].dataset == "folder"
