@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import groupby, islice
 from typing import Any, TypeVar
 
+from coati.config.comparing import reaches
 from coati.config.data import DataOptions
 from coati.data import layouts, limits
 from coati.data.columns import canonical, mapped_columns, mapped_values, parse_mapping
@@ -134,9 +135,9 @@ class _Reading:
         score = best_score(record)
         if score is None:
             self.notes["there is no list of answers with scores, so --min_score keeps them"] += 1
-        elif score < least:
+        elif not reaches(score, least):
             self.notes[f"the best answer scores below --min_score {least:g}, so they are dropped"] += 1
-        return score is not None and score < least
+        return score is not None and not reaches(score, least)
 
     def _converted(self, group: list[Record]) -> list[Record]:
         records = layouts.converted(group, self.layouts_for) if self.layouts_for else group

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 WINDOW = 5  # episodes. Their median is what counts, so that one odd batch raises nothing.
+NEAR = 0.1  # of the rewards' range: a mean that is so near to one end is taken to be there
 
 
 @dataclass(frozen=True)
@@ -14,13 +15,28 @@ class Finding:
     key: str
     message: str
 
+    @property
+    def is_fault(self) -> bool:
+        return self.key != "task_is_solved"
+
 
 def findings(metrics: Sequence[Mapping[str, Any]], settings: Mapping[str, Any]) -> list[Finding]:
     """What holds at the last of these lines of metrics.jsonl. The cost does not grow with their number."""
     if not metrics or "reward" not in metrics[-1]:
         return []
     history = _History(metrics, settings)
-    return [Finding(key, message) for key, rule in _RULES.items() if (message := rule(history))]
+    found = {key: message for key, rule in _RULES.items() if (message := rule(history))}
+    explained = {symptom for cause in found for symptom in _SYMPTOMS.get(cause, ())}
+    return [Finding(key, message) for key, message in found.items() if key not in explained]
+
+
+def advice_on_one_reward(reward: float) -> str:
+    """What to do when every reply has earned the same `reward`."""
+    check = "Try the reward on a reply that you know to be {}, because it may not read the replies as you think"
+    if reward <= 0:
+        cure = "use easier prompts, give partial credit, or run SFT on a few right replies first"
+        return f"{check.format('right')}. If it is sound, the model never succeeds: {cure}."
+    return f"If that is full marks, the model solves these prompts already: use harder ones. {check.format('wrong')}."
 
 
 @dataclass(frozen=True)
@@ -43,6 +59,46 @@ class _History:
         value = _number(self.settings.get(name))
         return default if math.isnan(value) else value
 
+    def ends(self, key: str) -> list[float]:
+        """The values in the first and the latest episodes."""
+        lines = (*self.lines[:WINDOW], *self.lines[-WINDOW:])
+        return [value for line in lines if not math.isnan(value := _number(line.get(key)))]
+
+    def standing(self) -> float:
+        """Where the late reward lies between the lowest that a reply has earned (0) and the highest (1)."""
+        lowest, highest = self.ends("reward_min"), self.ends("reward_max")
+        if not highest and all(0 <= mean <= 1 for mean in self.ends("reward")):  # an older run's, from a check
+            lowest, highest = [0.0], [1.0]
+        low, high = min(lowest, default=math.nan), max(highest, default=math.nan)
+        return (self.late("reward") - low) / (high - low) if high > low else math.nan
+
+    @property
+    def learns_from_reward_alone(self) -> bool:
+        return "teacher_kl" not in self.lines[-1]
+
+
+def _reward_never_varies(run: _History) -> str | None:
+    if "reward_max" in run.lines[-1]:
+        values, enough = {*run.ends("reward_min"), *run.ends("reward_max")}, WINDOW
+    else:  # An older run has only means. Equal ones could hide differences, but hardly so many that are 0.
+        values, enough = {0.0, *run.ends("reward")}, WINDOW if run.late("tied_groups") == 1 else 2 * WINDOW
+    has_had_time = len(run.lines) >= min(enough, run.setting("num_episodes", enough))
+    if not (has_had_time and values == {run.last("reward")} and run.learns_from_reward_alone):
+        return None
+    reward = run.last("reward")
+    return f"Every reply earns a reward of {reward:g}, so the reward teaches nothing. {advice_on_one_reward(reward)}"
+
+
+def _task_is_solved(run: _History) -> str | None:
+    """Only a reward that has a ceiling can be reached. A reward model has none, and is gamed instead."""
+    has_ceiling = len({line.get("reward_max") for line in run.lines[-WINDOW:]}) == 1 and not run.settings.get("rm_path")
+    if not (has_ceiling and run.standing() >= 1 - NEAR and run.learns_from_reward_alone):
+        return None
+    return (
+        f"Nearly every reply earns the highest reward so far (the mean is {run.late('reward'):.3g}), so further "
+        "episodes teach little. If that is full marks, the task is solved: stop here, or go on with harder prompts."
+    )
+
 
 def _runaway_kl(run: _History) -> str | None:
     most, target = run.setting("max_kl", 100), run.setting("kl_target")
@@ -61,7 +117,8 @@ def _runaway_kl(run: _History) -> str | None:
 
 def _entropy_collapse(run: _History) -> str | None:
     early, late = run.early("entropy"), run.late("entropy")
-    if not late < 0.15 * early:  # learning a task well costs about two thirds of the entropy
+    # Learning a task well costs about two thirds of the entropy. A student is right to be as sure as its teacher.
+    if not (late < 0.15 * early and run.learns_from_reward_alone):
         return None
     return (
         f"Entropy has collapsed from {early:.2g} to {late:.2g} nats a token: the policy gives nearly the same reply "
@@ -93,9 +150,18 @@ def _groups_are_tied(run: _History) -> str | None:
     if not (tied := run.late("tied_groups")) > 0.5:
         return None
     return (
-        f"Most groups are tied: in {tied:.0%} every reply has the same reward, and such a group teaches nothing. The "
-        "prompts are too hard or too easy. Try others, a higher --group_size, or a --reward_fn with partial credit."
+        f"Most groups are tied: in {tied:.0%} every reply has the same reward, and such a group teaches nothing. "
+        f"{advice_on_ties(run.standing())}"
     )
+
+
+def advice_on_ties(standing: float) -> str:
+    """`standing` says where the mean reward lies between the lowest (0) and the highest (1)."""
+    if standing < 1 / 3:
+        return "Most prompts are too hard. Try easier ones, a higher --group_size, or a reward with partial credit."
+    if standing > 2 / 3:
+        return "The model solves most prompts every time. Try harder ones, or --dynamic_sampling."
+    return "Its prompt is too hard or too easy. Try a higher --group_size or --temperature, or --dynamic_sampling."
 
 
 def _policy_barely_moves(run: _History) -> str | None:
@@ -105,7 +171,7 @@ def _policy_barely_moves(run: _History) -> str | None:
         return None
     return (
         f"The policy has barely moved: after {len(run.lines)} episodes it is {max(kl, 0):.3f} nats a reply from where "
-        "it started. Try --lr auto or a higher rate, or a lower --kl_coef."
+        f"it started. Try a higher --lr{', or a lower --kl_coef' if run.setting('kl_coef') > 0 else ''}."
     )
 
 
@@ -144,6 +210,8 @@ def _critic_diverges(run: _History) -> str | None:
 
 
 _RULES = {
+    "reward_never_varies": _reward_never_varies,
+    "task_is_solved": _task_is_solved,
     "runaway_kl": _runaway_kl,
     "entropy_collapse": _entropy_collapse,
     "replies_do_not_end": _replies_do_not_end,
@@ -152,6 +220,12 @@ _RULES = {
     "policy_barely_moves": _policy_barely_moves,
     "reward_tracks_length": _reward_tracks_length,
     "critic_diverges": _critic_diverges,
+}
+# What follows from a finding. Advice on these would point away from their cause.
+_SYMPTOMS = {
+    "reward_never_varies": ("task_is_solved", "groups_are_tied", "policy_barely_moves", "entropy_collapse"),
+    "task_is_solved": ("groups_are_tied", "policy_barely_moves", "entropy_collapse", "reward_tracks_length"),
+    "groups_are_tied": ("policy_barely_moves",),
 }
 
 

@@ -53,7 +53,8 @@ class Tracker:
         with suppress(OSError):  # stderr may go to a file on a full disk
             self.bar.update()
         for finding in findings(self.history, self.folder.record["settings"]):
-            self._warn_once(finding.key, f"Episode {step}: {finding.message}")
+            level = logging.WARNING if finding.is_fault else logging.INFO
+            self._say_once(finding.key, f"Episode {step}: {finding.message}", level)
 
     def flush(self) -> None:
         """Before a checkpoint, whose steps must all be on record. Raises `OSError` if they are not."""
@@ -84,9 +85,9 @@ class Tracker:
         except UserError:
             raise
         except Exception as error:
-            self._warn_once(name, f"{name} failed ({brief(error)}). Training goes on, and so does metrics.jsonl.")
+            self._say_once(name, f"{name} failed ({brief(error)}). Training goes on, and so does metrics.jsonl.")
 
-    def _warn_once(self, key: str, message: str) -> None:
+    def _say_once(self, key: str, message: str, level: int = logging.WARNING) -> None:
         if key not in self.reported:
             self.reported.add(key)
-            log.warning("%s", message)
+            log.log(level, "%s", message)

@@ -177,6 +177,7 @@ def summarize(played: Sequence[Trajectory]) -> dict[str, float]:
         parts = (trajectory.reward_parts[name] for trajectory in finite)
         columns[f"reward/{name}"] = list(filter(math.isfinite, parts))
     metrics = {key: fmean(values) if values else math.nan for key, values in columns.items()}
+    metrics |= {"reward_min": min(rewards, default=math.nan), "reward_max": max(rewards, default=math.nan)}
     with suppress(StatisticsError):  # it is undefined where either is constant
         metrics["reward_length_correlation"] = correlation(rewards, [trajectory.length for trajectory in finite])
     if first.is_multi_turn:

@@ -179,8 +179,8 @@ def test_check_names_what_is_wrong_and_what_to_try(callers, tmp_path, capsys):
     for pattern in (
         "error: exception.*\n +Try: Fix the tool",
         "error: unknown tool.*\n +Try",
-        r"deviation 0\n +Try",
-        r"tied groups +4 of 4 \(100%\)\n +Try",
+        r"deviation 0\n +Try: .*full marks",
+        r"tied groups +4 of 4 \(100%\)\n +Try: .*See the advice on the reward",
     ):
         assert re.search(pattern, text), text
     main(["check", *usual, "--reward_fn", f"{broken}:flat", "--tools", f"{broken}:add", "--max_turns", "1"])

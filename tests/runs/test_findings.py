@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import coati
 from coati.runs.findings import findings
+from tests.support.runs import PROMPTS
 
 SETTINGS = asdict(coati.PPOConfig())
 NEWER = ("reward_length_correlation", "explained_variance")
@@ -53,8 +54,8 @@ def raised(lines, **settings):
         ("replies_are_cut_off", "--max_new_tokens", episodes(eos_rate=(0.1, 0)), {}),
         ("replies_are_cut_off", "--max_turns", episodes(eos_rate=(0.3, 0.3), turns=(2, 3)), {}),
         ("groups_are_tied", "--group_size", episodes(tied_groups=(0.3, 0.8)), {}),
-        ("policy_barely_moves", "--lr auto", episodes(kl=(0, 0.02)), {}),
-        ("policy_barely_moves", "--lr auto", episodes(kl=(-0.01, -0.01))[:6], {"num_episodes": 6}),
+        ("policy_barely_moves", "a higher --lr", episodes(kl=(0, 0.02)), {}),
+        ("policy_barely_moves", "a higher --lr", episodes(kl=(-0.01, -0.01))[:6], {"num_episodes": 6}),
         ("reward_tracks_length", "--max_new_tokens", episodes(reward_length_correlation=(0.97, 0.97)), {}),
         (
             "reward_tracks_length",
@@ -124,3 +125,53 @@ def test_a_long_run_is_not_read_whole():
 
     line = episodes(NEWER, kl=(70, 70))[0]
     assert [finding.key for finding in findings(Endless(), {})] == ["runaway_kl"]
+
+
+def checked(mean, low=0, high=1, older=False, **changes):
+    """GRPO with a reward that has a floor and a ceiling. `mean` is the first and the last."""
+    lines = episodes(("value_loss", "explained_variance", "reward_length_correlation"), **changes)
+    for line in lines:
+        line["reward"] = mean[0] + (mean[1] - mean[0]) * min(1, line["step"] / 30)
+        line |= {} if older else {"reward_min": high if line["reward"] == high else low, "reward_max": high}
+    return lines
+
+
+@pytest.mark.parametrize("older", [False, True])
+def test_a_reward_that_is_always_zero_is_not_blamed_on_the_prompts_or_the_rate(older):
+    [(key, message)] = raised(checked((0, 0), 0, 0, older, kl=(0, 0), tied_groups=(1, 1))).items()
+    assert key == "reward_never_varies" and "Try the reward on a reply that you know to be right" in message
+
+
+@pytest.mark.parametrize("scale", [{}, {"older": True}, {"low": -1, "high": 2.5}])
+def test_a_solved_task_is_no_fault(scale):
+    best = scale.get("high", 1)
+    lines = checked((0.3, best), entropy=(1, 0.01), tied_groups=(0.1, 0.52), **scale)
+    assert raised(lines).keys() == {"task_is_solved"} and not findings(lines, SETTINGS)[0].is_fault
+
+
+@pytest.mark.parametrize(
+    ("lines", "settings", "key", "advice"),
+    [
+        (checked((0.3, 0.3), entropy=(1, 0.01)), {}, "entropy_collapse", "--kl_coef"),
+        (checked((0.3, 1), entropy=(1, 0.01)), {"rm_path": "judge"}, "entropy_collapse", "--kl_coef"),
+        (checked((0.02, 0.03), tied_groups=(0.9, 0.9), kl=(0, 0)), {}, "groups_are_tied", "too hard. Try easier"),
+        (checked((0.8, 0.8), tied_groups=(0.7, 0.7)), {}, "groups_are_tied", "Try harder ones"),
+        (checked((1, 1), 1, 1, tied_groups=(1, 1), kl=(0, 0)), {}, "reward_never_varies", "use harder ones"),
+        (checked((0.5, 0.5), kl=(0, 0)), {"kl_coef": 0}, "policy_barely_moves", "Try a higher --lr."),
+    ],
+)
+def test_the_advice_fits_where_the_reward_stands(lines, settings, key, advice):
+    [(found, message)] = raised(lines, **settings).items()
+    assert found == key and advice in message
+
+
+def test_a_student_with_a_teacher_needs_no_reward_to_learn():
+    assert raised(checked((0, 0), 0, 0, teacher_kl=(9, 1), entropy=(1, 0.01))) == {}
+
+
+def test_a_real_run_whose_reward_is_always_zero_says_that_alone(tiny, tmp_path, messages):
+    settings = {"prompt_dataset": PROMPTS, "num_episodes": 5, "experience_batch_size": 4, "group_size": 2}
+    settings |= {"reward_fn": lambda completions: [0] * len(completions), "max_new_tokens": 2}
+    coati.train_grpo(coati.GRPOConfig(pretrain=tiny.causal("gpt2"), save_path=tmp_path, **settings))
+    assert "Every reply earns a reward of 0" in messages.text
+    assert "groups are tied" not in messages.text and "barely moved" not in messages.text

@@ -127,3 +127,13 @@ def test_the_kl_of_one_token_is_near_the_exact_one(config, tiny):
     low, high = result["intervals"]["kl"]
     assert 0.8 * high < low < (ours.exp() * (ours - theirs)).sum() < high
     assert "reward" not in result and "verdict" not in result and "KL" in table(result)
+
+
+@pytest.mark.parametrize(
+    ("reward", "weights", "threshold", "passes"),
+    [(1, (0.7, 0.2, 0.1), 1, 1), (np.float32(0.7), (1,), 0.7, 1), (1, (0.3, -0.1, -0.2), 0, 1), (0.99999, (1,), 1, 0)],
+)
+def test_rounding_does_not_decide_whether_a_reply_passes(config, reward, weights, threshold, passes):
+    functions = [lambda completions: [reward] * len(completions)] * len(weights)
+    settings = {"reward_fn": functions, "reward_weights": weights, "pass_threshold": threshold, "max_datasets_size": 1}
+    assert coati.evaluate(replace(config, samples=1, **settings))["pass@1"] == passes

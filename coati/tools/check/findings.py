@@ -9,6 +9,7 @@ from statistics import fmean, median, pstdev
 
 from coati.config.check import CheckConfig
 from coati.data import Codec
+from coati.runs.findings import advice_on_one_reward, advice_on_ties
 from coati.tools.preview import MARKS, NEXT_SEQUENCE, marked
 from coati.trajectory import Trajectory
 
@@ -103,16 +104,16 @@ def _rewards(samples: Sequence[Trajectory], config: CheckConfig) -> Iterator[Fin
     if not finite:
         return
     rewards = [own.reward for own in finite]
-    advice = "Nothing can be learnt from one value. Check the reward against a transcript, or give partial credit."
-    yield "reward", f"{_spread(rewards)}, deviation {pstdev(rewards):.3g}", advice if len(set(rewards)) == 1 else ""
+    low, high = min(rewards), max(rewards)
+    advice = "" if high > low else f"Nothing can be learnt from one value. {advice_on_one_reward(low)}"
+    yield "reward", f"{_spread(rewards)}, deviation {pstdev(rewards):.3g}", advice
     for name in finite[0].reward_parts:
         if parts := list(filter(math.isfinite, (own.reward_parts[name] for own in finite))):
             yield "", f"{name}: {_spread(parts)}", ""
     groups = [{own.reward for own in group} for _, group in groupby(finite, lambda own: own.index // config.group_size)]
     tied = sum(len(group) == 1 for group in groups)
-    advice = (
-        "GRPO learns nothing from these. Raise --group_size or --temperature, or use tasks that it sometimes solves."
-    )
+    cure = advice_on_ties((fmean(rewards) - low) / (high - low)) if high > low else "See the advice on the reward."
+    advice = f"GRPO learns nothing from such a group. {cure}"
     yield "tied groups", _share(tied, len(groups)), advice if tied > MOST_TIED * len(groups) else ""
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from coati.batch import Row
 from coati.config.after import EvalConfig
+from coati.config.comparing import is_about
 from coati.config.paths import check_paths
 from coati.distributed.world import World
 from coati.errors import UserError
@@ -62,13 +63,17 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
         other = _assess(config, baseline)
         estimates = {"kl": mean_of(kls)} if (kls := _kls(own.sampled, baseline)) else {}
         pairs = zip(own.measures, other.measures, strict=True)
-        gaps = [new["reward"] - old["reward"] for new, old in pairs if "reward" in new and "reward" in old]
+        gaps = [_gap(new["reward"], old["reward"]) for new, old in pairs if "reward" in new and "reward" in old]
         comparison: dict[str, Any] = {"baseline": _summary(config, other)}
         if gaps:
             estimates["reward_difference"] = mean_of(gaps)
             estimates["win_rate"] = share_of([1 if gap > 0 else 0 if gap < 0 else 0.5 for gap in gaps])
             comparison |= {"prompts_that_differ": sum(map(bool, gaps)), "verdict": verdict(gaps)}
         return _summary(config, own, estimates) | comparison
+
+
+def _gap(new: float, old: float) -> float:
+    return 0.0 if is_about(new, old) else new - old
 
 
 def _assess(config: EvalConfig, replies: Replies, keeps_tokens: bool = False) -> _Assessment:

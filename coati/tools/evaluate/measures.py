@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from statistics import fmean
 
+from coati.config.comparing import reaches
 from coati.tools.evaluate.estimates import pass_at_k
 from coati.trajectory import Trajectory
 
@@ -19,7 +20,7 @@ def measure(group: Sequence[Trajectory], pass_threshold: float | None) -> Measur
         columns["reward"] = [own.reward for own in intact]
         for name in intact[0].reward_parts if intact else ():
             columns[f"reward/{name}"] = [own.reward_parts[name] for own in intact]
-        passed = sum(math.isfinite(own.reward) and own.reward >= pass_threshold for own in intact)
+        passed = sum(math.isfinite(own.reward) and reaches(own.reward, pass_threshold) for own in intact)
         for k in sorted({*(2**power for power in range(len(group).bit_length())), len(group)}):
             columns[f"pass@{k}"] = [pass_at_k(len(group), passed, k)]
     columns["response_length"] = [own.length for own in intact]

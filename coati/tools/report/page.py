@@ -29,6 +29,7 @@ table { display: block; overflow-x: auto; border-collapse: collapse; margin: .5r
 th, td { text-align: left; vertical-align: top; padding: .3rem 1.2rem .3rem 0; border-bottom: 1px solid #ddd; }
 small, .note { color: #666; }
 .finding { border-left: 4px solid #d55e00; background: #fdf3ec; padding: .5rem .8rem; }
+.finding.good { border-color: #009e73; background: #ecf8f4; }
 .pen { display: inline-block; width: 1.5rem; margin-right: .4rem; vertical-align: middle; }
 .legend { position: sticky; top: 0; background: #fff; padding: .3rem 0; display: flex; flex-wrap: wrap; gap: 0 1.5rem; }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(22rem, 100%), 1fr)); gap: .5rem; }
@@ -75,7 +76,8 @@ Whether a change in reward is more than noise, <code>coati eval --baseline</code
 
 <h2>Findings</h2>
 {% for run, step, finding in findings %}
-<p class="finding"><b>{{ run.name }}, step {{ step }}.</b> {{ finding.message }}</p>
+<p class="finding{{ '' if finding.is_fault else ' good' }}">
+<b>{{ run.name }}, step {{ step }}.</b> {{ finding.message }}</p>
 {% else %}
 <p>None.</p>
 {% endfor %}

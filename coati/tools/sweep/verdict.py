@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from statistics import fmean
 
+from coati.config.comparing import reaches
 from coati.tools.report.runs import read_run
 from coati.tools.sweep.jobs import NEW_ATTEMPT, Job
 from coati.tools.sweep.suite import Suite
@@ -25,7 +26,7 @@ def _missed_bounds(suite: Suite, variant: str, jobs: Sequence[Job]) -> Iterator[
             values = [value for run in runs if (value := run.result(key)) is not None]
             if len(values) < len(runs):
                 yield f"{variant}: {key} must be {words} {bound:g}, but was not logged."
-            elif sign * fmean(values) < sign * bound:
+            elif not reaches(sign * fmean(values), sign * bound):
                 yield f"{variant}: {key} must be {words} {bound:g}, but is {fmean(values):.4g}."
 
 
