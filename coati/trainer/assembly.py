@@ -14,9 +14,9 @@ import torch
 from coati.config import PPOConfig, RLConfig, SupervisedConfig, TrainConfig
 from coati.config.lengths import Lengths
 from coati.data import Codec
-from coati.models import Model, Network, RewardModel, Source, Tuning
+from coati.models import Model, Network, RewardModel, Source
 from coati.models.lengths import SHORT_REPLY, row_limit, sample_lengths
-from coati.planner.jobs import TRAINED_ROLES, budget_that_fits, check_quantized
+from coati.planner.jobs import TRAINED_ROLES, budget_that_fits, check_quantized, tunings_of
 from coati.runs.launch import RemoteWorkers
 from coati.runs.run import Export
 from coati.strategies import Engine, Strategy, StrategyOptions
@@ -63,7 +63,7 @@ class Assembly:
         self.sources = _own_sources(models, config.seed)
         if as_first_released:
             self.sources = {role: source.as_first_released() for role, source in self.sources.items()}
-        self.tunings = {role: Tuning.of(config, models[role].lora) for role in models if role in TRAINED_ROLES}
+        self.tunings = tunings_of(config, models)
         check_quantized(config, models)
         self.workers: RemoteWorkers = {}  # those of each model that lives elsewhere
         self.exports: dict[str, Export] = {}  # by sub-folder
