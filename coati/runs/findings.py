@@ -81,7 +81,7 @@ def _reward_never_varies(run: _History) -> str | None:
     if "reward_max" in run.lines[-1]:
         values, enough = {*run.ends("reward_min"), *run.ends("reward_max")}, WINDOW
     else:  # An older run has only means. Equal ones could hide differences, but hardly so many that are 0.
-        values, enough = {0.0, *run.ends("reward")}, WINDOW if run.late("tied_groups") == 1 else 2 * WINDOW
+        values, enough = {0.0, *run.ends("reward")}, WINDOW if run.late("tied_groups") > 0.9 else 2 * WINDOW
     has_had_time = len(run.lines) >= min(enough, run.setting("num_episodes", enough))
     if not (has_had_time and values == {run.last("reward")} and run.learns_from_reward_alone):
         return None
