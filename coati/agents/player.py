@@ -59,8 +59,7 @@ class Player:
             if self.has_steps or probe.has("get_reward"):
                 self.reward = EnvironmentReward()
 
-        if getattr(config, "template", None) == "none":
-            raise UserError("--template none cannot tell turns apart, as tools and environments need. Leave it out.")
+        check_template(config)
         codec.choose_template("auto", [Conversation((Turn("user", ""),), "dialogue")])
         if any(self.schemas.values()):
             codec.enable_tools()
@@ -159,3 +158,8 @@ def _finish(environments: Mapping[Trajectory, Environment]) -> None:
                 own.turn_rewards[-1] += reward
         except Broken as error:
             own.fault = str(error)
+
+
+def check_template(config: object) -> None:
+    if getattr(config, "template", None) == "none":
+        raise UserError("--template none cannot tell turns apart, as tools and environments need. Leave it out.")

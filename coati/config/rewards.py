@@ -27,7 +27,9 @@ class RewardOptions(Options):
     reward_fn: str | RewardFunction | Sequence[str | RewardFunction] | None = option(
         None, "exact_match, final_number, math_answer, or FILE.py:NAME of fn(prompts, completions, **columns)"
     )
-    reward_url: str | Sequence[str] | None = secret("a reward server: `coati serve`, or any that OpenRLHF can use")
+    reward_url: str | Sequence[str] | None = secret(
+        "a reward server: `coati serve`, or any that OpenRLHF can use; env:NAME reads the URL from that variable"
+    )
     reward_timeout: float | None = option(
         None,
         "seconds that a reward function may take, or a server stay silent (default: 600, or 180 with only servers)",

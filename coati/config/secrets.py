@@ -15,6 +15,11 @@ def without_secrets(text: str, keep_path: bool = False) -> str:
     return _URL.sub(lambda url: url[1] + url[2] + url[3] * keep_path, text)
 
 
+def may_hold_secret(url: str) -> bool:
+    """Whether a reward server's URL is more than its host and the usual path."""
+    return url.removeprefix(without_secrets(url)) not in ("", "/", "/get_reward")
+
+
 def from_environment(text: str, flag: str) -> str:
     """A flag's value, where `env:NAME` stands for that variable. Unlike a command line, others cannot read it."""
     if not text.startswith(FROM_ENVIRONMENT):

@@ -53,7 +53,7 @@ def sample_lengths(config: RLConfig, sources: Mapping[str, Source]) -> Lengths:
     usual_reply = room - 1 if total else min(TURN_TOKENS, room - 1)
     if reply == usual_reply and not (total and prompt):  # a trainer's own config must give the same limits again
         reply = None
-    _check_room(prompt, reply, total, readers)
+    check_room(prompt, reply, total, readers)
     if total and (prompt or reply):  # the one that is left out is what remains
         prompt, reply = prompt or total - (reply or 0), reply or total - (prompt or 0)
     elif reply:
@@ -61,7 +61,8 @@ def sample_lengths(config: RLConfig, sources: Mapping[str, Source]) -> Lengths:
     return Lengths(Limit(prompt or room - 1, bool(prompt)), reply or usual_reply, room, Limit(room, bool(total)))
 
 
-def _check_room(prompt: int | None, reply: int | None, total: int | None, readers: Sequence[Source]) -> None:
+def check_room(prompt: int | None, reply: int | None, total: int | None, readers: Sequence[Source]) -> None:
+    """Refuse limits that contradict each other, or that one of the models which read the tokens has no room for."""
     given = " plus ".join(flag for flag, value in (("--max_input_len", prompt), ("--max_new_tokens", reply)) if value)
     least = (prompt or 1) + (reply or 1)
     if total is None:
@@ -81,7 +82,7 @@ def _has_short_defaults(config: DataOptions, source: Source) -> bool:
 
 def _short_lengths(config: RLConfig, source: Source) -> Lengths:
     prompt, reply, total = config.max_input_len, config.max_new_tokens, config.max_seq_len
-    _check_room(prompt, reply, total, [source])
+    check_room(prompt, reply, total, [source])
     if total:
         reply = reply or total - (prompt or total // 2)
         prompt = prompt or total - reply

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, replace
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 import psutil
 import torch
@@ -76,10 +76,12 @@ def tunings_of(config: TrainConfig, models: Models) -> dict[str, Tuning]:
 def check_quantized(config: TrainConfig, models: Models) -> None:
     for role, tuning in tunings_of(config, models).items():
         if config.quantize and not tuning.adapts(models[role].source):
-            other = ", or use --rm_quantize for the reward model alone" * isinstance(config, RLConfig)
-            raise UserError(
-                f"--quantize {config.quantize} weights cannot be trained. Add --lora_rank for QLoRA{other}."
-            )
+            refuse_quantized_training(config)
+
+
+def refuse_quantized_training(config: TrainConfig) -> NoReturn:
+    other = ", or use --rm_quantize for the reward model alone" * isinstance(config, RLConfig)
+    raise UserError(f"--quantize {config.quantize} weights cannot be trained. Add --lora_rank for QLoRA{other}.")
 
 
 def device_memory(world: World) -> int:

@@ -94,8 +94,7 @@ class ModelBuilder:
                 source.expect_family(config.rm_model, "--rm_model"), label=getattr(given, "label", None)
             )
             models.append(model.standing_for(pretrain=given, **shared))
-        has_other_rewards = config.reward_fn or config.reward_url or config.has_environment
-        if models or not (config.rm_pretrain or config.rm_model or (config.pretrain is None and not has_other_rewards)):
+        if not implies_reward_model(config):
             return models
         return [RewardModel(self._implied_reward_model(config)).standing_for(**shared)]
 
@@ -132,6 +131,13 @@ class ModelBuilder:
             return self._open("pretrain", "model")
         _check_before_training(self.config)
         return open_source(self.config, embedded_stage(stage), "--pretrain" if stage == "sft" else "--rm_path")
+
+
+def implies_reward_model(config: RLConfig) -> bool:
+    """Whether a run without --rm_path gets a reward model all the same: a random one, or the built-in task's."""
+    has_other_signal = config.reward_fn or config.reward_url or config.has_environment or hasattr(config, "teacher")
+    is_built_in = config.pretrain is None and not has_other_signal
+    return not each(config.rm_path) and bool(config.rm_pretrain or config.rm_model or is_built_in)
 
 
 def _check_before_training(config: TrainConfig) -> None:

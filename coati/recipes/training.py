@@ -94,13 +94,17 @@ def models_and_rewards(config: TrainConfig, configs_only: bool = False) -> dict[
     if not isinstance(config, DistillConfig):
         return {"actor": builder.actor(), "reward": [*builder.reward_models(), *others]}
     teacher = _teacher(config, configs_only)
-    reward_models = builder.reward_models() if config.rm_path or config.rm_pretrain or config.rm_model else []
+    reward_models = builder.reward_models()
     return {"actor": builder.actor(), "teacher": teacher, "reward": [*reward_models, *others]}
 
 
-def _teacher(config: DistillConfig, configs_only: bool) -> Actor:
+def require_teacher(config: DistillConfig) -> None:
     if config.teacher is None:
         raise UserError("Distillation needs a teacher. Give --teacher MODEL.")
+
+
+def _teacher(config: DistillConfig, configs_only: bool) -> Actor:
+    require_teacher(config)
     source = open_source(config, config.teacher, "--teacher", configs_only)
     return Actor(source.as_language_model()).standing_for(pretrain=config.teacher)
 

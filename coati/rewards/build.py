@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from coati.config.options import each
 from coati.config.plugins import import_file
 from coati.config.rewards import RewardOptions
+from coati.config.secrets import without_secrets
 from coati.errors import UserError
 from coati.rewards.base import Reward, RewardContext
 from coati.rewards.checks import CHECKS
@@ -77,7 +78,7 @@ def _split_address(address: str) -> tuple[str, str]:
     file, _, name = address.rpartition(":")
     if not file or not name.isidentifier():
         forms = f"{', '.join(CHECKS)} or FILE.py:NAME"
-        raise UserError(f"--reward_fn {address} must be {forms}. Put spaces between several.")
+        raise UserError(f"--reward_fn {without_secrets(address)} must be {forms}. Put spaces between several.")
     return file, name
 
 

@@ -132,7 +132,7 @@ def _replies_do_not_end(run: _History) -> str | None:
         return None
     return (
         f"Replies have stopped ending: {late:.0%} end before they are cut off, against {early:.0%} at the start. "
-        "Try a higher --missing_eos_penalty, or a higher --max_new_tokens if longer replies are wanted."
+        "Try a higher --missing_eos_penalty, or a higher --max_new_tokens if they are wanted and fit the context."
     )
 
 
@@ -142,7 +142,7 @@ def _replies_are_cut_off(run: _History) -> str | None:
     more = ", --max_turns or --max_seq_len" if "turns" in run.lines[-1] else ""
     return (
         f"Most replies are cut off: {1 - ending:.0%} reach their limit, so the reward judges unfinished text. Unless "
-        f"that is meant, try a higher --max_new_tokens{more}, or a --missing_eos_penalty."
+        f"that is meant, try a --missing_eos_penalty or, if the context has room, a higher --max_new_tokens{more}."
     )
 
 

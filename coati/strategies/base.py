@@ -73,9 +73,10 @@ class Strategy(ABC):
         """Compile every model that has been prepared. Whether any now is."""
         return self.compiles and sum(engine.compile() for engine in self._engines) > 0
 
-    def check_compiling(self, asked: bool | None) -> None:
-        if asked and not self.compiles:
-            raise UserError(f"--strategy {self.name} cannot run compiled blocks. Leave --compile out, or choose fsdp.")
+    @classmethod
+    def check_compiling(cls, asked: bool | None) -> None:
+        if asked and not cls.compiles:
+            raise UserError(f"--strategy {cls.name} cannot run compiled blocks. Leave --compile out, or choose fsdp.")
 
     @abstractmethod
     def wrap(self, model: ModelSpec, optimizer: OptimizerConfig) -> TrainingEngine:

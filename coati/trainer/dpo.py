@@ -79,8 +79,7 @@ class DPOTrainer(ReferencedTrainer):
 
     def encode(self, codec: Codec) -> tuple[Sequence[Sides], Sequence[Sides]]:
         config = self.config
-        if config.loss_fn in ("ipo", "orpo") and config.label_smoothing:
-            raise UserError("--label_smoothing applies only to --loss_fn sigmoid and simpo. Leave one of them out.")
+        check_loss(config)
         train, held_out = pair_rows(config)
         codec.choose_template(config.template, (pair.chosen for pair in train))
         return self.encoded(encode_preferences, codec, train, held_out)
@@ -98,3 +97,8 @@ class DPOTrainer(ReferencedTrainer):
 def _referenced(pair: Sides, totals: np.ndarray) -> Example:
     sides = zip(pair, map(Side, totals.tolist()), strict=True)
     return [SideRow(row.tokens, row.trained, side) for rows, side in sides for row in rows]
+
+
+def check_loss(config: DPOConfig) -> None:
+    if config.loss_fn in ("ipo", "orpo") and config.label_smoothing:
+        raise UserError("--label_smoothing applies only to --loss_fn sigmoid and simpo. Leave one of them out.")

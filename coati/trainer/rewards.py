@@ -62,16 +62,22 @@ def with_rewards(config: RLConfig, rewards: Sequence[Any]) -> RLConfig:
 
 
 def check_rewards(config: RLConfig, rewards: Sequence[Any]) -> None:
-    if not rewards and not config.has_environment:
+    models = len(reward_models(rewards))
+    check_reward_counts(config, models, len(rewards) - models)
+
+
+def check_reward_counts(config: RLConfig, models: int, others: int) -> None:
+    """`others` are functions and servers."""
+    if not models + others and not config.has_environment:
         algorithm = type(config).__name__.removesuffix("Config")
         cure = "Give --rm_path DIR (from `coati reward`), --reward_fn FILE.py:NAME or --reward_url URL"
         raise UserError(f"{algorithm} needs a reward. {cure}.")
-    if config.rm_quantize and not reward_models(rewards):
+    if config.rm_quantize and not models:
         raise UserError("--rm_quantize is given, but no reward model. Give --rm_path, or leave it out.")
     weights = each(config.reward_weights)
-    if weights and len(weights) != len(rewards):
+    if weights and len(weights) != models + others:
         cure = "Give one for each: first the models, then the functions, then the URLs"
-        raise UserError(f"--reward_weights has {len(weights)} weights for {len(rewards)} rewards. {cure}.")
+        raise UserError(f"--reward_weights has {len(weights)} weights for {models + others} rewards. {cure}.")
     if weights and not any(weights) and not config.has_environment:
         raise UserError("--reward_weights are all 0, which leaves nothing to learn. Change one.")
 

@@ -120,13 +120,9 @@ class RLSetup(Trainer):
 
     def _check_settings(self) -> None:
         config = self.config
-        if config.temperature == 0:
-            raise UserError(f"--temperature is 0, but {self.command.upper()} learns by sampling. Set it above 0.")
         if config.placement and self.workers is None:
             raise UserError(f"--placement starts its own ranks. Pass the config to coati.train_{self.command}().")
-        if (samples := config.num_collect_steps * config.experience_batch_size * self.run.ranks) % self.group_size:
-            problem = f"--group_size {self.group_size} does not divide an episode's {samples} samples"
-            raise UserError(f"{problem}. Change it, or --experience_batch_size.")
+        check_sampling(config, self.command, self.group_size, self.run.ranks)
 
     def _load_player(self) -> Player:
         length = self.assembly.lengths.total
@@ -142,6 +138,14 @@ class RLSetup(Trainer):
         if assembly.tunings["actor"].base_is_reference(assembly.source):
             return partial(self.engine.submit, _without_adapters)
         return partial(assembly.strategy.prepare(spec_of(ActorNetwork, assembly.source)).submit, Engine.infer)
+
+
+def check_sampling(config: RLConfig, command: str, group_size: int, ranks: int) -> None:
+    if config.temperature == 0:
+        raise UserError(f"--temperature is 0, but {command.upper()} learns by sampling. Set it above 0.")
+    if (samples := config.num_collect_steps * config.experience_batch_size * ranks) % group_size:
+        problem = f"--group_size {group_size} does not divide an episode's {samples} samples"
+        raise UserError(f"{problem}. Change it, or --experience_batch_size.")
 
 
 def _without_adapters(actor: Engine, rows: Sequence[Row], temperature: float) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """Most tests swap Python for a small script that plays the trainer. One goes through the real thing."""
 
+import hashlib
 import json
 import os
 import runpy
@@ -17,6 +18,7 @@ from filelock import FileLock
 from hypothesis import given
 from hypothesis import strategies as st
 
+import coati
 from coati.cli import main
 from coati.cli.parser import parse
 from coati.embedded import helpdesk
@@ -33,7 +35,7 @@ import json, os, pathlib, sys, time
 flags = dict(word[2:].split("=", 1) for word in sys.argv if word.startswith("--") and "=" in word)
 def note(event):
     with open("calls.jsonl", "a") as file:
-        environment = {name: value for name, value in os.environ.items() if name.startswith(("WANDB", "CUDA"))}
+        environment = {name: os.environ[name] for name in os.environ if name.startswith(("WANDB", "CUDA", "COATI"))}
         call = {"event": event, "words": sys.argv[1:], "pid": os.getpid(), **flags, **environment}
         file.write(json.dumps(call) + "\\n")
 if "report" in sys.argv:
@@ -58,6 +60,7 @@ def place(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}")
     (tmp_path / "bin").mkdir()
+    program("srun", '#!/bin/sh\nshift 2; exec "$@"')  # or a script would reach any real Slurm
     monkeypatch.setattr(sys, "executable", program("trainer", f"#!{PYTHON} -IS\n{TRAINER}"))
     return tmp_path
 
@@ -133,7 +136,7 @@ def test_a_finished_run_does_not_pass_for_one_with_other_settings(place, capsys)
 
 
 def test_bounds_judge_the_mean_over_seeds(place, capsys):
-    sweep(seeds=[0, 3], at_least={"eval/reward": 1.5}, at_most={"eval/reward": 1.5})
+    sweep(seeds=[0, 3], at_least={"eval/reward": 1.5000000000000002}, at_most={"eval/reward": 1.5})
     said = refused(capsys, 1, seeds=[0, 3], at_least={"eval/reward": 2, "kl": 0}, at_most={"eval/reward": 1})
     for words in ("at least 2, but is 1.5", "at most 1, but is 1.5", "kl must be at least 0, but was not logged"):
         assert words in said
@@ -200,7 +203,6 @@ def test_slurm_gets_an_array_of_the_unfinished_runs_with_values_quoted(place, ca
 def test_more_runs_than_an_array_holds_go_in_several_that_keep_to_the_workers(place, capsys):
     program("sbatch", '#!/bin/sh\necho "$2" >> submitted; wc -l < submitted')
     program("squeue", '#!/bin/sh\n[ "$2" != --jobs=1,2 ] || echo PENDING')
-    program("srun", '#!/bin/sh\nshift 2; exec "$@"')
     sweep("--slurm", "--workers", 4, seeds=list(range(1003)))
     first, second = (Path("runs/suite", name) for name in ("sweep.sbatch", "sweep-2.sbatch"))
     assert "--array=0-1000%4\n" in first.read_text() and "--array=0-1%4\n" in second.read_text()
@@ -288,6 +290,86 @@ def test_a_mistake_in_the_file_starts_no_run(place, capsys, text, message, flags
         main(["sweep", "suite.yaml", *flags])
     said = capsys.readouterr().err
     assert "suite.yaml" in said and message in said and not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "grpo --reward_fn final_number --reward_weights 1,2,3",
+        "ppo --model gpt2 --reward_weights 0",
+        "ppo --pretrain LM",
+        "ppo --model gpt2 --reward_fn own.py:reward --rm_quantize 8bit",
+        "ppo --model gpt2 --reward_fn none.py:reward",
+        "ppo --model gpt2 --temperature 0",
+        "ppo --model gpt2 --max_seq_len 64 --max_input_len 64",
+        "ppo --model gpt2 --tools own.py:absent",
+        "ppo --model gpt2 --tools own.py",
+        "ppo --model gpt2 --tools own.py:tool --template none",
+        "ppo --model gpt2 --placement own.py",
+        "grpo --model gpt2 --group_size 7",
+        "distill --model gpt2",
+        "dpo --model gpt2 --loss_fn ipo --label_smoothing 0.1",
+        "sft --model gpt2 --quantize 4bit",
+        "sft --model gpt2 --quantize 4bit --lora_rank 2 --strategy fsdp",
+        "sft --model gpt2 --strategy colossalai_gemini --precision fp32",
+        "sft --model gpt2 --dataset rows.jsonl --columns a=b",
+    ],
+)
+def test_a_dry_run_refuses_what_the_run_does_in_the_same_words(place, tiny, capsys, line):
+    Path("own.py").write_text('reward = lambda completions: []\ndef tool() -> str:\n    """Do it."""')
+    write_rows(place / "rows.jsonl", [{"text": "a"}])
+    command, *words = line.replace("LM", str(tiny.causal("gpt2"))).split()
+    words += ["--model", "gpt2"] * ("final_number" in line)
+    with pytest.raises(SystemExit, match="2"):
+        main([command, *words])
+    said = capsys.readouterr().err.partition("coati: error: ")[2]
+    settings = dict(zip(words[::2], words[1::2], strict=True))
+    assert said and refused(capsys, 2, "--dry_run", command=command, settings=settings).endswith(said)
+
+
+def test_a_dry_run_looks_into_a_rewards_file_without_running_it(place, capsys):
+    Path("own.py").write_text("open('ran', 'w')\nif True:\n    from os import getpid as reward")
+    sweep("--dry_run", settings={"reward_fn": "own.py:reward"})
+    assert "has no 'rewrd'" in refused(capsys, 2, "--dry_run", settings={"reward_fn": "own.py:rewrd"})
+    Path("own.py").write_text("def reward(:")
+    assert "SyntaxError" in refused(capsys, 2, "--dry_run", settings={"reward_fn": "own.py:reward"})
+    assert not Path("ran").exists()
+
+
+URLS = ["http://me:hunter2@127.0.0.1:1/a", "http://127.0.0.1:1/hunter2?key=hunter2", "http://127.0.0.1:2/get_reward"]
+
+
+@pytest.mark.parametrize("flags", [[], ["--slurm"]])
+def test_a_urls_secrets_reach_the_runs_and_no_file_name_or_message(place, capsys, monkeypatch, flags):
+    program("sbatch", '#!/bin/sh\nfor n in 0 1 2; do SLURM_ARRAY_TASK_ID=$n bash "$3"; done; echo 7')
+    program("squeue", "#!/bin/sh")
+    sweep("--dry_run", *flags, grid={"reward_url": URLS})
+    sweep(*flags, grid={"reward_url": URLS})
+    assert "other settings" in refused(capsys, 2, grid={"reward_url": URLS}, settings={"lr": 1})
+    for call, url in zip(calls(), URLS, strict=True):
+        variables = {name: call.pop(name) for name in list(call) if name.startswith("COATI_REWARD")}
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "environ", variables)
+            assert parse(call["words"][2:])[1].reward_url == url and "hunter2" not in str(call)
+    sweep("--dry_run", *flags, grid={"reward_url": URLS}, seeds=[1])
+    shown = "".join(capsys.readouterr())
+    assert "hunter2" not in shown and "env:COATI_REWARD_URL_2" in shown and f"--reward_url={URLS[2]}" in shown
+    for path in Path("runs").rglob("*"):
+        assert "hunter2" not in str(path) + (path.read_text() if path.is_file() else "")
+    with pytest.raises(coati.UserError, match="variable COATI_REWARD_URL_1"):
+        parse(calls()[0]["words"][2:])
+
+
+def test_a_sweep_that_stored_a_secret_goes_on_and_forgets_it(place):
+    name = "reward_url-http-me-hunter2-127.0.0.1-1-a-DIGEST_seed-0"  # as the second release named it
+    name = name.replace("DIGEST", hashlib.sha256(f"reward_url-{URLS[0]}".encode()).hexdigest()[:6])
+    flags = ["ppo", f"--reward_url={URLS[0]}", "--seed=0", "processes=1"]
+    (run := Path("runs/suite", name)).mkdir(parents=True)
+    (run / "run.json").write_text(json.dumps({"format_version": 1, "command": "ppo", "status": "finished"}))
+    record = run.with_name("sweep.json")
+    record.write_text(json.dumps({"format_version": 1, "runs": {name: {"flags": flags, "commit": None}}}))
+    sweep(grid={"reward_url": URLS[:1]}, seeds=[0, 1])
+    assert [call["seed"] for call in calls()] == ["1"] and ":hunter2@" not in record.read_text()
 
 
 def test_a_stored_sweep_goes_on_and_a_later_format_is_left_alone(place, capsys):

@@ -54,5 +54,8 @@ def check(config: CheckConfig) -> str:
         prompts = [data.prompts[index] for index in order for _ in range(config.group_size)]
         samples = collector.collect(prompts, derive(config.seed, "episode", 1), config.group_size)
     has_tools = bool(player and any(player.schemas.values()))
-    parts = [*transcripts(samples, codec, config.num_transcripts), findings(samples, config, has_tools)]
+    parts = [
+        *transcripts(samples, codec, config.num_transcripts),
+        findings(samples, config, lengths, has_tools),
+    ]
     return harmless("\n\n".join(parts))

@@ -8,6 +8,7 @@ from itertools import groupby
 from statistics import fmean, median, pstdev
 
 from coati.config.check import CheckConfig
+from coati.config.lengths import Lengths
 from coati.data import Codec
 from coati.runs.findings import advice_on_one_reward, advice_on_ties
 from coati.tools.preview import MARKS, NEXT_SEQUENCE, marked
@@ -29,6 +30,7 @@ _FOR_CUTS = {
     "max_new_tokens": "Raise --max_new_tokens, or give --stop if the model writes no end token.",
     "max_turns": "Raise --max_turns, unless this limit is part of the task.",
     "max_seq_len": "Raise --max_seq_len, or shorten results and observations.",
+    "context": "Shorten the prompts or results, take a model with a longer context, or give --stop.",
     "template": "The chat template cannot show that turn: see the warning above. Use another template.",
 }
 
@@ -44,11 +46,12 @@ def transcripts(samples: Sequence[Trajectory], codec: Codec, count: int) -> Iter
         yield f"{title}\n{NEXT_SEQUENCE.join(marked(row, codec) for row in own.rows)}"
 
 
-def findings(samples: Sequence[Trajectory], config: CheckConfig, has_tools: bool) -> str:
+def findings(samples: Sequence[Trajectory], config: CheckConfig, lengths: Lengths, has_tools: bool) -> str:
     intact = [own for own in samples if not own.fault]
     found = list(_faults(samples))
     if intact:
-        found += [*_lengths(intact), *(_calls(intact) if has_tools else ()), *_cuts(intact), *_rewards(intact, config)]
+        found += [*_lengths(intact), *(_calls(intact) if has_tools else ())]
+        found += [*_cuts(intact, config, lengths), *_rewards(intact, config)]
     lines = [f"--- {len(samples)} samples, {config.group_size} for each prompt"]
     for name, text, advice in found:
         lines.append(f"{name:<19} {text}")
@@ -88,10 +91,14 @@ def _calls(samples: Sequence[Trajectory]) -> Iterator[Finding]:
         yield "tool time", text, advice if max(seconds) > SLOW_SECONDS else ""
 
 
-def _cuts(samples: Sequence[Trajectory]) -> Iterator[Finding]:
-    reasons = Counter(own.cut_off or "max_new_tokens" for own in samples if not own.ended)
+def _cuts(samples: Sequence[Trajectory], config: CheckConfig, lengths: Lengths) -> Iterator[Finding]:
+    def limit_of(sample: Trajectory) -> str:
+        limit = sample.cut_off or ("max_new_tokens" if sample.length >= lengths.reply else "max_seq_len")
+        return "context" if limit == "max_seq_len" and config.max_seq_len is None else limit
+
+    reasons = Counter(limit_of(sample) for sample in samples if not sample.ended)
     for reason, count in reasons.most_common():
-        limit = "the template" if reason == "template" else f"--{reason}"
+        limit = f"the {reason}" if reason in ("template", "context") else f"--{reason}"
         yield "cut off", f"{_share(count, len(samples))}, by {limit}", _FOR_CUTS[reason]
     if not reasons:
         yield "cut off", "none", ""

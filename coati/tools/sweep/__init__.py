@@ -7,13 +7,14 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from coati.config.experiments import ReportConfig, SweepConfig
+from coati.config.secrets import without_secrets
 from coati.distributed.terminal import say
 from coati.errors import CoatiError, UserError, brief
 from coati.runs.folder import is_run
 from coati.tools.report import report, require_matplotlib
 from coati.tools.sweep import local, slurm
 from coati.tools.sweep.checks import Parser, check_suite
-from coati.tools.sweep.jobs import Job, SweepFolder
+from coati.tools.sweep.jobs import Job, SweepFolder, secrets_of
 from coati.tools.sweep.suite import Suite, read_suite
 from coati.tools.sweep.verdict import shortfalls
 
@@ -29,14 +30,16 @@ def sweep(config: SweepConfig, parse: Parser) -> str:
     scripts = []
     if due and (config.slurm or config.slurm_template):
         scripts = slurm.scripts(config.slurm_template, suite.name, folder, due, config.workers)
-    if config.dry_run:
-        return "\n".join(scripts or [job.shell_line for job in due])
     require_matplotlib()
+    if due and not scripts:
+        local.check_gpus(due)
+    if config.dry_run:
+        for name, url in secrets_of(due).items():
+            say(f"The sweep would set {name} to the file's --reward_url at {without_secrets(url)}.")
+        return "\n".join(scripts or [job.shell_line for job in due])
     if scripts:
         slurm.check_queue(folder)
-    elif due:
-        local.check_gpus(due)
-    with _claimed(folder.path):
+    with _claimed(folder):
         folder.note(due)
         if scripts:
             ids = " and ".join(_submit(scripts, folder, in_turn=bool(config.workers)))
@@ -65,16 +68,20 @@ def _due(folder: SweepFolder) -> list[Job]:
 
 
 @contextmanager
-def _claimed(path: Path) -> Iterator[None]:
+def _claimed(folder: SweepFolder) -> Iterator[None]:
+    path = folder.path
+    in_use = UserError(f"--save_path {path} is in use by another sweep. Wait for it, or choose another.")
     try:
         path.mkdir(parents=True, exist_ok=True)
         lock = FileLock(path / "sweep.lock")
         lock.acquire(timeout=0)
     except Timeout:
-        raise UserError(f"--save_path {path} is in use by another sweep. Wait for it, or choose another.") from None
+        raise in_use from None
     except OSError as error:
         raise UserError(f"--save_path {path} cannot be written: {brief(error)}. Choose another folder.") from None
     try:
+        if folder.has_changed():
+            raise in_use
         yield
     finally:
         lock.release()

@@ -1,14 +1,20 @@
-"""Refuse a run's flags before any run starts. Models and data are left to each run, which may see other disks."""
+"""Refuse, before any run starts, what a run would refuse by its flags alone.
 
+Models and data are left to each run, which may see other disks. The users' Python files are looked at, but only a
+--plugin is run.
+"""
+
+import symtable
 from collections import Counter
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
-from coati.config import TrainConfig
+from coati.config import DistillConfig, DPOConfig, RLConfig, TrainConfig
 from coati.config.options import Options, each
+from coati.config.placement import read_placement
 from coati.config.plugins import import_file
-from coati.config.rewards import RewardOptions
-from coati.errors import UserError, written
-from coati.runs.dashboards import named_dashboards
+from coati.errors import UserError, brief, require_extra, written
+from coati.runs.dashboards import dashboard_names
 from coati.tools.sweep.suite import Suite, Trial
 
 Parser = Callable[[Sequence[str]], Options]
@@ -22,7 +28,10 @@ def check_suite(suite: Suite, parse: Parser, file: str) -> None:
             if config.plugin and str(config.plugin) not in plugins:  # it may register a strategy or a family
                 import_file(config.plugin, f"--plugin {config.plugin}")
                 plugins.add(str(config.plugin))
-            _check_names(config)
+            _check_training(config)
+            if isinstance(config, RLConfig):
+                _check_sampling(config, trial)
+                _check_rewards(config)
         except UserError as error:
             raise UserError(f"{file}, run {trial.name}: {written(error)}") from None
 
@@ -37,17 +46,93 @@ def _config(trial: Trial, parse: Parser) -> TrainConfig:
     return config
 
 
-def _check_names(config: TrainConfig) -> None:
-    """Those that a config cannot check by itself, because they stand in a registry."""
-    from coati.models.families import family_named
-    from coati.rewards.build import check_addresses
-    from coati.strategies.registry import STRATEGIES
+# These call the checks of the runs themselves. They import torch, which a sweep with a mistake in its file need not.
 
-    if config.strategy and config.strategy not in STRATEGIES:
-        raise UserError(f"--strategy {config.strategy!r} is unknown. Choose one of: {', '.join(STRATEGIES)}.")
+
+def _check_training(config: TrainConfig) -> None:
+    from coati.data.columns import parse_mapping
+    from coati.distributed.world import World
+    from coati.models.families import family_named
+    from coati.planner.jobs import refuse_quantized_training
+    from coati.strategies.colossalai.gemini import NO_FP32
+    from coati.strategies.compute import StrategyOptions
+    from coati.strategies.quantization import check_quantization
+    from coati.strategies.registry import choose_strategy
+    from coati.trainer.dpo import check_loss
+
+    name = config.strategy if config.strategy != "accelerate" else None  # whose choice depends on the launcher
+    strategy, _ = choose_strategy(name, World(), StrategyOptions())
+    strategy.check_compiling(config.compile)
+    if strategy.name == "colossalai_gemini" and config.precision == "fp32":
+        raise UserError(NO_FP32)
+    if config.quantize and not (config.lora_rank or config.continue_adapter):
+        refuse_quantized_training(config)
+    for flag in ("quantize", "rm_quantize", "teacher_quantize"):
+        if getattr(config, flag, None):
+            check_quantization(strategy.name, config.frozen_models, frozen=flag != "quantize")
     for flag in ("model", "rm_model"):
         if family := getattr(config, flag, None):
             family_named(family, f"--{flag}")
-    named_dashboards(config.log_with, config.use_wandb)
-    if isinstance(config, RewardOptions):
-        check_addresses(config)
+    dashboard_names(config.log_with, config.use_wandb)
+    parse_mapping(config.columns)
+    if isinstance(config, DPOConfig):
+        check_loss(config)
+
+
+def _check_sampling(config: RLConfig, trial: Trial) -> None:
+    from coati.agents.player import check_template
+    from coati.models.lengths import check_room
+    from coati.trainer.rl_setup import check_sampling
+
+    ranks = trial.processes
+    if config.placement:
+        if ranks > 1:
+            raise UserError("--placement starts its own ranks. Leave `processes` out.")
+        ranks = read_placement(config, has_critic=hasattr(config, "critic_lr"))[0].size
+    check_sampling(config, trial.arguments[0], getattr(config, "group_size", 1), ranks)
+    check_room(config.max_input_len, config.max_new_tokens, config.max_seq_len, [])
+    if config.rollout == "vllm":
+        require_extra("vllm", "--rollout vllm")
+    if config.is_multi_turn:
+        check_template(config)
+    for flag in ("tools", "environment", "environment_factory"):
+        for address in each(getattr(config, flag)):
+            _check_address(address, f"--{flag} {address}")
+
+
+def _check_rewards(config: RLConfig) -> None:
+    from coati.recipes.builders import implies_reward_model
+    from coati.recipes.training import require_teacher
+    from coati.rewards.build import check_addresses
+    from coati.rewards.checks import CHECKS, GOLD_COLUMNS, require_inputs
+    from coati.trainer.rewards import check_reward_counts
+
+    check_addresses(config)
+    for function in each(config.reward_fn):
+        if function in CHECKS:
+            require_inputs(function, GOLD_COLUMNS)
+        else:
+            _check_address(function, f"--reward_fn {function}")
+    models = len(each(config.rm_path)) + implies_reward_model(config)
+    others = len(each(config.reward_fn)) + len(each(config.reward_url))
+    if isinstance(config, DistillConfig):
+        require_teacher(config)
+    if models or others or not isinstance(config, DistillConfig):
+        check_reward_counts(config, models, others)
+
+
+def _check_address(address: str, label: str) -> None:
+    """FILE.py:NAME. To run the file could load a model, or need a GPU that only the runs will have."""
+    file, _, name = address.rpartition(":")
+    if not file or not name.isidentifier():
+        raise UserError(f"{label} must be FILE.py:NAME. Put spaces between several.")
+    if not Path(file).is_file():
+        raise UserError(f"{label}: there is no Python file {file}. Check the path.")
+    try:
+        source = Path(file).read_bytes()
+        names = symtable.symtable(source, file, "exec").get_identifiers()  # type: ignore[arg-type]
+    except (OSError, SyntaxError, ValueError) as error:
+        raise UserError(f"{label} cannot be imported: {type(error).__name__} ({brief(error)}). Fix the file.") from None
+    may_hide_names = any(sign in source for sign in (b"import *", b"globals()", b"__getattr__", b"setattr(", b"exec("))
+    if name not in names and not may_hide_names:
+        raise UserError(f"{label}: {file} has no {name!r}. Check the name.")

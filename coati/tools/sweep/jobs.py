@@ -6,10 +6,13 @@ import re
 import shlex
 import subprocess
 import sys
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from coati.config.secrets import FROM_ENVIRONMENT, may_hold_secret, without_secrets
+from coati.distributed.janitor import scratch
 from coati.distributed.terminal import CONTROL
 from coati.distributed.workers import torchrun_here
 from coati.errors import UserError
@@ -19,6 +22,7 @@ from coati.tools.sweep.suite import Suite, Trial
 FORMAT_VERSION = 1
 LONGEST_TAG = 64  # wandb refuses more
 NEW_ATTEMPT = "coati: The sweep starts this run.\n"  # a log keeps the earlier attempts
+_URL_FLAG, _PARTIAL = "--reward_url=", "sweep.json.partial"
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Job:
     trial: Trial
     path: Path
     environment: dict[str, str]  # what it adds to the user's
+    secrets: dict[str, str]  # further variables, with the URLs that no command line, script or log may show
 
     @property
     def log(self) -> Path:
@@ -34,7 +39,12 @@ class Job:
     @property
     def command(self) -> list[str]:
         ranks = self.trial.processes
-        arguments = [*self.trial.arguments, f"--save_path={self.path}", "--resume=True"]
+        hidden = {_URL_FLAG + url: _URL_FLAG + FROM_ENVIRONMENT + name for name, url in self.secrets.items()}
+        arguments = [
+            *(hidden.get(argument, argument) for argument in self.trial.arguments),
+            f"--save_path={self.path}",
+            "--resume=True",
+        ]
         return [sys.executable, *torchrun_here(ranks) * (ranks > 1), "-m", "coati", *arguments]
 
     @property
@@ -58,9 +68,12 @@ class SweepFolder:
         self.path, self.commit = path, _git_commit()
         self.report = path / "report.html"
         self.record = self._read()
-        self.jobs = [
-            Job(trial, path / trial.name, self._wandb(suite, trial) | _time_to_save(trial)) for trial in suite.trials
-        ]
+        urls = dict.fromkeys(url for trial in suite.trials for url in _secret_urls(trial))
+        variables = {url: f"COATI_REWARD_URL_{number}" for number, url in enumerate(urls, 1)}
+        self.jobs = []
+        for trial in map(self._as_stored, suite.trials):
+            secrets = {variables[url]: url for url in _secret_urls(trial)}
+            self.jobs.append(Job(trial, path / trial.name, self._wandb(suite, trial) | _time_to_save(trial), secrets))
         for job in self.jobs:
             before = self.record["runs"].get(job.trial.name)
             if before and job.is_finished and (changed := set(before["flags"]) ^ set(_flags(job.trial))):
@@ -72,26 +85,36 @@ class SweepFolder:
     def commit_of(self, job: Job) -> str | None:
         return self.record["runs"].get(job.trial.name, {}).get("commit")
 
+    def has_changed(self) -> bool:
+        """Whether another sweep has written to it since it was read."""
+        return self._read() != self.record
+
     def note(self, starting: list[Job], **facts: Any) -> None:
         self.record["runs"] |= {job.trial.name: {"flags": _flags(job.trial), "commit": self.commit} for job in starting}
         self.record |= facts
-        partial = self.path / "sweep.json.partial"
-        partial.write_text(json.dumps(self.record, indent=2) + "\n", "utf-8")
-        partial.replace(self.path / "sweep.json")
+        with scratch(self.path / _PARTIAL) as partial:
+            partial.write_text(json.dumps(self.record, indent=2) + "\n", "utf-8")
+            partial.replace(self.path / "sweep.json")
         (self.path / "logs").mkdir(exist_ok=True)
 
     def _read(self) -> dict[str, Any]:
         try:
-            if not self.path.exists() or all(entry.name == "sweep.lock" for entry in self.path.iterdir()):
+            if not self.path.exists() or all(entry.name in ("sweep.lock", _PARTIAL) for entry in self.path.iterdir()):
                 return {"format_version": FORMAT_VERSION, "runs": {}}
             record = json.loads((self.path / "sweep.json").read_text("utf-8"))
             if (version := record["format_version"]) > FORMAT_VERSION:
                 raise UserError(
                     f"{self.path} has format {version}, but this coati reads {FORMAT_VERSION}. Upgrade coati."
                 )
-            return {**record, "runs": dict(record["runs"])}
-        except (OSError, ValueError, KeyError, TypeError):
+            runs = {name: run | {"flags": _shown(run["flags"])} for name, run in record["runs"].items()}
+            return record | {"runs": runs}  # without the secrets that earlier releases kept
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
             raise UserError(f"--save_path {self.path} is neither empty nor a sweep. Choose another folder.") from None
+
+    def _as_stored(self, trial: Trial) -> Trial:
+        """A run that an earlier release has started keeps its folder."""
+        former = replace(trial, variant=trial.former_variant)
+        return former if former.name in self.record["runs"] else trial
 
     def _wandb(self, suite: Suite, trial: Trial) -> dict[str, str]:
         tags = [*os.environ.get("WANDB_TAGS", "").split(","), suite.name, self.commit]
@@ -119,7 +142,20 @@ def quoted(words: list[str]) -> str:
 
 
 def _flags(trial: Trial) -> list[str]:
-    return [*trial.arguments, f"processes={trial.processes}"]
+    return _shown([*trial.arguments, f"processes={trial.processes}"])
+
+
+def _shown(flags: list[str]) -> list[str]:
+    return [without_secrets(flag) if flag.startswith(_URL_FLAG) else flag for flag in flags]
+
+
+def _secret_urls(trial: Trial) -> list[str]:
+    urls = (argument.removeprefix(_URL_FLAG) for argument in trial.arguments if argument.startswith(_URL_FLAG))
+    return list(filter(may_hold_secret, urls))
+
+
+def secrets_of(jobs: Iterable[Job]) -> dict[str, str]:
+    return {name: url for job in jobs for name, url in job.secrets.items()}
 
 
 def _git_commit() -> str | None:

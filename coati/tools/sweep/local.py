@@ -62,7 +62,7 @@ def _start(job: Job, taken: list[str], workers: int) -> _Running:
     gpus = least_used(taken)[: job.trial.processes]
     threads = max(1, (psutil.cpu_count(logical=False) or 1) // (workers * job.trial.processes))
     environment = {"OMP_NUM_THREADS": str(threads)} if workers > 1 else {}
-    environment |= {**os.environ, **job.environment}
+    environment |= {**os.environ, **job.environment, **job.secrets}
     if gpus and "CUDA_VISIBLE_DEVICES" not in environment:
         environment["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # as nvidia-smi counts
     if gpus:

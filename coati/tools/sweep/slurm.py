@@ -1,5 +1,6 @@
 """Run jobs as Slurm arrays."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -8,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from coati.errors import UserError, brief
-from coati.tools.sweep.jobs import Job, SweepFolder, quoted
+from coati.tools.sweep.jobs import Job, SweepFolder, quoted, secrets_of
 
 LARGEST_ARRAY = 1001  # Slurm's default MaxArraySize
 CPUS_PER_GPU = 8  # unless a job asks, Slurm gives it one core and little memory
@@ -78,7 +79,9 @@ def submit(text: str, folder: SweepFolder, array: int, after: str | None) -> str
     file.write_text(text, "utf-8")
     output = str(file.parent / "logs").replace("%", "%%") + "/slurm-%A_%a.out"
     waits = [f"--dependency=afterany:{after}"] if after else []
-    done = subprocess.run(["sbatch", "--parsable", *waits, f"--output={output}", file], capture_output=True, text=True)
+    command = ["sbatch", "--parsable", *waits, f"--output={output}", str(file)]
+    environment = os.environ | secrets_of(folder.jobs)  # which Slurm passes on to the tasks
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode or not (number := re.search(r"^\d+", done.stdout, re.MULTILINE)):
         said = " ".join((done.stderr or done.stdout).split()).rstrip(".")
         raise UserError(f"sbatch refused {file}: {said}. Give a --slurm_template that suits your cluster.")

@@ -13,6 +13,7 @@ from typing import Any
 import yaml
 
 from coati.config.files import flag_names, read_yaml
+from coati.config.secrets import may_hold_secret, without_secrets
 from coati.errors import UserError, written
 
 Settings = dict[str, str | list[str]]
@@ -46,6 +47,7 @@ class Trial:
     seed: int
     arguments: list[str]  # for `coati`
     processes: int
+    former_variant: str  # as earlier releases named it, with any secret of a URL in it
 
     @property
     def name(self) -> str:
@@ -95,7 +97,6 @@ def _trials(sections: dict[str, Any]) -> list[Trial]:
     for (name, own), point in product((variants or {"": {}}).items(), points):
         if both := own.keys() & point.keys():
             raise UserError(f"`{min(both)}` is in both `grid` and the variant `{name}`. Keep one.")
-        words = [name] * bool(name) + [f"{flag}-{'+'.join(_listed(value))}" for flag, value in point.items()]
         settings = {flag: value for flag, value in (shared | own | point).items() if value not in ("", "~", "null")}
         processes = _whole(settings.pop("processes", "1"), "processes", 1)
         if "log_with" in settings:
@@ -103,12 +104,27 @@ def _trials(sections: dict[str, Any]) -> list[Trial]:
         flags = [f"--{flag}={item}" for flag, value in settings.items() for item in _listed(value)]
         if (size := size + len(seeds) * sum(map(len, flags))) > MOST_FLAG_BYTES:
             raise UserError(f"its runs' flags take more than {MOST_FLAG_BYTES:,} bytes together. Split the sweep.")
-        variant = "_".join(map(_as_name, words)) or command
-        trials += [Trial(variant, seed, [command, *flags, f"--seed={seed}"], processes) for seed in seeds]
+        variant, former = (_variant(name, values) or command for values in (_disguised(point), point))
+        trials += [Trial(variant, seed, [command, *flags, f"--seed={seed}"], processes, former) for seed in seeds]
     [(name, count)] = Counter(trial.name.lower() for trial in trials).most_common(1)
     if count > 1:
         raise UserError(f"the run {name} comes {count} times. List each seed and each value once.")
     return trials
+
+
+def _variant(name: str, point: Settings) -> str:
+    words = [name] * bool(name) + [f"{flag}-{'+'.join(_listed(value))}" for flag, value in point.items()]
+    return "_".join(map(_as_name, words))
+
+
+def _disguised(point: Settings) -> Settings:
+    """A reward's URL is named by its host and a short hash. That leaves the password out, which could be guessed."""
+
+    def name_of(url: str) -> str:
+        digest = hashlib.sha256(url.rpartition("@")[2].encode()).hexdigest()[:6]
+        return f"{without_secrets(url).rpartition('/')[2]}-{digest}" if may_hold_secret(url) else url
+
+    return point | ({"reward_url": list(map(name_of, _listed(point["reward_url"])))} if "reward_url" in point else {})
 
 
 def _points(grid: dict[str, Any], runs_each: int) -> list[Settings]:
