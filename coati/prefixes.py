@@ -45,7 +45,8 @@ class PrefixTree:
 
         self.tokens = joined(own)  # [U]
         self.positions = joined(positions)  # [U]
-        self.places = joined(paths)  # [T]: where in U each token of each row is
+        self.paths = paths  # for each row, where in U each of its tokens is
+        self.places = joined(paths)  # [T]: the same, end to end
 
 
 def take(values: Tensor, places: Tensor) -> Tensor:

@@ -15,12 +15,16 @@ from coati.deferred import only_looking
 from coati.errors import brief
 from coati.models.attention import IMPLEMENTATION, Attend, PackedAttention, Scoring
 from coati.models.experts import BalancingLoss, autocast_experts
+from coati.models.hybrids import RECURRENT_LAYERS, plug_recurrent_layers, without_gpu_kernels
 from coati.models.patches import fuse_activations, turn_dropout_off
+from coati.models.recurrence import PackedRecurrence, Recurrence
 from coati.models.source import Source
 from coati.models.tuning import Tuning
 from coati.prefixes import PrefixTree, take
 
 log = logging.getLogger(__name__)
+
+_ATTENTION = ("full_attention", "sliding_attention")
 
 
 class Network(nn.Module):
@@ -38,6 +42,9 @@ class Network(nn.Module):
         turn_dropout_off(model)
         fuse_activations(model)
         autocast_experts(model)
+        self.is_hybrid = model.config.get_text_config().model_type in RECURRENT_LAYERS
+        if self.is_hybrid:
+            plug_recurrent_layers(model)
         self.pads = True
         self.balancing: BalancingLoss | None = None
 
@@ -63,7 +70,7 @@ class Network(nn.Module):
         else:
             tree = PrefixTree([row.tokens for row in batch.rows], batch.device, self.shares_prefixes)
             attend, places = PackedAttention(tree.lengths, self.causal, batch.device, tree), tree.places
-            output = self._run_packed(tree.tokens[None], tree.positions[None], attend)
+            output = self._run_packed(tree.tokens[None], tree.positions[None], attend, PackedRecurrence(tree))
             self._record_routing(output, places, len(tree.tokens))
         return take(output.last_hidden_state.flatten(0, 1), places if at is None else places[at])
 
@@ -75,17 +82,18 @@ class Network(nn.Module):
         self._record_routing(output, places, mask.numel())
         return output, places
 
-    def run_backbone(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """The fast route: tokens and positions [B, L] -> [B, L, H], with `attend` in every layer."""
-        return self._run_packed(tokens, positions, attend).last_hidden_state
+    def run_backbone(self, tokens: Tensor, positions: Tensor, attend: Attend, recurrence: Recurrence) -> Tensor:
+        """The fast route: tokens and positions [B, L] -> [B, L, H]. Each layer uses `attend` or `recurrence`."""
+        return self._run_packed(tokens, positions, attend, recurrence).last_hidden_state
 
-    def _run_packed(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Any:
+    def _run_packed(self, tokens: Tensor, positions: Tensor, attend: Attend, recurrence: Recurrence) -> Any:
         return self.backbone(
             input_ids=tokens,
             position_ids=positions + self.first_position,
             attention_mask=tokens.new_ones(1, 1, 1, 1, dtype=torch.bool),  # given four axes, transformers builds none
             use_cache=False,
             coati_attend=attend,
+            **({"coati_recurrence": recurrence} if self.is_hybrid else {}),
         )
 
     def _record_routing(self, output: Any, places: Tensor, positions: int) -> None:
@@ -111,7 +119,7 @@ class Network(nn.Module):
         """What a short trial would miss."""
         if obstacle := _other_layers(self.backbone.config):
             return obstacle
-        if self.family.packs is False or not self.backbone.is_backend_compatible():
+        if self.family.packs is False or not (self.is_hybrid or self.backbone.is_backend_compatible()):
             return "its attention cannot be replaced"
         return None
 
@@ -130,10 +138,11 @@ class Network(nn.Module):
             scorings.append(scoring)
             return PackedAttention([1], self.causal, query.device)(query, key, value, scoring)
 
-        self.run_backbone(torch.tensor([[5]]), torch.tensor([[0]]), attend)
+        tree = PrefixTree([[5]], torch.device("cpu"))
+        self.run_backbone(tree.tokens[None], tree.positions[None], attend, PackedRecurrence(tree))
         window = getattr(config, "sliding_window", None) or None
         kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(scorings)
-        windows = [window if kind == "sliding_attention" else None for kind in kinds]
+        windows = [window if kind == "sliding_attention" else None for kind in kinds if kind in _ATTENTION]
         if [scoring.window for scoring in scorings] != windows or (any(windows) and not self.causal):
             raise NotImplementedError("only its masks know its windows")
 
@@ -150,7 +159,7 @@ def may_share_prefixes(source: Source) -> bool:
 
 def _other_layers(config: PreTrainedConfig) -> str | None:
     kinds = set(getattr(config, "layer_types", None) or ())
-    if others := sorted(kinds - {"full_attention", "sliding_attention"}):
+    if others := sorted(kinds - {*_ATTENTION, RECURRENT_LAYERS.get(config.model_type)}):
         return f"it has {others[0]} layers"
     return "it attends in chunks" if getattr(config, "attention_chunk_size", None) else None
 
@@ -167,7 +176,7 @@ def _remove_recording_hooks(model: nn.Module) -> None:
 def disagreement(both_routes: Callable[[], tuple[Tensor, Tensor]]) -> str | None:
     """Why a fast route cannot be trusted for a model that coati does not know, or None if it can."""
     try:
-        with only_looking():
+        with only_looking(), without_gpu_kernels():
             plain, fast = both_routes()
         agree = (plain - fast).abs().max() <= 1e-4 * plain.abs().max()
     except Exception as error:

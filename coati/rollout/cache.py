@@ -8,6 +8,8 @@ from torch import Tensor
 from coati.models import ActorNetwork
 from coati.models.attention import Attend, Scoring
 from coati.planner.limits import BLOCK
+from coati.rollout.blocks import BlockManager, HybridManager
+from coati.rollout.states import StateCache
 
 # Query [T, heads, D], a layer's keys and values, and the scoring -> [T, heads, value size].
 Read = Callable[[Tensor, Tensor, Tensor, Scoring], Tensor]
@@ -20,6 +22,7 @@ class KVCache:
         """Runs the model on one token, to see what its layers need."""
         self.pools: list[tuple[Tensor, ...]] = []
         self.pool_of_layer: list[int] = []  # Gemma 4's last layers read those of earlier ones
+        self.states = StateCache()  # empty, unless the model is a hybrid
         seen: list[Tensor] = []
 
         def allocate(query: Tensor, key: Tensor, value: Tensor, _: Scoring) -> Tensor:
@@ -34,13 +37,24 @@ class KVCache:
 
         zero = torch.zeros(1, 1, dtype=torch.long, device=device)
         # The head runs in every pass, because a sharded model's ranks must all make the same calls.
-        actor.logits(actor.run_backbone(zero, zero, allocate)[0])
+        actor.logits(actor.run_backbone(zero, zero, allocate, self.states)[0])
         self.size = 1  # in blocks
         self.block_bytes = sum(stored.nbytes for pool in self.pools for stored in pool)
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.block_bytes
+        return self.size * self.block_bytes + self.states.size * self.states.slot_bytes
+
+    def manager(self, budget: int) -> BlockManager:
+        """What shares out so many bytes. In a hybrid model, half of them are for the recurrent states."""
+        if not self.states.pools:
+            return BlockManager(budget // self.block_bytes)
+        return HybridManager(budget // 2 // self.block_bytes, budget // 2 // self.states.slot_bytes)
+
+    def release(self) -> None:
+        """Give the memory back."""
+        self.resize(1)
+        self.states.resize(1)
 
     def resize(self, size: int) -> None:
         """A layer at a time, so that the old pool and the new are never both whole."""

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ class StepInputs(NamedTuple):
     tokens: Tensor  # [B]: each row's newest
     positions: Tensor  # [B]: theirs
     seeds: Tensor  # [B]
+    slots: Tensor  # [B]: where a hybrid model keeps each row's recurrent states
     table: Tensor  # [B, width]: each row's blocks
 
 
@@ -46,13 +47,19 @@ class Graphs:
     def clear(self) -> None:
         self.recorded, self.checked, self.pool = {}, {}, None
 
-    def run(self, step: Step, inputs: StepInputs) -> Draw:
-        """`step(inputs)`. It must do the same when it is run twice."""
+    def run(
+        self, step: Step, inputs: StepInputs, restored: Callable[[Tensor], AbstractContextManager[Any]] = nullcontext
+    ) -> Draw:
+        """`step(inputs)`. It must do the same when it is run again after a trial inside `restored(inputs.slots)`."""
         shape = inputs.table.shape
         if self.enabled and shape not in self.checked:
             try:
                 replay = self.recorded.get(shape) or self._prepare(step, inputs)
-                _assert_alike(replay(inputs), step(inputs))  # in this order, so that the graph must store the token
+                draws = []
+                for trial in (replay, step):  # in this order, so that the graph must store the token
+                    with restored(inputs.slots):
+                        draws.append(trial(inputs))
+                _assert_alike(*draws)
                 self.recorded[shape] = self.checked[shape] = replay
             except torch.OutOfMemoryError:  # the next rollout tries again
                 self.clear()

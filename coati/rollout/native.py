@@ -12,7 +12,6 @@ from coati.models import ActorNetwork
 from coati.models.network import announce_plain_route
 from coati.planner.limits import CPU_CACHE_BYTES, LASTING_SHARE, MOST_LOGITS, ROOMY_SHARE
 from coati.rollout.base import Reply, Request, Respond, Rollout, Sampling
-from coati.rollout.blocks import BlockManager
 from coati.rollout.cache import KVCache
 from coati.rollout.decoder import Decoder
 from coati.rollout.graph import Graphs
@@ -79,11 +78,11 @@ class NativeRollout(Rollout):
     ) -> None:
         cache = self.cache = self.cache or KVCache(actor, self.device)
         cache.clear()
-        blocks = BlockManager(self._cache_bytes(held=cache.nbytes) // cache.block_bytes)
-        scheduler = Scheduler(rows, respond, blocks, self._most_rows(actor))
+        manager = cache.manager(self._cache_bytes(held=cache.nbytes))
+        scheduler = Scheduler(rows, respond, manager, self._most_rows(actor))
         if graphs.enabled:
             graphs.begin((addresses(actor), sampling.temperature, sampling.top_k, sampling.top_p))
-            if (size := min(self.last_cache_size, blocks.limit)) > cache.size:  # each growth would cost new graphs
+            if (size := min(self.last_cache_size, manager.blocks.limit)) > cache.size:  # growing costs new graphs
                 graphs.clear()
                 cache.resize(size)
         weigh = compiled_distribution(self.device) if graphs.enabled and is_compiled(actor) else distribution
@@ -95,7 +94,7 @@ class NativeRollout(Rollout):
             if cache.nbytes + sum(each.nbytes for each in self.lasting_weights.values()) > self._lasting_bytes(graphs):
                 self.graphs.clear()
                 self.lasting_weights.clear()
-                cache.resize(1)
+                cache.release()
 
     def _decode_plainly(self, actor: ActorNetwork, rows: list[RowState], sampling: Sampling) -> None:
         decoder, compute = PlainDecoder(actor, sampling, self.device), self.engine.compute

@@ -2,11 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from coati.rollout.base import Reply, Request, Sampling
 from coati.rollout.sampler import Draw
 
 Watch = Callable[[list[int]], None]  # is shown a reply's tokens whenever it grows
+
+
+class State(NamedTuple):
+    """The states of a hybrid model's recurrent layers, after so many of a row's tokens."""
+
+    length: int
+    slot: int
 
 
 @dataclass(eq=False)
@@ -16,6 +24,8 @@ class RowState:
     watch: Watch | None = None
     blocks: list[int] = field(default_factory=list)  # where the cache holds its tokens
     cached: int = 0  # how many of `tokens` the cache holds
+    slot: int | None = None  # in a hybrid model, where its recurrent states are after those tokens
+    turn_start: State | None = None  # and where they were when its turn began
 
     def __post_init__(self) -> None:
         self.begin(self.request)

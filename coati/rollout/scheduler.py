@@ -63,7 +63,7 @@ class Scheduler:
     def reserve(self, steps: int) -> None:
         """Make room for so many steps. Where the cache is full, the newest rows give theirs up and wait again."""
         for row in self.running:
-            while self.blocks.needed(row, row.cached + steps) > self.blocks.available:
+            while not self.blocks.has_room(row, row.cached + steps):
                 if self._evict([*self.waiting, *(paused.row for paused in self.paused)]):
                     continue
                 if len(self.running) == 1:
@@ -102,7 +102,7 @@ class Scheduler:
 
     def _make_room(self, row: RowState) -> bool:
         """Whether the first waiting row fits, with room for all to grow. It comes before the others' caches."""
-        while self.blocks.needed(row, len(row.tokens)) + 2 * (len(self.running) + 1) > self.blocks.available:
+        while not self.blocks.has_room(row, len(row.tokens), spare=2 * (len(self.running) + 1)):
             if not self._evict(list(self.waiting)[1:]):
                 return False
         return True

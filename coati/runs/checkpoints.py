@@ -26,7 +26,7 @@ from coati.runs.disk import flush
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-FILE_BYTES = 2**30  # a rank holds so much in host memory, and again as the bytes of a file
+FILE_BYTES = 2**25  # a rank holds so much in host memory, or one larger tensor, and again as the bytes of a file
 READERS = 8  # threads that check the files before a resume
 WRITE_ERRORS = (OSError, SafetensorError)
 
@@ -53,19 +53,16 @@ class Checkpoint:
                 raise ValueError(f"{name} has changed")
         self.state: dict[str, Any] = json.loads((path / "state.json").read_bytes())
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Another process opens the files for itself."""
-        return {name: value for name, value in vars(self).items() if name != "_holders"}
-
     def tensor(self, name: str) -> Tensor:
+        """Its file is opened for it alone, because what has been read counts as memory while a file stays mapped."""
         if name not in self._holders:
             raise UserError(f"--resume: {self.path} has no {name}. Resume with the model that the run started from.")
-        return self._holders[name].get_tensor(name)
+        return safe_open(self._holders[name], "pt").get_tensor(name)
 
     @cached_property
-    def _holders(self) -> dict[str, Any]:
-        opened = [safe_open(self.path / Path(name).name, "pt") for name in self.files if name.endswith(".safetensors")]
-        return {name: file for file in opened for name in file.keys()}  # noqa: SIM118
+    def _holders(self) -> dict[str, Path]:
+        files = [self.path / Path(name).name for name in self.files if name.endswith(".safetensors")]
+        return {name: file for file in files for name in safe_open(file, "pt").keys()}  # noqa: SIM118
 
 
 class Checkpoints:

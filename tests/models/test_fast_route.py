@@ -36,7 +36,7 @@ def gradients(model):
 def test_log_probs_logits_and_gradients(family):
     source = source_of(family)
     actor, plain = ActorNetwork(source, Tuning(grad_checkpoint=family == "gemma2")).train(), plain_model(source)
-    assert actor.head_is_separate and actor.pads == (family in ("qwen3_next", "lfm2"))
+    assert actor.head_is_separate and not actor.pads
     got, wanted = actor(BATCH), torch.cat([plain_log_probs(plain, row, 0.7) for row in ROWS])
     assert_close(got, wanted, **CLOSE)
     got.mean().backward()

@@ -143,8 +143,7 @@ def test_todays_families_decode_with_the_log_probs_of_transformers(family, tmp_p
     images = {token for name, token in settings if name.endswith(("token_id", "token_index")) and token}
     replies = rollout.generate(prompts, range(7), Sampling(20, MANY_STOPS | images))  # a wrapper reads no such token
     assert_exact(model, prompts, replies)
-    assert rollout.engine.module.pads == family.startswith(("qwen3_5", "qwen3_next", "lfm2"))
-    assert not rollout.needs_generate, messages.text
+    assert not rollout.engine.module.pads, messages.text
 
 
 def test_layers_that_share_their_keys_share_their_cache(tmp_path):

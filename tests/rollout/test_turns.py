@@ -74,8 +74,8 @@ def test_each_turn_gets_the_reply_that_its_request_gets_alone(tiny, family):
     assert_exact(plain_lm(tiny.causal(family)), [request.prompt for request in requests], replies)
 
 
-@pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "deepseek_v3"])
-def test_later_turns_honour_windows_caps_sinks_and_narrow_values(family, tmp_path, monkeypatch):
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "deepseek_v3", "qwen3_5_text", "lfm2"])
+def test_later_turns_honour_windows_caps_sinks_narrow_values_and_states(family, tmp_path, monkeypatch):
     monkeypatch.setattr("coati.rollout.token_attention.MOST_QUERIES", 8)
     folder = families.build(family, tmp_path, initializer_range=0.2)
     requests, replies = Game().play(NativeRollout(engine_of(ActorNetwork, folder)).interact).flat()
