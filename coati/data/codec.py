@@ -27,6 +27,7 @@ from coati.data.targets import Target, plain_target, templated_target
 from coati.data.template import ChatTemplate, built_in_template
 from coati.data.thoughts import THINK
 from coati.data.tokenizing import LONG_TEXT, Tokenizing
+from coati.data.tool_rows import schemas_by_name
 from coati.data.turn_ends import TurnEnds
 from coati.errors import UserError
 
@@ -121,7 +122,7 @@ class Codec:
         if template is None or not template.is_applied(conversation):
             return template is None and conversation.style == "plain"
         # A row with tools always has the style of a dialogue. Its prompt shows them if it has been templated.
-        names = [str(tool.get("function", tool).get("name")) for tool in conversation.tools]
+        names = schemas_by_name(conversation.tools)
         shows_tools = bool(names) and all(name in conversation.turns[0].content for name in names)
         return conversation.style == "plain" or shows_tools
 

@@ -45,6 +45,12 @@ def function_of(call: Any, argument_keys: Sequence[str] = _ARGUMENT_KEYS) -> Fun
     return Function(function["name"], arguments, others, any(function.get(key) is not None for key in argument_keys))
 
 
+def schemas_by_name(tools: Sequence[Mapping[str, Any]]) -> dict[str, Mapping[str, Any]]:
+    """Each tool's description and parameters. A tool without a name is left out."""
+    functions = (tool.get("function", tool) for tool in tools)
+    return {each["name"]: each for each in functions if isinstance(each, Mapping) and isinstance(each.get("name"), str)}
+
+
 def tools_of(record: Record) -> tuple[dict[str, Any], ...]:
     """The row's JSON schemas. A column of that name may also hold something else, for a reward function."""
     tools = record.fields.get(record.first("tools") or "functions")

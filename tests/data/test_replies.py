@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jinja2 import TemplateError
-from transformers import AutoTokenizer
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from coati import UserError
 from coati.data import Codec, Record, as_answer, as_prompt
@@ -209,6 +210,7 @@ XML = "<tool_call>\n<function=look_up>\n{}\n</function>\n</tool_call>"
         ("olmo3_instruct", "<function_calls>look_up(2)</function_calls>"),
         ("olmo3_instruct", "<function_calls>look_up</function_calls>"),
         ("llama3_1", "<|python_tag|>print(2)"),
+        ("llama3_1", '{"name": "look_up", "count": 2}'),
         ("mistral_medium_3_5", '[TOOL_CALLS]look_up{"count": 2}'),
         ("deepseekv3_v2", "<\uff5ctool\u2581calls\u2581begin\uff5c>look_up"),
     ],
@@ -313,6 +315,20 @@ def test_json_and_thoughts_between_tags_of_an_unknown_template_are_read(calls):
     codec, message = codec_for(template_with(calls, thought)), assistant("Wait.", "Hm", call(**ARGUMENTS), call())
     codec.reader.require_readable_calls()
     assert parts_of(codec.reader.read(*written(codec, message), TOOLS).message) == parts_of(message)
+
+
+@pytest.mark.parametrize("name", ["mistral_medium_3_5", "gemma4_v10", "llama3_1"])
+def test_a_tokenizer_that_adds_a_space_before_a_text_changes_no_argument_and_no_quoted_token(name):
+    entries = ["</s>", "\u2581", "\n", *map(chr, range(33, 127))]
+    core = Tokenizer(models.BPE({token: index for index, token in enumerate(entries)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(prepend_scheme="first"), decoders.Metaspace()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", bos_token="<s>")
+    tokenizer.add_tokens(list(codec_of(name).tokenizer.get_added_vocab()), special_tokens=True)
+    tokenizer.chat_template = trl_template(name)
+    codec, message = Codec(tokenizer, frozenset([0])), assistant("", "Hm so", call(text=" a b ", count=2))
+    assert parts_of(codec.reader.read(*written(codec, message), TOOLS).message) == parts_of(message)
+    prompt = codec.prompt(as_prompt(Record({"prompt": "a</s>b </s>"}, "here")).conversation)
+    assert "a</s>b </s>" in tokenizer.decode(prompt) and 0 not in prompt
 
 
 ODD_CALLS = "{% for c in m.tool_calls %}RUN {{ c.function.name }} ON {{ c.function.arguments | tojson }};{% endfor %}"

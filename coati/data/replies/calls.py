@@ -12,7 +12,7 @@ from transformers.utils.chat_parsing.response_templates import load_response_tem
 
 from coati.data.control_tokens import unquoted
 from coati.data.replies.forms import Template
-from coati.data.tool_rows import function_of
+from coati.data.tool_rows import function_of, schemas_by_name
 
 Tools = Sequence[Mapping[str, Any]]  # JSON schemas
 
@@ -26,7 +26,7 @@ class CallParser:
     def __init__(self, field: Template, captures: Sequence[str]) -> None:
         """`field` is a response_template's `tool_calls`, and `captures` are the named groups of its marks."""
         self.kind, self.options, self.captures = field.get("content"), field.get("content_args", {}), captures
-        body = {key: field[key] for key in ("content", "content_args") if key in field}
+        body: Template = {key: field[key] for key in ("content", "content_args") if key in field}
         transform = {key: field[key] for key in ("transform", "transform_each") if key in field}
         # The marks have been matched already, so their captures are handed over in a line each, before the body.
         opening = "^" + "".join(f"(?P<{name}>[^\n]*)\n" for name in captures)
@@ -95,9 +95,7 @@ def _as_json(word: re.Match[str]) -> str:
 
 def _parameters(name: str, tools: Tools) -> Mapping[str, Any]:
     """The schemas of a tool's parameters, by their names."""
-    functions = (tool.get("function", tool) for tool in tools)
-    function = next((function for function in functions if function.get("name") == name), {})
-    return (function.get("parameters") or {}).get("properties") or {}
+    return (schemas_by_name(tools).get(name, {}).get("parameters") or {}).get("properties") or {}
 
 
 def _typed(value: Any, schema: Any) -> Any:

@@ -12,6 +12,8 @@ IsMark = Callable[[str], bool]  # whether a special token stays in the text
 
 
 class ReplyDecoder:
+    """Decodes replies as they read after their prompts. `ends` are the texts of the stop tokens."""
+
     def __init__(
         self,
         tokenizer: PreTrainedTokenizerBase,
@@ -28,8 +30,8 @@ class ReplyDecoder:
         self._ends = {token: self._decode([token]) for token in stop_tokens}
         self.ends = [text for text in self._ends.values() if text.strip()]
         closing = template.closing if template else ""
-        self.lead = template.lead if template else ""
-        self.trail = closing.removesuffix(closing.lstrip())  # the space that the template puts after an answer
+        self._lead = template.lead if template else ""
+        self._trail = closing.removesuffix(closing.lstrip())  # the space that the template puts after an answer
         self._quoting = Quoting([*self._special.values(), *self.ends])
 
     def text(self, prompt: list[int], reply: list[int], is_mark: IsMark) -> str:
@@ -41,8 +43,12 @@ class ReplyDecoder:
         if self.template and self._keeps_lead:
             return self._decode(tokens)
         if self.template and self._ends_with(prompt, self.template.header):
-            return self._decode(tokens).removeprefix(self.lead)
+            return self._decode(tokens).removeprefix(self._lead)
         return self._after(before, tokens)
+
+    def as_answer(self, text: str) -> str:
+        """A reply's text without the space that the template itself puts around an answer."""
+        return text.removeprefix(self._lead).removesuffix(self._trail)
 
     def marked(self, prompt: list[int], reply: list[int], text: str) -> str:
         """The reply with all its special tokens. One that the model only spelled is quoted, and so marks nothing.
@@ -53,7 +59,8 @@ class ReplyDecoder:
         end = self._ends[reply[-1]] if len(tokens) < len(reply) else BREAK
         if self._special.keys().isdisjoint(tokens):
             return self._quoting(text) + end
-        pieces, before = [], prompt
+        pieces: list[str] = []
+        before = prompt
         for is_special, group in groupby(tokens, self._special.__contains__):
             run = list(group)
             pieces += map(self._special.__getitem__, run) if is_special else [self._quoting(self._after(before, run))]

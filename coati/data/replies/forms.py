@@ -13,6 +13,7 @@ Template = dict[str, Any]  # a response_template, or one of its fields
 
 # The white space around a mark belongs to the mark. Without a bound, a reply of spaces would take quadratic time.
 _SPACE = r"\s{0,8}"
+NOTHING = "(?!)"  # a regular expression that never matches
 _NAMED = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
 
 
@@ -51,7 +52,7 @@ def response_template(anchor: str, ends: Iterable[str], thought: ThoughtForm, ca
 
 def any_of(texts: Iterable[str]) -> str:
     """A regular expression that matches each of these texts, and nothing if there are none."""
-    return "|".join(map(re.escape, sorted(set(filter(None, texts)), reverse=True))) or "(?!)"
+    return "|".join(map(re.escape, sorted(set(filter(None, texts)), reverse=True))) or NOTHING
 
 
 def _region(opening: str, closing: str) -> Template:

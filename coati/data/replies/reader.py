@@ -1,26 +1,23 @@
 """The one reader of replies: tokens in, and the answer, the reasoning and the tool calls out."""
 
-import hashlib
 import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 from coati.data.control_tokens import BREAK, unquoted
 from coati.data.conversation import Turn, common_start
 from coati.data.replies import forms
 from coati.data.replies.calls import Tools
+from coati.data.replies.choice import ParserChoice
 from coati.data.replies.decoding import ReplyDecoder
-from coati.data.replies.forms import Template
 from coati.data.replies.parser import Parser, Parts
 from coati.data.replies.round_trip import RoundTrip
 from coati.data.thoughts import THINK, Marks
-from coati.errors import UserError
+from coati.data.tool_rows import schemas_by_name
 
-# In tokenizer_config.json, the hash of a response_template that coati has written.
-_WRITTEN_HERE = "coati_response_template"
 _COMMON_OPENING = "<tool_call>"
 
 
@@ -54,9 +51,12 @@ class ReplyReader:
     """Reads replies as the inverse of a tokenizer's chat template. `Codec.reader` gives the one for a model."""
 
     def __init__(self, decoder: ReplyDecoder) -> None:
-        self._decoder, self._tokenizer = decoder, decoder.tokenizer
+        self._decoder = decoder
         self._round_trip = RoundTrip(decoder.template, decoder.stop_tokens) if decoder.template else None
-        self._found: Template = getattr(self._tokenizer, "response_template", None) or {}
+        self._parsers = ParserChoice(decoder.tokenizer, self._round_trip, decoder.ends)
+        # Whether the template writes each part of a reply as a message with a header, as gpt-oss's does.
+        self.has_channels = bool(self._round_trip and self._round_trip.channels)
+        self._always_splits = self.has_channels or self._parsers.is_given
 
     def read(self, prompt: list[int], reply: list[int], tools: Tools = ()) -> Reading:
         """Read a reply, which may be cut off anywhere.
@@ -65,95 +65,51 @@ class ReplyReader:
         content, unless the template keeps calls in a channel or the tokenizer has a response_template of its own.
         """
         decoder = self._decoder
-        parser = (self._parser_of_calls if tools or self.has_channels else None) or self._parser_of_answers
+        parser = (self._parsers.for_calls if tools or self.has_channels else None) or self._parsers.for_answers
         prefix, text = self._prefix(parser, prompt), decoder.text(prompt, reply, self._is_mark)
-        parts = self._parts(parser, prefix, decoder.marked(prompt, reply, text), tools)
+        if not (tools or self._always_splits or prefix.strip() or self._has_thought(text)):
+            return Reading(decoder.as_answer(text), "", [], False, text, text)
+
+        # The parser reads the whole turn. What the prompt has written of it is then taken off each part.
+        whole = self._parts(parser, prefix, decoder.marked(prompt, reply, text), tools)
         given = parser(prefix + BREAK, tools) if prefix.strip() else Parts("", "", [])
+        content = self._written(whole.content, given.content, reply)
+        reasoning = self._written(whole.reasoning, given.reasoning, reply)
+        calls = whole.calls[len(given.calls) :]
 
-        def written(part: str, prefill: str) -> str:
-            part = decoder.cleaned(part[common_start(part, prefill) :], reply, self._is_mark)
-            return part.rstrip() if unquoted(prefill).strip() else part.strip()
-
-        content, reasoning = written(parts.content, given.content), written(parts.reasoning, given.reasoning)
-        calls = parts.calls[len(given.calls) :]
-        if content.strip() == text.strip() and not self._splits:
-            content = text.removesuffix(decoder.trail)  # a reply without marks keeps the model's own white space
-            content = content if unquoted(given.content).strip() else content.removeprefix(decoder.lead)
         if self.has_channels and not decoder.keeps_special_tokens:
             text = _in_common_tags(content, reasoning, calls)
-        unsplit = None if self._splits else self._unsplit(prefix, text, content, reasoning, bool(calls))
-        return Reading(content, reasoning, calls, parts.has_malformed_call, text, unsplit)
+        if self._always_splits:
+            return Reading(content, reasoning, calls, whole.has_malformed_call, text, None)
+        if content.strip() == text.strip():  # a reply without marks keeps its white space
+            content = text if unquoted(given.content).strip() else decoder.as_answer(text)
+        unsplit = self._unsplit(prefix, text, content, reasoning, bool(calls))
+        return Reading(content, reasoning, calls, whole.has_malformed_call, text, unsplit)
 
     def require_readable_calls(self) -> None:
         """Refuse to go on if a call that the chat template writes would not be read back as that call."""
-        if self._round_trip and not self._parser_of_calls:
-            calls = self._round_trip.calls
-            problem = f"writes a call as {calls[0].reply!r:.200}" if calls else "refuses to write a call"
-            cure = "Give the tokenizer a response_template that reads it, or upgrade transformers"
-            raise UserError(f"The chat template {problem}, which cannot be read back, so no tool would run. {cure}.")
+        self._parsers.require_readable_calls()
 
     def save_response_template(self) -> None:
         """Give the tokenizer the response_template that reads its replies, so that an export carries it."""
-        parser = self._parser_of_calls if self._round_trip else None
-        if self._round_trip and self._is_given:
-            has_calls = not self._round_trip.template.tool_form.preamble
-            if parser in (None, self._given_parser) or not has_calls:
-                return  # the model's makers know best, unless theirs cannot read the template's own calls
-        self._tokenizer.response_template = parser and parser.template
-        self._tokenizer.init_kwargs.pop(_WRITTEN_HERE, None)
-        if parser:
-            self._tokenizer.init_kwargs[_WRITTEN_HERE] = _hash_of(parser.template)
-
-    @property
-    def has_channels(self) -> bool:
-        """Whether the template writes each part of a reply as a message with a header, as gpt-oss's does."""
-        return bool(self._round_trip and self._round_trip.channels)
+        self._parsers.save()
 
     @property
     def writes_reasoning(self) -> bool:
         """Whether the chat template has a place for a message's `reasoning_content`."""
         return bool(self._round_trip and self._round_trip.writes_reasoning)
 
-    @cached_property
-    def _is_given(self) -> bool:
-        """Whether the tokenizer came with a response_template. One from an earlier export changes no reading."""
-        is_written_here = self._tokenizer.init_kwargs.get(_WRITTEN_HERE) == _hash_of(self._found)
-        return bool(self._round_trip and self._found) and not is_written_here
-
-    @property
-    def _splits(self) -> bool:
-        """Whether a reply's message always has its parts in fields of their own."""
-        return self.has_channels or self._is_given
-
     @property
     def _marks(self) -> Marks:
         return self._round_trip.marks if self._round_trip else THINK
 
-    @cached_property
-    def _given_parser(self) -> Parser | None:
-        return self._round_trip.given_parser(self._found) if self._round_trip and self._is_given else None
+    def _has_thought(self, text: str) -> bool:
+        return any(marks.opening in text or marks.closing in text for marks in (self._marks, THINK))
 
-    @cached_property
-    def _parser_of_answers(self) -> Parser:
-        return self._given_parser or self._parser(None)
-
-    @cached_property
-    def _parser_of_calls(self) -> Parser | None:
-        if self._round_trip is None:
-            return self._parser_of_common_calls
-        if self._given_parser and self._round_trip.reads_calls(self._given_parser):
-            return self._given_parser
-        return self._round_trip.parser_of_calls()
-
-    @cached_property
-    def _parser_of_common_calls(self) -> Parser:
-        return self._parser(forms.COMMON)
-
-    def _parser(self, call: forms.CallForm | None) -> Parser:
-        if self._round_trip:
-            return self._round_trip.parser(call)
-        template = forms.response_template("(?!)", self._decoder.ends, forms.between_marks(THINK), call)
-        return Parser(template, [THINK])
+    def _written(self, part: str, prefill: str, reply: list[int]) -> str:
+        """The model's share of a part. The space at its start counts only where it goes on from a prefill."""
+        part = self._decoder.cleaned(part[common_start(part, prefill) :], reply, self._is_mark)
+        return part.rstrip() if unquoted(prefill).strip() else part.strip()
 
     def _prefix(self, parser: Parser, prompt: list[int]) -> str:
         """What the prompt has written of this turn: the tag that opens a thought, or a prefill."""
@@ -169,7 +125,7 @@ class ReplyReader:
         """The parts of the whole turn, with what the prompt has written of it."""
         parts = parser(prefix + marked, tools)
         if tools and not parts.calls and _COMMON_OPENING in parts.content:
-            common = self._parser_of_common_calls(prefix + marked, tools)  # any model may have been taught this form
+            common = self._parsers.for_common_calls(prefix + marked, tools)
             parts = common if common.calls else parts
         if tools and not parts.has_malformed_call:
             parts = parts._replace(has_malformed_call=self._has_stray_mark(marked, parts, tools))
@@ -183,7 +139,7 @@ class ReplyReader:
                 return True
         # Where calls have no marks, as in Llama 3, only the name of a tool shows one.
         named = re.match(r'\s*\{\s*"name":\s*"([^"]*)"', parts.content)
-        return not call_marks and any(named and tool.get("function", tool).get("name") == named[1] for tool in tools)
+        return not call_marks and named is not None and named[1] in schemas_by_name(tools)
 
     def _is_mark(self, token: str) -> bool:
         """Whether a special token stays in a reply's text. Without its tags, a thought would pass for the answer."""
@@ -193,6 +149,7 @@ class ReplyReader:
         return self._marks.includes(token) or any(token in mark for mark in call_marks)
 
     def _unsplit(self, prefix: str, text: str, content: str, reasoning: str, has_calls: bool) -> str | None:
+        """The thought in its tags and the answer, as one content."""
         if self._marks.is_open(prefix) and self._marks.closing not in text:
             return None  # the text alone does not show that it is a thought
         if not has_calls:
@@ -211,7 +168,7 @@ def answer_in(text: str, prompt: str = "") -> str:
 @cache
 def _plain_parser() -> Parser:
     marks = Marks("<thinking>", "</thinking>")
-    return Parser(forms.response_template("(?!)", (), forms.between_marks(marks), None), [marks, THINK])
+    return Parser(forms.response_template(forms.NOTHING, (), forms.between_marks(marks), None), [marks, THINK])
 
 
 def _in_common_tags(content: str, reasoning: str, calls: Sequence[dict[str, Any]]) -> str:
@@ -220,7 +177,3 @@ def _in_common_tags(content: str, reasoning: str, calls: Sequence[dict[str, Any]
         return f"{THINK.opening}\n{reasoning}"  # it may have been cut off
     written = (f"<tool_call>\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>" for call in calls)
     return THINK.around(reasoning) * bool(reasoning) + "\n".join(filter(None, (content, *written)))
-
-
-def _hash_of(template: Template) -> str:
-    return hashlib.sha256(json.dumps(template, sort_keys=True).encode()).hexdigest()[:16]
