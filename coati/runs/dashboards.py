@@ -1,13 +1,12 @@
 """wandb and TensorBoard, each imported only when asked for."""
 
-import importlib.util
 import os
 import sys
 from collections.abc import Mapping
 from typing import Any, Protocol
 
 from coati.config.secrets import without_secrets
-from coati.errors import UserError, brief
+from coati.errors import UserError, brief, require_extra
 from coati.runs.folder import RunFolder
 
 _EXIT_CODES = {"finished": 0, "stopped": 0, "interrupted": 255}  # the last is wandb's own for Ctrl-C
@@ -81,6 +80,5 @@ def dashboard_names(log_with: str | None, use_wandb: bool) -> list[str]:
     """Checked to be installed."""
     names = named_dashboards(log_with, use_wandb)
     for name in names:
-        if importlib.util.find_spec(name) is None:
-            raise UserError(f"--log_with {name} needs that package. Install it with: pip install {name}")
+        require_extra(name, f"--log_with {name}")
     return names
