@@ -179,9 +179,10 @@ class Source:
         """With `new_head` the model has one label, and a head drawn from the seed unless it has one that fits."""
         if not new_head:
             return replace(self, classifies=True, new_head=False)
-        pad = {"pad_token_id": pad_apart_from_eos(self.tokenizer, self.config.get_text_config().vocab_size)}
+        tokenizer = copy.deepcopy(self.tokenizer)  # it may get a pad token, which must not stay on the user's model
+        pad = {"pad_token_id": pad_apart_from_eos(tokenizer, self.config.get_text_config().vocab_size)}
         config = self._config_with({"num_labels": 1, "problem_type": None, **pad}, **pad)
-        return replace(self, config=config, classifies=True, new_head=True)
+        return replace(self, config=config, tokenizer=tokenizer, classifies=True, new_head=True)
 
     def as_first_released(self) -> "Source":
         """For a checkpoint of the first release, which resized nothing and took some text models out of wrappers."""

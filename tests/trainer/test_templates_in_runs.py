@@ -7,10 +7,10 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 import coati
-from coati.models import Actor
+from coati.models import Actor, RewardModel
 from coati.rollout import NativeRollout
 from coati.strategies import create_strategy
-from coati.trainer import GRPOTrainer, SFTTrainer
+from coati.trainer import GRPOTrainer, RewardModelTrainer, SFTTrainer
 from tests.support.agents import Scripted
 from tests.support.templates import codec_for, trl_template
 from tests.support.tool_file import add
@@ -50,6 +50,16 @@ def test_a_template_that_a_command_removes_stays_on_the_actor(tiny):
     actor = Actor(folder, tokenizer)
     coati.chat(coati.ChatConfig(pretrain=actor, input="Hi", template="none", max_new_tokens=2))
     assert actor.tokenizer.chat_template == tokenizer.chat_template
+
+
+def test_a_reward_model_gets_its_pad_token_in_the_export_alone(tiny, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(folder := tiny.causal("llama"))
+    tokenizer.pad_token = None
+    model = RewardModel(folder, tokenizer)
+    before, config = state_of(model), coati.RewardConfig(max_steps=1, save_path=tmp_path)
+    RewardModelTrainer(create_strategy(), model, config).fit([{"prompt": [ASK], "chosen": "12", "rejected": "3"}])
+    saved = AutoTokenizer.from_pretrained(tmp_path)
+    assert state_of(model) == before and saved.pad_token and saved.chat_template and not saved.response_template
 
 
 def test_every_export_tells_a_server_how_to_read_its_calls(tiny, tmp_path):
