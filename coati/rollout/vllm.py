@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from coati.deferred import load
+from coati.distributed.janitor import Janitor
 from coati.distributed.shared_memory import SharedMemory
 from coati.distributed.world import World
 from coati.models import ActorNetwork
@@ -59,6 +60,7 @@ class VllmGenerator(Generator):
         self.vllm, self.twin, self.dtype, self.sleeps = vllm, twin, options.dtype, options.sleeps
         self.device = World.alone().device
         self.folder = tempfile.TemporaryDirectory(prefix="coati-vllm-")
+        self.janitor = Janitor(Path(self.folder.name))  # a worker may be killed, and the folder holds a whole model
         self.memory = SharedMemory() if options.tensor_parallel > 1 else None  # else vLLM runs in this process
         self._write_starting_model()
         self.engine = vllm.LLM(
