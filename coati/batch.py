@@ -1,7 +1,7 @@
 """Ragged token batches. Nothing here knows of padding ids: masks come from lengths."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, chain
 from typing import Generic, TypeVar
@@ -40,6 +40,7 @@ class TokenBatch(Generic[RowT]):
     device: torch.device
     temperature: float = 1.0
     with_entropy: bool = False  # an actor then gives [N, 2]: log-probabilities and entropies
+    groups: Sequence[Sequence[RowT]] = ()  # the same rows, in the groups that must share a pass; none: all must
 
     @cached_property
     def lengths(self) -> list[int]:
@@ -63,6 +64,10 @@ class TokenBatch(Generic[RowT]):
     def trained(self) -> Tensor:
         """[N] indices into `tokens`."""
         return self.index([start + i for start, row in zip(self.starts, self.rows, strict=True) for i in row.trained])
+
+    def of_groups(self, groups: Sequence[Sequence[RowT]]) -> "TokenBatch[RowT]":
+        """A batch with the same settings and these rows."""
+        return replace(self, rows=[row for group in groups for row in group], groups=groups)
 
     def index(self, values: Sequence[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self.device)

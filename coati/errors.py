@@ -52,6 +52,10 @@ class TrainingError(CoatiError):
     """Training could not go on. The last sound weights have been saved."""
 
 
+class OutOfMemory(TrainingError):
+    """Memory has run out, and smaller passes would not help. Its message is the allocator's."""
+
+
 class Interrupted(CoatiError):
     """A signal has ended a wait in the middle of a step. Its one argument is the signal's number."""
 

@@ -31,7 +31,7 @@ class RepliesConfig(EnvironmentOptions, RewardOptions, SamplingConfig, TemplateO
         None, "the share of a GPU that vLLM takes (default: 0.3 beside another model, else 0.85)", above=0, most=1
     )
     distributed_timeout: float | None = option(
-        None, "seconds that a rank waits for the others (default: 600 on GPUs, 1800 on CPUs)", above=0, most=10**7
+        None, "seconds that a rank waits for the others (default: 1800)", above=0, most=10**7
     )
 
     def __post_init__(self) -> None:

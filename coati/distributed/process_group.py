@@ -45,6 +45,25 @@ def takes_cpu_tensors() -> bool:
     return "cpu:" in dist.get_backend_config()
 
 
+def all_stopped_alike() -> bool:
+    """Whether all ranks call this within a few seconds, and have begun the same collectives.
+
+    If so, they can talk to each other again after a failure. This goes through the launcher's store, because any rank
+    that has not failed is waiting inside a collective.
+    """
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return False
+    c10d, ranks = dist.distributed_c10d, range(dist.get_world_size())
+    begun = [group._get_sequence_number_for_group() for group in c10d._world.pg_map]  # type: ignore[attr-defined]
+    store = dist.PrefixStore(f"coati-stopped-{begun}", c10d._get_default_store())
+    store.set(str(dist.get_rank()), "")
+    try:
+        store.wait(list(map(str, ranks)), timedelta(seconds=QUIET_SECONDS))
+    except RuntimeError:
+        return False
+    return True
+
+
 def _say_who_waits() -> None:
     names = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
     rank, size, host, port = (os.environ.get(name) for name in names)

@@ -155,7 +155,7 @@ def _all_ranks() -> World:
         torch.cuda.set_device(gpu)
     start_process_group(with_nccl=gpu is not None)
     world = World(dist.get_rank(), dist.get_world_size())
-    if None in world.gather(gpu):
+    if None in world.gather(gpu) or gpu is None:
         return replace(world, lacks_gpus=any(world.gather(_gpu_count())))
     return replace(world, device=torch.device("cuda", gpu))
 

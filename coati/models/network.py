@@ -16,7 +16,7 @@ from coati.errors import brief
 from coati.models.attention import IMPLEMENTATION, Attend, PackedAttention, Scoring
 from coati.models.experts import BalancingLoss, autocast_experts
 from coati.models.hybrids import RECURRENT_LAYERS, plug_recurrent_layers, without_gpu_kernels
-from coati.models.patches import fuse_activations, turn_dropout_off
+from coati.models.patches import checkpoint_blocks, fuse_activations, turn_dropout_off
 from coati.models.recurrence import PackedRecurrence, Recurrence
 from coati.models.source import Source
 from coati.models.tuning import Tuning
@@ -45,7 +45,7 @@ class Network(nn.Module):
         self.is_hybrid = model.config.get_text_config().model_type in RECURRENT_LAYERS
         if self.is_hybrid:
             plug_recurrent_layers(model)
-        self.pads = True
+        self.pads, self.recomputes = True, False
         self.balancing: BalancingLoss | None = None
 
     @property
@@ -146,9 +146,18 @@ class Network(nn.Module):
         if [scoring.window for scoring in scorings] != windows or (any(windows) and not self.causal):
             raise NotImplementedError("only its masks know its windows")
 
+    def recompute_activations(self) -> bool:
+        """Turn gradient checkpointing on during a run. False if it is on already, or the model has none."""
+        if self.recomputes or not self.transformer.supports_gradient_checkpointing:
+            return False
+        checkpoint_blocks(self.transformer)
+        self.recomputes = True
+        return True
+
     def tune(self, tuning: Tuning, task: str | None, heads: list[str]) -> None:
         _remove_recording_hooks(self.model)
         self.model = tuning.apply(self.model, self.source, self.role, task, heads)
+        self.recomputes = tuning.grad_checkpoint
 
 
 def may_share_prefixes(source: Source) -> bool:

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from functools import cache, partial
 from itertools import groupby
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 from safetensors import safe_open
@@ -102,7 +103,7 @@ def _without_repeats(model: PreTrainedModel, state: State) -> State:
 def _write(shapes: State, tensors: Iterator[tuple[str, Tensor]], folder: Path) -> None:
     """Write each file's header first, from the `shapes`. Then each tensor goes to its place as it comes."""
     shards = _shards(shapes)
-    places = {}
+    places: dict[str, tuple[BinaryIO, int]] = {}
     with ExitStack() as stack:
         for file_name, names in shards.items():
             file = stack.enter_context(open(folder / file_name, "wb"))

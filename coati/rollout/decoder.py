@@ -1,13 +1,16 @@
 """The fast route: packed prefills, and a token a step for all running rows, over a cache of blocks."""
 
+import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from coati.batch import cut_by_budget
+from coati.errors import OutOfMemory
 from coati.models import ActorNetwork
 from coati.models.attention import PackedAttention
 from coati.planner.limits import BLOCK, GROWTH
@@ -20,9 +23,21 @@ from coati.rollout.sampler import Distribution, Draw, distribution, sample
 from coati.rollout.scheduler import Scheduler
 from coati.rollout.states import CachedRecurrence, StateCache
 from coati.rollout.token_attention import SpanAttention, TokenAttention
+from coati.strategies.shortage import Shortage, free_memory, noting
+
+log = logging.getLogger(__name__)
 
 GRAPH_STEPS = 16  # between two looks at the tokens, which make the host wait for the GPU
 GRAPH_SIZE = 16  # a graph's rows and blocks are a power of two, and at least so many
+
+
+@dataclass
+class Limits:
+    """How much is decoded at a time. They only fall, when memory runs out, and change no reply."""
+
+    rows: int
+    prefill_tokens: int
+    cache_bytes: int
 
 
 @dataclass
@@ -33,8 +48,10 @@ class Decoder:
     scheduler: Scheduler
     sampling: Sampling
     device: torch.device
-    prefill_tokens: int
+    limits: Limits
     step_distribution: Distribution = distribution
+    may_retry: bool = True  # not through shards, where the other ranks wait inside the pass
+    _failed_at: int | None = None
 
     def run(self) -> None:
         scheduler = self.scheduler
@@ -42,16 +59,44 @@ class Decoder:
             groups = scheduler.admit()
             fresh = [group for group in groups if not group[0].cached]
             continued = [group for group in groups if group[0].cached]
-            for alike in (fresh, continued):
-                lengths = [[len(row.tokens) - row.cached] for row, *_ in alike]
-                for part in cut_by_budget(lengths, self.prefill_tokens):
-                    self._prefill([alike[index] for index in part], is_fresh=alike is fresh)
+            if not (self._prefill_all(fresh, is_fresh=True) and self._prefill_all(continued, is_fresh=False)):
+                continue
             scheduler.advance(0)
             if scheduler.running:
                 steps = min(GRAPH_STEPS if self.graphs.enabled else 1, *(row.room for row in scheduler.running))
                 scheduler.reserve(steps)
-                self._decode(scheduler.running, steps)
-                scheduler.advance(steps)
+                if self._fits(partial(self._decode, scheduler.running, steps), prefilled=[]):
+                    scheduler.advance(steps)
+
+    def _prefill_all(self, groups: list[list[RowState]], is_fresh: bool) -> bool:
+        lengths = [len(row.tokens) - row.cached for row, *_ in groups]
+        return all(
+            self._fits(partial(self._prefill, [groups[index] for index in part], is_fresh), [lengths[i] for i in part])
+            for part in cut_by_budget([[length] for length in lengths], self.limits.prefill_tokens)
+        )
+
+    def _fits(self, work: Callable[[], None], prefilled: list[int]) -> bool:
+        """Do `work`. If memory runs out, lower a limit, and let all rows wait to be read again into an empty cache."""
+        shortages, limits, scheduler = list[Shortage](), self.limits, self.scheduler
+        with noting(shortages) if self.may_retry else nullcontext():
+            work()
+            return True
+        if len(prefilled) > 1:
+            limits.prefill_tokens = sum(prefilled) // 2
+        elif len(scheduler.running) > 1:
+            limits.rows = len(scheduler.running) // 2
+        elif any(row.blocks for row in scheduler.idle):
+            limits.cache_bytes = min(limits.cache_bytes, self.cache.nbytes) // 2
+        elif self._failed_at == scheduler.steps:  # one row alone has failed again, in an empty cache
+            raise OutOfMemory(shortages[0].cause)
+        else:
+            self._failed_at = scheduler.steps
+        log.warning("Decoding ran out of memory, and goes on with less at a time.")
+        self.graphs.clear()
+        self.cache.release()
+        free_memory()
+        scheduler.start_over(self.cache.manager(limits.cache_bytes), limits.rows)
+        return False
 
     def _prefill(self, groups: list[list[RowState]], is_fresh: bool) -> None:
         """Read what the cache lacks of each group's tokens, and draw a token for each of its rows.

@@ -31,8 +31,11 @@ class PlainDecoder:
         self.arguments = inspect.signature(self.model.forward).parameters
         self.cache_name = next((name for name in CACHE_NAMES if name in self.arguments), CACHE_NAMES[-1])
 
-    def run(self, rows: list[RowState], prefill_tokens: int) -> None:
-        """Reads each distinct prompt once, in passes of about `prefill_tokens`, and drops the rows that have ended."""
+    def run(self, rows: list[RowState], prefill_tokens: int, cache_tokens: float = math.inf) -> None:
+        """Reads each distinct prompt once, in passes of about `prefill_tokens`, and drops the rows that have ended.
+
+        If several rows outgrow `cache_tokens`, it returns before they have ended.
+        """
         prompts: dict[tuple[int, ...], int] = {}
         origins = self._tensor([prompts.setdefault(tuple(row.tokens), len(prompts)) for row in rows])
         tokens, mask = self._left_padded(list(prompts))
@@ -50,7 +53,7 @@ class PlainDecoder:
         while True:
             self._draw(rows, logits)
             live = [index for index, row in enumerate(rows) if row.room]
-            if not live:
+            if not live or (len(live) > 1 and len(live) * mask.shape[1] > cache_tokens):
                 return
             if len(live) <= 7 * len(rows) // 8:  # dropping copies the cache
                 rows, mask = [rows[index] for index in live], mask[self._tensor(live)]

@@ -34,6 +34,19 @@ class Scheduler:
     def is_done(self) -> bool:
         return not (self.waiting or self.running or self.paused)
 
+    @property
+    def idle(self) -> list[RowState]:
+        """The rows that are not being decoded, but have not finished."""
+        return [*self.waiting, *(paused.row for paused in self.paused)]
+
+    def start_over(self, blocks: BlockManager, most_rows: int) -> None:
+        """The cache has been emptied. Rows keep their tokens, and wait to be read again."""
+        self.advance(0)
+        self.waiting.extendleft(reversed(self.running))
+        self.blocks, self.most_rows, self.running = blocks, most_rows, []
+        for row in self.idle:
+            row.blocks, row.cached, row.slot, row.turn_start = [], 0, None, None
+
     def admit(self) -> list[list[RowState]]:
         """Fill the free places. Returns the rows that need a prefill, in groups with the same tokens.
 
@@ -64,7 +77,7 @@ class Scheduler:
         """Make room for so many steps. Where the cache is full, the newest rows give theirs up and wait again."""
         for row in self.running:
             while not self.blocks.has_room(row, row.cached + steps):
-                if self._evict([*self.waiting, *(paused.row for paused in self.paused)]):
+                if self._evict(self.idle):
                     continue
                 if len(self.running) == 1:
                     break

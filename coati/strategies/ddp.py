@@ -17,6 +17,8 @@ from coati.strategies.training import TrainingEngine
 
 
 class DDPEngine(NaiveEngine):
+    reduces_last_pass = True
+
     def __init__(self, module: nn.Module, compute: Compute, config: OptimizerConfig, wrapped: nn.Module) -> None:
         super().__init__(module, compute, config)
         self.wrapped = wrapped

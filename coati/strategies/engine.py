@@ -1,8 +1,9 @@
 """An engine runs one model under one strategy."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -12,9 +13,13 @@ from torch import Tensor, nn
 from coati.batch import Row, RowT, TokenBatch, cut_by_budget, trial_batch
 from coati.distributed.workers import Pending
 from coati.distributed.world import World
+from coati.errors import OutOfMemory
 from coati.strategies import compiling
 from coati.strategies.compute import Compute
 from coati.strategies.cutting import Lineup
+from coati.strategies.shortage import Shortage, free_memory, noting
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -84,7 +89,18 @@ class Engine:
         else:
             lengths = [[len(row.tokens) for row in group] for group in groups]
             parts = cut_by_budget(lengths, budget, getattr(self.module, "pads", False))
-        return [TokenBatch([row for i in part for row in groups[i]], self.world.device, temperature) for part in parts]
+        empty = TokenBatch[RowT]([], self.world.device, temperature)
+        return [empty.of_groups([groups[index] for index in part]) for part in parts]
+
+    def cut_again(self, batch: TokenBatch[RowT]) -> list[TokenBatch[RowT]]:
+        """The micro-batches that `batch` makes under the present budget."""
+        return [batch.of_groups(part.groups) for part in self.micro_batches(batch.groups)] or [batch]
+
+    def halve_passes(self, tokens: int) -> None:
+        """A pass of so many tokens has run out of memory. All later ones have at most half as many."""
+        budget = max(1, min(tokens, self.compute.micro_batch_tokens) // 2)
+        self.compute = replace(self.compute, micro_batch_tokens=budget)
+        log.warning("A pass ran out of memory. From now on, this model has --micro_batch_tokens %d.", budget)
 
     def infer(self, rows: Sequence[Row], temperature: float = 1.0) -> list[Tensor]:
         """Each row's outputs [trained tokens], on the CPU."""
@@ -114,7 +130,23 @@ class Engine:
     @torch.no_grad()
     def outputs(self, batches: Sequence[TokenBatch[Row]]) -> list[Tensor]:
         passes = max(self.world.gather(len(batches))) if self.sharded else len(batches)
-        return [self(batch) for batch in self.pad_with_dummy_batches(batches, passes)][: len(batches)]
+        with self.world.sync_errors():
+            return [self._output(batch) for batch in self.pad_with_dummy_batches(batches, passes)][: len(batches)]
+
+    def _output(self, batch: TokenBatch[Row]) -> Tensor:
+        """`self(batch)`, in smaller passes if it runs out of memory."""
+        shortages = list[Shortage]()
+        with noting(shortages, batch):
+            return self(batch)
+        if not shortages[0].can_be_split:
+            raise OutOfMemory(shortages[0].cause)
+        if shortages[0].tokens // 2 < self.compute.micro_batch_tokens:
+            self.halve_passes(shortages[0].tokens)
+        free_memory()
+        middle = len(batch.groups) // 2
+        return torch.cat(
+            [self._output(batch.of_groups(half)) for half in (batch.groups[:middle], batch.groups[middle:])]
+        )
 
     def generate(self, decode: Callable[[nn.Module, bool], T]) -> T:
         """`decode(module, in_step)`. With `in_step`, it must make equally many forward passes on every rank."""

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from coati.strategies.compiling import compile_blocks, survive_later_failures
 from coati.strategies.engine import Engine
 from coati.strategies.loading import Skeleton, move_buffers
+from coati.strategies.shortage import among_collectives
 from coati.strategies.training import TrainingEngine
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,8 @@ class ShardedEngine(Engine):
             # A copy, because FSDP warns of a view that its backward hook could be lost.
             return results[0].clone() if isinstance(results[0], Tensor) else torch.empty(0)
 
-        output: Any = self.root(inside)  # with the wrapper's backward hooks on it
+        with among_collectives():
+            output: Any = self.root(inside)  # with the wrapper's backward hooks on it
         return output if isinstance(results[0], Tensor) else results[0]
 
 

@@ -6,14 +6,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from coati.batch import Row, TokenBatch
+from coati.errors import OutOfMemory
 from coati.strategies.compute import Compute
 from coati.strategies.engine import Engine, Loss, LossFunction
 from coati.strategies.precision import LossScale
+from coati.strategies.shortage import Shortage, among_collectives, free_memory, noting
 from coati.strategies.spec import OptimizerConfig
 
 log = logging.getLogger(__name__)
@@ -41,6 +44,7 @@ class TrainingEngine(Engine, ABC):
     """A subclass says how its gradients are reduced and applied."""
 
     reduces_every_pass = False  # whether each backward pass communicates, and not only a step's last
+    reduces_last_pass = False  # that one is then on a dummy row, so that every real pass can be made again
 
     def __init__(self, module: nn.Module, compute: Compute, config: OptimizerConfig) -> None:
         Engine.__init__(self, module, compute)
@@ -53,11 +57,20 @@ class TrainingEngine(Engine, ABC):
         self._stand_ins: dict[str, Tensor] = {}  # what that steps in place of each weight
 
     def step(self, micro_batches: Sequence[TokenBatch[Row]], loss_fn: LossFunction) -> StepStats:
-        """Accumulate, clip and step. Each rank may bring any number of micro-batches."""
+        """Accumulate, clip and step. Each rank may bring any number of micro-batches.
+
+        If any rank runs out of memory, all make the step again with less.
+        """
         lr = self.config.lr_at(self.steps)
         self.steps += 1
         while True:
-            metrics = self._accumulate(micro_batches, loss_fn)
+            losses, own_shortages = self._accumulate(micro_batches, loss_fn)
+            if shortages := [shortage for part in self.world.gather(own_shortages) for shortage in part]:
+                self.update(0.0)  # the gradients are not finite, so this only clears them
+                self._need_less(shortages)
+                micro_batches = [part for batch in micro_batches for part in self.cut_again(batch)]
+                continue
+            metrics = self.combine(losses)
             self.updates_begun += 1
             stats = StepStats(metrics, self.update(lr) / self.loss_scale.value, lr)
             if not stats.skipped:
@@ -73,24 +86,62 @@ class TrainingEngine(Engine, ABC):
         self._accumulate([], lambda output, batch: Loss(output.sum() * 0))
         self.update(0.0)
 
-    def _accumulate(self, micro_batches: Sequence[TokenBatch[Row]], loss_fn: LossFunction) -> dict[str, float]:
-        own = len(micro_batches)
-        passes = max([1, *(self.world.gather(own) if self.reduces_every_pass or self.sharded else [own])])
-        batches = self.pad_with_dummy_batches(micro_batches, passes)
-        losses, add_balancing = [], self._balancing(batches, own)
-        for index, batch in enumerate(batches):
-            with self.accumulating(last=index == passes - 1) as forward:
-                output = forward(batch)
-                loss = loss_fn(output, batch) if index < own else Loss(output.sum() * 0)
-                loss = add_balancing(loss, index)
-                # Engines average over ranks, but these losses are parts of a sum. Adding 0 * loss makes a
-                # non-finite loss show in the gradient, which is what every engine checks.
-                self.backward(loss.value * (self.world.size * self.loss_scale.value + 0 * loss.value.detach()))
-            losses.append(loss.detached())
-        return self.combine(losses)
+    def _accumulate(
+        self, micro_batches: Sequence[TokenBatch[Row]], loss_fn: LossFunction
+    ) -> tuple[list[Loss], list[Shortage]]:
+        """Run the passes of a step, and give their losses.
 
-    def _balancing(self, batches: list[TokenBatch[Row]], own: int) -> Callable[[Loss, int], Loss]:
-        """What adds the routers' balancing loss to that of a step's n-th pass, if the model has a `BalancingLoss`.
+        A rank that runs out of memory makes the passes that are left on a dummy row, so that no other waits for it.
+        Their loss is NaN, which makes every engine drop the step's gradients.
+        """
+        own = len(micro_batches)
+        passes = max(self.world.gather(own)) if self.reduces_every_pass or self.sharded else own
+        batches = self.pad_with_dummy_batches(micro_batches, max(1, passes + self.reduces_last_pass))
+        [dummy], losses, shortages = self.pad_with_dummy_batches([], 1), list[Loss](), list[Shortage]()
+        add_balancing = self._balancing(batches, own, shortages)
+
+        def loss_of(batch: TokenBatch[Row], output: Tensor) -> Loss:
+            loss = None
+            if batch is not dummy:
+                with noting(shortages, batch) if self.sharded else nullcontext():  # its backward pass must follow
+                    loss = loss_fn(output, batch)
+            return add_balancing(loss or Loss(output.sum() * (math.nan if shortages else 0)), loss is not None)
+
+        for index, batch in enumerate(batches):
+            last = index == len(batches) - 1
+            if index < own and not shortages:
+                with noting(shortages, batch):
+                    losses.append(self._pass(batch, partial(loss_of, batch), last))
+                    continue
+            if shortages:
+                free_memory()
+            with among_collectives():
+                losses.append(self._pass(dummy, partial(loss_of, dummy), last))
+        return losses, shortages
+
+    def _pass(self, batch: TokenBatch[Row], loss_of: Callable[[Tensor], Loss], last: bool) -> Loss:
+        with self.accumulating(last) as forward:
+            loss = loss_of(forward(batch))
+            # Engines average over ranks, but these losses are parts of a sum. Adding 0 * loss makes a non-finite
+            # loss show in the gradient, which is what every engine checks.
+            with among_collectives(self.reduces_every_pass or self.sharded):
+                self.backward(loss.value * (self.world.size * self.loss_scale.value + 0 * loss.value.detach()))
+        return loss.detached()
+
+    def _need_less(self, shortages: list[Shortage]) -> None:
+        """Halve the passes. Where a pass had only rows that must stay together, recompute activations instead."""
+        if whole := [shortage for shortage in shortages if not shortage.can_be_split]:
+            if not getattr(self.module, "recompute_activations", lambda: False)():
+                raise OutOfMemory.on_every_rank(whole[0].cause)
+            log.warning("A pass of %d tokens ran out of memory, so --grad_checkpoint is on from now.", whole[0].tokens)
+        if sizes := [shortage.tokens for shortage in shortages if shortage.can_be_split]:
+            self.halve_passes(min(sizes))
+        free_memory()
+
+    def _balancing(
+        self, batches: list[TokenBatch[Row]], own: int, shortages: list[Shortage]
+    ) -> Callable[[Loss, bool], Loss]:
+        """What adds the routers' balancing loss to that of each pass that counts, if the model has a `BalancingLoss`.
 
         It needs the whole step's counts before the first backward pass, so all passes but the first run twice.
         """
@@ -98,19 +149,19 @@ class TrainingEngine(Engine, ABC):
         if balancing is None:
             return lambda loss, _: loss
         later = []
-        with torch.no_grad():
-            for batch in batches[1:]:
+        for batch in batches[1:]:
+            with torch.no_grad(), noting(shortages, batch):
                 self(batch)
                 later.append(balancing.take().counts)
-        counts = torch.empty(0)
+        counts: Tensor | None = None
 
-        def add(loss: Loss, index: int) -> Loss:
+        def add(loss: Loss, is_real: bool) -> Loss:
             nonlocal counts
             routing = balancing.take()
-            if index == 0:
+            if counts is None:
                 here = torch.stack([routing.counts, *later])[:own].sum(0)  # the rest are dummies
                 counts = here.new_tensor(self.world.gather(here.tolist())).sum(0)
-            if index >= own:
+            if not is_real:
                 return loss
             part = balancing.part(routing, counts)
             return Loss(loss.value + balancing.coefficient * part, loss.sums | {"balancing_loss": part}, loss.peaks)

@@ -1,13 +1,14 @@
 """The stages of a step: each is timed, and named if memory runs out in it."""
 
 import time
+import traceback
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
-
-from coati.errors import TrainingError, brief
+from coati.distributed.process_group import all_stopped_alike
+from coati.errors import OutOfMemory, TrainingError, brief
+from coati.strategies.shortage import is_out_of_memory
 
 _SHARD = "a sharding --strategy (fsdp, deepspeed_zero3)"
 _CURES = {
@@ -19,19 +20,27 @@ _CURES = {
     "score": ("scoring", "a lower --micro_batch_tokens, or --frozen_models shard"),
     "update": ("updating", f"a lower --micro_batch_tokens, --grad_checkpoint, --lora_rank 8, {_SHARD}, or --offload"),
     "evaluate": ("evaluating", "a lower --micro_batch_tokens"),
-    "save": ("saving", "fewer processes on the first host, whose memory holds each whole model in fp32 while it saves"),
+    "save": ("saving", "--offload, or fewer processes on each host"),
 }
+_FOR_ONE_ROW = (
+    f"{_SHARD}, --offload, --frozen_models offload, --lora_rank 8, or shorter rows (--max_len, or in RL --max_seq_len)"
+)
 
 
 @contextmanager
 def stage(name: str) -> Iterator[None]:
     try:
         yield
-    except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+    except (MemoryError, RuntimeError, OutOfMemory) as error:
+        if not isinstance(error, OutOfMemory) and not is_out_of_memory(error):
             raise
+        traceback.clear_frames(error.__traceback__)  # their tensors would leave no room to save
         doing, cure = _CURES[name]
-        raise TrainingError(f"Out of memory while {doing} ({brief(error)[:120]}). Try, in order: {cure}.") from error
+        if isinstance(error, OutOfMemory):
+            doing, cure = f"{doing} with one row at a time", _FOR_ONE_ROW
+        failure = TrainingError(f"Out of memory while {doing} ({brief(error)[:120]}). Try, in order: {cure}.")
+        failure.on_all_ranks = getattr(error, "on_all_ranks", False) or all_stopped_alike()  # then they can save
+        raise failure from error
 
 
 class Stopwatch:

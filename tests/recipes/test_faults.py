@@ -207,7 +207,7 @@ def test_a_non_finite_step_on_one_rank_is_skipped_by_all_and_ten_in_a_row_stop_t
     [
         (CriticNetwork, "__init__", "while loading the models .* lora_rank"),
         (Decoder, "run", "while generating .* max_new_tokens"),
-        (ActorNetwork, "forward", "while scoring .* micro_batch_tokens"),
+        (ActorNetwork, "forward", "while scoring with one row at a time .* max_seq_len"),
         (torch.Tensor, "backward", "while updating .* grad_checkpoint"),
     ],
 )
