@@ -198,7 +198,7 @@ def test_chat_runs_tools_and_remembers_their_results(callers, monkeypatch, messa
 
     tools = list(map(noting, TOOLS))
     dialogue = Dialogue(coati.ChatConfig(pretrain=callers["qwen2_5"], tools=tools, temperature=0, max_turns=3))
-    [calls] = dialogue.say("Task 1.").calls
+    [calls] = dialogue.say("Task 1.").turns
     function = calls[0].tool_calls[0]["function"]
     assert calls[1].content == str(function["arguments"]) == str(received[0])
     assert f"Call: {function['name']}(" in messages.text and f"Result: {calls[1].content}" in messages.text

@@ -64,9 +64,10 @@ def use_tools(model, tokenizer, row, seeds):
     for seed in seeds[:3]:
         turns.append((context, reply := write(model, context, seed, tokenizer.eos_token_id)))
         text = tokenizer.decode(reply, skip_special_tokens=True)
-        results = [run(call) for call in calls_in(text)]
+        said = re.sub(r"(?s)<think>.*?(</think>|\Z)", "", text)  # a call inside a thought is none
+        results = [run(call) for call in calls_in(said)]
         messages.append({"content": "" if results else text})
-        if text.count("<tool_call>") > len(results):
+        if said.count("<tool_call>") > len(results):
             results.append({"error": "The tool call is malformed."})
         if not results or len(turns) == 3 or reply[-1] != tokenizer.eos_token_id:
             break
