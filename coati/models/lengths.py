@@ -71,13 +71,20 @@ def check_room(prompt: int | None, reply: int | None, total: int | None, readers
         raise UserError(f"--max_seq_len {total} leaves no room for a prompt and a reply within {given}. Raise it.")
 
 
-def _has_short_defaults(config: DataOptions, source: Source) -> bool:
+def is_built_in_task(config: DataOptions, source: Source) -> bool:
+    """Whether one of coati's tiny models is trained on the built-in rows."""
+    return is_built_in(source.tokenizer) and _has_built_in_rows(config, source)
+
+
+def _has_built_in_rows(config: DataOptions, source: Source) -> bool:
     rows = getattr(config, "dataset", getattr(config, "prompt_dataset", ()))
     if rows is None:
-        is_built_in_task = is_built_in(source.tokenizer) and not getattr(config, "has_environment", False)
-    else:
-        is_built_in_task = isinstance(rows, str) and rows == BUILT_IN
-    return is_built_in_task or config.data_version < 3
+        return is_built_in(source.tokenizer) and not getattr(config, "has_environment", False)
+    return isinstance(rows, str) and rows == BUILT_IN
+
+
+def _has_short_defaults(config: DataOptions, source: Source) -> bool:
+    return _has_built_in_rows(config, source) or config.data_version < 3
 
 
 def _short_lengths(config: RLConfig, source: Source) -> Lengths:

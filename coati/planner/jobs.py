@@ -4,12 +4,12 @@ import logging
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, replace
-from typing import Any, NoReturn, cast
+from typing import Any, NamedTuple, NoReturn, cast
 
-import psutil
 import torch
 
 from coati.config import KTOConfig, PPOConfig, RLConfig, SFTConfig, SupervisedConfig, TrainConfig
+from coati.config.lengths import Limit
 from coati.config.objectives import GroupOptions
 from coati.config.placement import ROLES, WorkerGroup, read_placement
 from coati.distributed.world import World
@@ -17,23 +17,33 @@ from coati.errors import UserError, brief
 from coati.models import Critic, Model, RewardModel, Tuning
 from coati.models.lengths import row_limit, sample_lengths
 from coati.planner.advice import changes, fitted, suggestions
+from coati.planner.host import host_memory
 from coati.planner.plan import GIB, Flags, Plan, Rows, TrainingJob
 from coati.planner.shape import PlannedModel
 
 log = logging.getLogger(__name__)
 
 TRAINED_ROLES = ("model", "actor", "critic")
+USUAL_TOKENS = 1024  # in a prompt, and in a reply, where neither the flags nor the data tell
 Models = Mapping[str, Model]  # by role; the first is the one that the run is for
 
 
-def plans_of(
-    models: Models, config: TrainConfig, world: World, memory: float, longest: int = 0
-) -> Iterator[tuple[str, Plan]]:
-    """One for each group of devices, of `memory` bytes. `config.precision` must have been chosen.
+class Machine(NamedTuple):
+    """Sizes are in bytes."""
+
+    world: World
+    device_memory: float
+    host_memory: float = math.inf
+    ranks_per_host: int = 1
+
+
+def plans_of(models: Models, config: TrainConfig, machine: Machine, longest: int = 0) -> Iterator[tuple[str, Plan]]:
+    """One for each group of devices. `config.precision` must have been chosen.
 
     The trainer's is first, and chooses the token budget for all. `longest` is the most tokens in a row or prompt of
-    the data. Without it, the plan is for the longest that the limits allow.
+    the data. Without it, rows are as long as the flags say, or else of the usual length.
     """
+    world, memory = machine.world, machine.device_memory
     flags = Flags(**{setting.name: cast(Any, getattr(config, setting.name, None)) for setting in fields(Flags)})
     tunings = tunings_of(config, models)
     planned = [_planned(role, model, tunings.get(role, Tuning())) for role, model in models.items()]
@@ -43,23 +53,35 @@ def plans_of(
         assert isinstance(config, SupervisedConfig)
         jobs = {"trainer": _supervised(planned[0], config, world, memory, longest)}
     for name, job in jobs.items():
-        yield name, (plan := fitted(job, flags))
+        ranks = min(job.ranks_per_host if job.ranks_per_host > 1 else machine.ranks_per_host, job.world.size)
+        yield name, (plan := fitted(replace(job, host_memory=machine.host_memory, ranks_per_host=ranks), flags))
         flags = replace(flags, micro_batch_tokens=plan.flags.micro_batch_tokens)
 
 
 def budget_that_fits(models: Models, config: TrainConfig, world: World, longest: int = 0) -> int | None:
-    """The token budget for a run that is about to start, with a warning if even that does not fit."""
+    """The token budget for a run that is about to start. A run that cannot fit is refused."""
     if config.pretrain is None:  # the model is tiny
         return None
     try:
-        _, plan = next(plans_of(models, config, world, device_memory(world), longest))
-        if not plan.fits:
-            need = f"up to {plan.peak / GIB:.1f} GiB on each device, where {plan.job.usable / GIB:.1f} can be used"
-            advice = (f"It fits with {' '.join(changes(plan.flags, other.flags))}. " for other in suggestions(plan))
-            log.warning("This run may run out of memory: it needs %s. %sSee `coati plan`.", need, next(advice, ""))
-    except Exception as error:  # a plan must never stop a run, which has its own words for a mistake in the flags
+        machine = Machine(world, device_memory(world), host_memory(), world.local_size)
+        _, plan = next(plans_of(models, config, machine, longest))
+        cures = [] if plan.fits else suggestions(plan)
+    except Exception as error:  # a run has its own words for a mistake in the flags
         log.debug("There is no memory plan: %s.", brief(error))
         return None
+    advice = "".join(f"It fits with {' '.join(changes(plan.flags, cure.flags))}. " for cure in cures[:1])
+    for place, least, room in (
+        ("device", plan.least, machine.device_memory),
+        ("host", plan.on_host.least, machine.host_memory),
+    ):
+        if least > room:
+            need = f"at least {least / GIB:.1f} GiB on each {place}, which has {room / GIB:.1f}"
+            raise UserError(f"This run cannot fit: it needs {need}. {advice}See `coati plan`.")
+    if not plan.fits:
+        need = f"up to {plan.peak / GIB:.1f} GiB on each device, where {plan.job.usable / GIB:.1f} can be used"
+        if plan.peak <= plan.job.usable:
+            need = f"up to {plan.on_host.total / GIB:.1f} GiB on each host, which has {machine.host_memory / GIB:.1f}"
+        log.warning("This run may run out of memory: it needs %s. %sSee `coati plan`.", need, advice)
     return plan.flags.micro_batch_tokens
 
 
@@ -87,7 +109,7 @@ def refuse_quantized_training(config: TrainConfig) -> NoReturn:
 def device_memory(world: World) -> int:
     if world.device.type == "cuda":
         return torch.cuda.get_device_properties(world.device).total_memory
-    return psutil.virtual_memory().total // world.local_size
+    return host_memory() // world.local_size
 
 
 def _planned(role: str, model: Model, tuning: Tuning) -> PlannedModel:
@@ -97,10 +119,15 @@ def _planned(role: str, model: Model, tuning: Tuning) -> PlannedModel:
     return PlannedModel(role, model.source, "critic" if isinstance(model, Critic) else "actor", trained, tuning)
 
 
+def _planned_length(limit: Limit, usual: int) -> int:
+    """A limit that only the model's context sets says nothing of the rows that will come."""
+    return limit.tokens if limit.cuts else min(limit.tokens, usual)
+
+
 def _supervised(
     model: PlannedModel, config: SupervisedConfig, world: World, memory: float, longest: int
 ) -> TrainingJob:
-    length = longest or row_limit(config, model.source).tokens
+    length = longest or _planned_length(row_limit(config, model.source), 2 * USUAL_TOKENS)
     group = 1 if isinstance(config, SFTConfig | KTOConfig) else 2
     rows = Rows(length, length, group * config.batch_size, config.accumulation_steps, group)
     return TrainingJob((model,), rows, world, memory)
@@ -115,8 +142,12 @@ def _reinforcement(
     lengths = sample_lengths(config, {model.name: model.source for model in models})
     samples = config.num_collect_steps * config.experience_batch_size
     siblings = config.group_size if isinstance(config, GroupOptions) else 1
-    prompt = longest or min(lengths.prompt.tokens, lengths.total - lengths.reply)
-    tokens = lengths.reach(None if config.is_multi_turn else prompt)
+    if config.max_new_tokens or config.max_seq_len:
+        prompt = longest or min(_planned_length(lengths.prompt, USUAL_TOKENS), lengths.total - lengths.reply)
+        tokens = lengths.reach(None if config.is_multi_turn and config.max_seq_len else prompt)
+    else:
+        prompt = longest or _planned_length(lengths.prompt, min(USUAL_TOKENS, lengths.total // 2))
+        tokens = min(lengths.reach(prompt), prompt + USUAL_TOKENS)
     rows = Rows(tokens, tokens - prompt, min(samples, config.train_batch_size), generated=samples, siblings=siblings)
     length = lengths.ptx.tokens if lengths.ptx.cuts else tokens
     ptx = Rows(length, length, config.ptx_batch_size) if config.pretrain_dataset and config.ptx_coef else None
@@ -147,5 +178,7 @@ def _placed(config: RLConfig, whole: TrainingJob) -> dict[str, TrainingJob]:
                 generates="rollout" in group.models,
                 vllm_share=config.vllm_share(is_apart) if config.rollout == "vllm" else None,
                 tensor_parallel=config.tensor_parallel,
+                vllm_sleeps=not is_apart,
+                ranks_per_host=group.per_node if config.placement else 1,
             )
     return jobs

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from coati.distributed.world import World
 from coati.models.network import may_share_prefixes
 from coati.planner import footprints
+from coati.planner.host import PROCESS_BYTES, HostMemory, loading_bytes
 from coati.planner.limits import BLOCK, CPU_CACHE_BYTES, GROWTH, LASTING_SHARE, MOST_LOGITS, ROOMY_SHARE
 from coati.planner.passes import Pass
 from coati.planner.shape import PlannedModel, Shape
@@ -44,6 +45,9 @@ class TrainingJob:
     generates: bool = True  # on these devices, with the first model
     vllm_share: float | None = None  # of a device, if that is done by vLLM
     tensor_parallel: int = 1
+    vllm_sleeps: bool = False  # beside a trainer, it keeps its weights in host memory between its turns
+    ranks_per_host: int = 1
+    host_memory: float = math.inf  # bytes of each host
 
     @property
     def usable(self) -> float:
@@ -91,6 +95,7 @@ class Plan:
     shapes: dict[str, Shape] = field(default_factory=dict)
     models: dict[str, footprints.Footprint] = field(default_factory=dict)
     stages: dict[str, StageMemory] = field(default_factory=dict)
+    on_host: HostMemory = field(default=HostMemory(0, 0, 0, 0))
 
     @property
     def resting(self) -> float:
@@ -108,7 +113,13 @@ class Plan:
 
     @property
     def fits(self) -> bool:
-        return self.peak <= self.job.usable
+        return self.peak <= self.job.usable and self.on_host.total <= self.job.host_memory
+
+    @property
+    def least(self) -> float:
+        """What a device must hold however short the rows are: the models, and the gradients of one."""
+        gradients = max(model.gradients - model.standing for model in self.models.values())
+        return self.resting + gradients + self.host * (self.job.world.device.type == "cpu")
 
 
 def estimate(job: TrainingJob, flags: Flags) -> Plan:
@@ -146,7 +157,23 @@ def estimate(job: TrainingJob, flags: Flags) -> Plan:
         plan.stages[f"update {model.name}"] = _fullest(moments)
     if "generate" in plan.stages and not job.vllm_share and job.world.device.type == "cuda":
         _keep_for_graphs(plan)
+    plan.on_host = _on_host(plan, compute, strategy.loads_once)
     return plan
+
+
+def _on_host(plan: Plan, compute: Compute, loads_once: bool) -> HostMemory:
+    job, ranks = plan.job, plan.job.ranks_per_host
+    loading = max(
+        loading_bytes(model, plan.shapes[model.name], ranks, 1 if loads_once else ranks)
+        for model in job.models
+        if model.name in plan.shapes
+    )
+    engines, vllm = ranks // job.tensor_parallel * bool(job.generates and job.vllm_share), 0.0
+    if engines:  # a twin of the actor; vLLM's own weights while it sleeps; the shared memory that its ranks read
+        copies = 1 + job.vllm_sleeps + (job.tensor_parallel > 1)
+        vllm = engines * copies * plan.shapes[job.models[0].name].parameters * compute.dtype.itemsize
+    processes = (ranks + engines * job.vllm_sleeps) * PROCESS_BYTES * (job.world.device.type == "cuda")
+    return HostMemory(ranks * plan.host, vllm, loading, processes)
 
 
 def _keep_for_graphs(plan: Plan) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal
 
-from coati.config import ComputeConfig, RewardConfig, RLConfig, SFTConfig, TrainConfig
+from coati.config import ComputeConfig, RewardConfig, RLConfig, RunConfig, SFTConfig, TrainConfig
 from coati.config.data import BUILT_IN
 from coati.config.options import each
 from coati.config.plugins import import_file
@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 
 def start_strategy(config: ComputeConfig, world: World) -> Strategy:
     """The first thing that a recipe does, because a plug-in may bring the strategy or the model's family."""
+    if not isinstance(config, RunConfig):  # a trainer decides for itself, because the built-in task may go on
+        world.require_enough_gpus()
     if config.plugin is not None:
         import_file(config.plugin, f"--plugin {config.plugin}")
     options: dict[str, Any] = {

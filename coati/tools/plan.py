@@ -14,7 +14,8 @@ from coati.distributed.world import World
 from coati.models import Model
 from coati.models.model import default_critic
 from coati.planner.advice import alternatives, changes, suggestions
-from coati.planner.jobs import check_quantized, device_memory, plans_of
+from coati.planner.host import host_memory
+from coati.planner.jobs import Machine, check_quantized, device_memory, plans_of
 from coati.planner.plan import GIB, Plan
 from coati.recipes.training import models_and_rewards
 from coati.runs.console import console
@@ -28,11 +29,15 @@ def describe(config: TrainConfig) -> str:
     world = World(size=config.gpus or torch.cuda.device_count() or 1, device=torch.device("cuda", 0))
     at_hand = config.gpu_memory is None and torch.cuda.is_available()
     memory = device_memory(world) if at_hand else (config.gpu_memory or math.inf) * GIB
+    host = host_memory() if at_hand and config.host_memory is None else (config.host_memory or math.inf) * GIB
     with console(World()):
         if config.plugin is not None:
             import_file(config.plugin, f"--plugin {config.plugin}")
         on_gpu = replace(config, precision=config.precision.replace("auto", "bf16"))
-        plans = dict(plans_of(models_of(config), on_gpu, world, memory))
+        rows = "prompt_dataset" if isinstance(config, RLConfig) else "dataset"
+        if config.pretrain is not None and getattr(config, rows) is None:  # or it would get the built-in task's limits
+            on_gpu = replace(on_gpu, **{rows: iter(())})  # type: ignore[arg-type]
+        plans = dict(plans_of(models_of(config), on_gpu, Machine(world, memory, host, config.gpus_per_host)))
         groups = {name: _facts(plan) for name, plan in plans.items()}
     if len(groups) == 1:
         [facts] = groups.values()
@@ -78,6 +83,9 @@ def _facts(plan: Plan) -> dict[str, Any]:
             for name, stage in plan.stages.items()
         },
         "peak": round(plan.peak),
+        "host": {name: round(size) for name, size in (vars(plan.on_host) | {"total": plan.on_host.total}).items()},
+        "gpus_per_host": job.ranks_per_host,
+        "host_memory": round(job.host_memory) if math.isfinite(job.host_memory) else None,
         "fits": plan.fits if is_known else None,
         "cures": [_change(plan, other) for other in found],
         "smallest": None if plan.fits or found else _change(plan, min(alternatives(plan), key=lambda p: p.peak)),
@@ -95,6 +103,7 @@ def text_of(facts: dict[str, Any]) -> str:
     labelled = {f"{name} ({_count(row['parameters'])})": row for name, row in models.items()}
     lines += _table("model", labelled, MODEL_COLUMNS)
     lines += _table("stage", facts["stages"], tuple(next(iter(facts["stages"].values()))))
+    lines += _table("host", {f"with {facts['gpus_per_host']} GPUs": facts["host"]}, tuple(facts["host"]))
     return "\n".join(lines + _verdict(facts))
 
 
@@ -109,6 +118,8 @@ def _verdict(facts: dict[str, Any]) -> list[str]:
     if facts["fits"] is None:
         return [f"{peak}. There is no GPU here: give --gpu_memory to learn whether it fits."]
     room = f"{peak}, and {_gib(facts['usable'])} of {_gib(facts['gpu_memory'])} can be used."
+    if facts["host_memory"]:
+        room += f" A host needs {_gib(facts['host']['total'])} of its {_gib(facts['host_memory'])}."
     if facts["fits"]:
         return [f"It fits. {room}"]
     if smallest := facts["smallest"]:

@@ -15,7 +15,7 @@ from coati.config import PPOConfig, RLConfig, SupervisedConfig, TrainConfig
 from coati.config.lengths import Lengths
 from coati.data import Codec
 from coati.models import Model, Network, RewardModel, Source
-from coati.models.lengths import SHORT_REPLY, row_limit, sample_lengths
+from coati.models.lengths import SHORT_REPLY, is_built_in_task, row_limit, sample_lengths
 from coati.planner.jobs import TRAINED_ROLES, budget_that_fits, check_quantized, tunings_of
 from coati.runs.launch import RemoteWorkers
 from coati.runs.run import Export
@@ -60,6 +60,10 @@ class Assembly:
         self.strategy.check_compiling(config.compile)
         self.models, self.config, self.world = models, config, strategy.world
         self.main_role = next(iter(models))
+        if not is_built_in_task(config, models[self.main_role].source):
+            self.world.require_enough_gpus()
+        elif self.world.lacks_gpus:
+            log.warning("There are fewer GPUs than processes, so the built-in task runs on the CPU.")
         self.sources = _own_sources(models, config.seed)
         if as_first_released:
             self.sources = {role: source.as_first_released() for role, source in self.sources.items()}
@@ -102,14 +106,15 @@ class Assembly:
         return replace(config, **chosen)
 
     def fit_in_memory(self, config: TrainConfig, longest: int) -> TrainConfig:
-        """Choose the token budget, and warn if the run may not fit. `longest` is that of the data's rows or prompts."""
+        """Choose the token budget, or refuse a run that cannot fit. `longest` is that of the data's rows or prompts."""
         world, strategy = self.world, self.strategy
-        budget = world.from_main(budget_that_fits(self.models, config, world, longest) if world.is_main else None)
+        asked = {name: getattr(self.config, name) for name in ("max_new_tokens",) if hasattr(config, name)}
+        with world.sync_errors():
+            budget = budget_that_fits(self.models, replace(config, **asked), world, longest) if world.is_main else None
+        budget = world.from_main(budget)
         if budget and budget < strategy.compute.micro_batch_tokens:
             log.info("Passes have at most %d tokens, so that the run fits. --micro_batch_tokens overrides.", budget)
             strategy.limit_passes(budget)
-        if world.size > 1 and world.device.type == "cpu" and torch.cuda.is_available():
-            log.warning("There are fewer GPUs than processes, so ALL run on the CPU. Lower --nproc_per_node.")
         return replace(config, micro_batch_tokens=strategy.compute.micro_batch_tokens)
 
     def use_template(self, codec: Codec) -> None:

@@ -12,10 +12,14 @@ import psutil
 import pytest
 import torch
 
+import coati
+from coati.cli.commands import COMMANDS
+from coati.cli.parser import parse
 from coati.distributed import interfaces, world
 from coati.distributed.cluster import _settle
 from coati.distributed.slurm import as_torchrun, is_one_of_several
-from tests.support.runs import free_port, run, torchrun
+from tests.support.forks import on_ranks
+from tests.support.runs import ANSWERS, free_port, run, torchrun, write_rows
 
 STEP = {"JOB_ID": 7, "STEP_NUM_TASKS": 4, "STEP_TASKS_PER_NODE": 4, "STEP_NODELIST": "localhost"}
 TASK = {f"SLURM_{name}": str(value) for name, value in (STEP | {"PROCID": 0, "LOCALID": 0}).items()}
@@ -100,6 +104,24 @@ def test_a_rank_that_waits_at_the_start_says_so(tmp_path):
         ThreadPoolExecutor(1).submit(first.stderr.read)
         run(*command, env=group | {"RANK": "1"}, check=False)
     assert f"Rank 0 of 2 is waiting for the others at 127.0.0.1:{port}" in said
+
+
+def run_with_one_gpu(model, folder):
+    world._gpu_count = lambda: 1
+    for command in (
+        f"sft --dataset {folder}/rows.jsonl --save_path {folder}/own",
+        f"generate --prompt_dataset {folder}",
+    ):
+        with pytest.raises(coati.UserError, match=r"2 processes, but not a GPU for each.* Lower --nproc_per_node"):
+            name, config = parse([*command.split(), "--pretrain", str(model)])
+            COMMANDS[name].run(config)
+    coati.train_sft(coati.SFTConfig(model="llama", max_steps=1, save_path=folder / "built-in"))
+
+
+def test_more_ranks_than_gpus_are_refused_but_for_the_built_in_task(tiny, tmp_path):
+    write_rows(tmp_path / "rows.jsonl", ANSWERS)
+    on_ranks(2, run_with_one_gpu, tiny.causal("llama"), tmp_path)
+    assert (tmp_path / "built-in/model.safetensors").exists() and not (tmp_path / "own").exists()
 
 
 SLOW_RANK = """

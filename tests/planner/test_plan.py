@@ -8,7 +8,7 @@ import pytest
 import coati
 from coati.cli import main
 from coati.models import ActorNetwork, CriticNetwork, RewardNetwork, Source, Tuning
-from coati.planner import jobs
+from coati.planner import host, jobs
 from coati.planner.shape import PlannedModel
 from coati.prefixes import PrefixTree
 from coati.tools.bench.workload import SHAPES
@@ -19,6 +19,7 @@ from tests.support.runs import ANSWERS, ROOT
 GIB = 2**30
 LLAMA_7B = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32}
 PARAMETERS = 6_738_415_616
+SHORT = "--max_input_len 512 --max_new_tokens 128"
 
 
 @pytest.fixture
@@ -46,7 +47,7 @@ def plan(capsys):
 
 
 def test_7b_models_on_two_48_gib_cards_and_each_cure_does_fit(plan, large):
-    line = f"--pretrain {large} --rm_path {large} --gpus 2 --gpu_memory 48"
+    line = f"--pretrain {large} --rm_path {large} --gpus 2 --gpu_memory 48 {SHORT}"
     answer = plan(line)
     assert answer["fits"] is False and list(answer["models"]) == ["actor", "critic", "reference", "reward"]
     assert answer["models"]["actor"]["optimizer"] == 8 * PARAMETERS
@@ -138,7 +139,7 @@ def test_flags_that_training_would_refuse_are_refused(line, words, folder, capsy
 @pytest.mark.parametrize(("shape", "gib"), [("llama-1b", 12), ("llama-7b", 48)])
 def test_ppo_with_lora_fits_by_default_in_the_largest_passes_that_do(plan, folder, shape, gib):
     model = folder("model", **SHAPES[shape])
-    line = f"--pretrain {model} --rm_path {model} --lora_rank 8 --gpu_memory {gib}"
+    line = f"--pretrain {model} --rm_path {model} --lora_rank 8 --gpu_memory {gib} {SHORT}"
     answer = plan(line)
     assert answer["fits"] and answer == plan(f"{line} --micro_batch_tokens {answer['flags']['micro_batch_tokens']}")
     assert not plan(f"{line} --micro_batch_tokens {2 * answer['flags']['micro_batch_tokens']}")["fits"]
@@ -176,6 +177,40 @@ def test_an_open_budget_shrinks_to_fit_keeps_the_result_and_is_reused_on_resume(
     assert max(passes) <= budget < largest and f"at most {budget} tokens" in messages.text
     assert "out of memory" not in messages.text and "Resuming after step 1" in messages.text
     assert [line["loss"] for line in got] == pytest.approx([line["loss"] for line in wanted], rel=1e-5)
+
+
+@pytest.mark.parametrize(("memory", "place"), [("device_memory", "device"), ("host_memory", "host")])
+def test_a_run_that_cannot_fit_is_refused_before_it_loads(train, monkeypatch, tmp_path, memory, place):
+    monkeypatch.setattr(jobs, "device_memory", lambda world: GIB)
+    monkeypatch.setattr(jobs, memory, lambda *_: 10**5)
+    monkeypatch.setattr(Source, "load", None)
+    with pytest.raises(coati.UserError, match=f"cannot fit: it needs at least .* on each {place}"):
+        train()
+    assert not (tmp_path / "run").exists()
+
+
+def test_host_memory_is_counted_and_decides_among_the_cures(plan, large):
+    line = f"--pretrain {large} --rm_path {large} {SHORT} --strategy fsdp"
+    assert plan(f"{line} --gpus 8")["host"]["loading"] < 2 * PARAMETERS, "all eight hold less than one bf16 copy"
+    assert plan(f"{line} --gpus 16 --rollout vllm")["host"]["vllm"] == 8 * 2 * 2 * PARAMETERS
+    offloading = f"{line} --gpus 2 --gpu_memory 48 --offload"
+    roomy, small = (plan(f"{offloading} --host_memory {size}") for size in (256, 128))
+    assert roomy["host"]["offloaded"] == pytest.approx(2 * 16 * PARAMETERS, rel=0.02)
+    assert roomy["fits"] and not small["fits"] and "--lora_rank" in small["cures"][0]["flags"]
+
+
+def test_the_memory_of_a_container_or_a_slurm_job_counts(tmp_path, monkeypatch):
+    for name, limit in {"max": "max", "job": 3 * GIB, "step": 5 * GIB}.items():
+        (tmp_path / name).write_text(f"{limit}\n")
+    monkeypatch.setattr(host, "_limit_files", lambda: [*tmp_path.iterdir(), tmp_path / "missing"])
+    assert host.host_memory() == 3 * GIB
+
+
+def test_open_limits_are_planned_at_a_usual_length_and_given_ones_as_given(plan, folder):
+    line = f"--pretrain {folder('long', **LLAMA_7B, max_position_embeddings=131072)}"
+    lengths = {"sft": 2048, "sft --max_len 9000": 9000, "grpo --reward_fn final_number": 2048}
+    lengths |= {"grpo --reward_fn final_number --max_new_tokens 4096": 1024 + 4096}
+    assert {flags: plan(f"{flags} {line}")["row_tokens"] for flags in lengths} == lengths
 
 
 def test_a_failing_plan_does_not_stop_training(train, monkeypatch):

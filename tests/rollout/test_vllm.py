@@ -12,12 +12,16 @@ import torch
 import coati
 from coati.batch import Row
 from coati.distributed.workers import Subprocess
+from coati.embedded.tokenizer import built_in_tokenizer
 from coati.models import ActorNetwork, Source, Tuning
 from coati.rollout import NativeRollout, Sampling
 from coati.rollout.remote import RemoteRollout
+from coati.rollout.stops import StopStrings
 from coati.rollout.vllm import VllmGenerator, VllmOptions
 from coati.strategies.spec import OptimizerConfig
 from coati.trainer.builders import spec_of
+from tests.rollout.test_turns import Game
+from tests.support import families
 from tests.support.models import random_tokens
 from tests.support.runs import PROMPTS, count_vowels, engine_of
 
@@ -58,6 +62,27 @@ def test_greedy_tokens_equal_the_native_ones_before_and_after_an_update(tiny, fa
     rows = [Row.reply(prompt, reply.tokens) for prompt, reply in zip(TOKENS, replies, strict=True)]
     for reply, exact in zip(replies, actor.infer(rows, 0.7), strict=True):
         assert reply.log_probs == pytest.approx(exact.tolist(), abs=1e-2)
+
+
+def test_a_checkpoint_with_a_vision_tower_plays_several_turns_and_stops_at_strings(tmp_path):
+    sizes = {"hidden_size": 256, "head_dim": 64, "query_pre_attn_scalar": 64, "sliding_window": 100}
+    folder, tuning = families.build("gemma3_mm", tmp_path, **sizes), Tuning(lora_rank=4)
+    actor = engine_of(ActorNetwork, folder, tuning, optimizer=OptimizerConfig(1, 1))
+    for weight in actor.trainable.values():
+        weight.data += 0.05 * torch.randn_like(weight)
+    options = VllmOptions(torch.float32, 200, 1, 0.3, sleeps=torch.cuda.is_available())
+    make = partial(VllmGenerator, spec_of(ActorNetwork, Source.open(folder, "--pretrain"), tuning), options)
+    greedy = Sampling(30, frozenset(range(2, 400, 19)), 0, stop_strings=StopStrings(["e"], built_in_tokenizer()))
+
+    def replies(rollout):
+        game = Game()
+        rollout.interact([turns[0] for turns in game.turns], greedy, game.respond)
+        return [(reply.tokens, reply.ended) for reply in game.flat()[1]]
+
+    with closing(Subprocess("vLLM", {})) as worker:
+        got = replies(RemoteRollout(actor, [worker], make))
+    assert got == replies(NativeRollout(actor)) and len(got) == 18
+    assert any(ended and tokens[-1] not in greedy.stop_tokens for tokens, ended in got)
 
 
 def test_a_short_ppo_run_learns(tiny, tmp_path):

@@ -4,7 +4,7 @@ import random
 
 import coati
 from coati.embedded import helpdesk
-from coati.planner.jobs import plans_of
+from coati.planner.jobs import Machine, plans_of
 from coati.tools.plan import models_of
 from tests.support.runs import write_rows
 
@@ -71,6 +71,6 @@ def planned_run(set_up, tiny, folder, world, memory, precision, *, length, reply
         settings |= {"dataset": write_rows(folder / "rows.jsonl", rows), "max_steps": 2, "max_len": length}
     kind, train = RECIPES[command]
     config = kind(**settings)
-    return next(plans_of(models_of(config), config, world, memory))[1], lambda action: train(
+    return next(plans_of(models_of(config), config, Machine(world, memory)))[1], lambda action: train(
         config, [AfterEachStep(command, action)]
     )
