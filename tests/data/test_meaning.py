@@ -106,6 +106,9 @@ CALLS = [
 ]
 
 
+WITH_JSON = "4.7"  # the first release of `datasets` that can write its Json type
+
+
 def spelled(dataset):
     """As JSON, in which 3 and 3.0 differ."""
     return [json.dumps([item.messages, item.tools], sort_keys=True) for item in read(dataset)]
@@ -113,8 +116,7 @@ def spelled(dataset):
 
 @pytest.mark.parametrize("options", [{}, {"on_mixed_types": "use_json"}], ids=["structs", "json"])
 def test_calls_and_tools_are_the_same_after_any_way_through_arrow(tmp_path, options):
-    import datasets
-
+    datasets = pytest.importorskip("datasets", minversion=WITH_JSON if options else None)
     dataset = datasets.Dataset.from_list(CALLS, **options)
     dataset.to_parquet(tmp_path / "a.parquet")
     dataset.to_json(tmp_path / "a.jsonl")
@@ -124,8 +126,7 @@ def test_calls_and_tools_are_the_same_after_any_way_through_arrow(tmp_path, opti
 
 
 def test_a_null_that_was_meant_stays(tmp_path):
-    import datasets
-
+    datasets = pytest.importorskip("datasets", minversion=WITH_JSON)
     properties = {"town": {"type": ["string", "null"], "default": None}, "default": {"type": "string"}}
     rows = [call_row("weather", properties, town=None), CALLS[1]]
     datasets.Dataset.from_list(rows, on_mixed_types="use_json").to_parquet(tmp_path / "a.parquet")

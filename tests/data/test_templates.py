@@ -102,6 +102,11 @@ def test_each_turn_is_trained_after_its_generation_prompt_with_reasoning_calls_a
             if name.startswith("deepseekv3"):
                 earlier = list(map(as_json_arguments, earlier))
                 switch = {} if earlier[-1] is RESULT else switch  # no thought is closed there
+            if name == "gptoss":  # older releases of transformers do not give the thought this template's name
+                earlier = [
+                    turn | {"thinking": turn["reasoning_content"]} if "reasoning_content" in turn else turn
+                    for turn in earlier
+                ]
             if name.startswith("gemma4") and earlier[-1] is RESULT:
                 switch = {}
             wanted = codec.tokenizer.apply_chat_template(earlier, tools, add_generation_prompt=True, **switch)
