@@ -3,6 +3,7 @@ import math
 from concurrent.futures import Future
 from dataclasses import replace
 from datetime import date, timedelta
+from itertools import compress
 from types import SimpleNamespace
 
 import pytest
@@ -130,13 +131,15 @@ def test_an_earlier_file_is_never_lost_or_mixed_with_other_rows(config, tiny, tm
 
 def test_the_rows_feed_sft_and_dpo_and_never_the_reference_answer(config, tmp_path):
     asked = [{"system": "Be kind.", "question": row["prompt"], "answer": "REFERENCE"} for row in PROMPTS]
-    rows = coati.generate(replace(config, prompt_dataset=asked, output=tmp_path / "out.jsonl"))
-    least = sorted(max(row["scores"]) for row in rows)[3]
-    kept = [row for row in rows if max(row["scores"]) >= least]
-    assert 0 < len(kept) < len(rows)
-    for row, read in zip(kept, read_as(as_answer, tmp_path / "out.jsonl", min_score=least), strict=True):
-        best = row["completions"][row["scores"].index(max(row["scores"]))]
-        assert [turn.content for turn in read.turns] == ["Be kind.", row["prompt"][1]["content"], best]
+    rows = coati.generate(replace(config, prompt_dataset=asked, stop="a", output=tmp_path / "out.jsonl"))
+    assert {ended for row in rows for ended in row["ended"]} == {True, False}
+    whole = [list(compress(zip(row["scores"], row["completions"], strict=True), row["ended"])) for row in rows]
+    bests = [(row, *max(found, key=lambda reply: reply[0])) for row, found in zip(rows, whole, strict=True) if found]
+    least = max(score for _, score, _ in bests)
+    kept = [["Be kind.", row["prompt"][1]["content"], text] for row, score, text in bests if score >= least]
+    assert 0 < len(kept) < len(bests)
+    read = read_as(as_answer, tmp_path / "out.jsonl", min_score=least)
+    assert [[turn.content for turn in conversation.turns] for conversation in read] == kept
     shared = flags(pretrain=config.pretrain, dataset=tmp_path / "out.jsonl", max_steps=1)
     for command in ("sft", "dpo"):
         main([command, *shared, "--save_path", str(tmp_path / command)])

@@ -44,7 +44,7 @@ def _restorer(field: Any, json_is_text: bool) -> Restore | None:
     if getattr(kind, "extension_name", unregistered) == "arrow.json":
         return _parsed if json_is_text else None
     if types.is_struct(kind):
-        inner = {part.name: _restorer(part, json_is_text) or _unchanged for part in kind}
+        inner = {part.name: restore for part in kind if (restore := _restorer(part, json_is_text))}
         return partial(_object, inner, {part.name for part in kind if types.is_null(part.type)})
     if types.is_map(kind):
         return partial(_map, _restorer(kind.item_field, json_is_text) or _unchanged)
@@ -55,7 +55,7 @@ def _restorer(field: Any, json_is_text: bool) -> Restore | None:
 
 def _object(inner: Mapping[str, Restore], always_null: set[str], value: Any) -> Any:
     """A key that is null in all rows cannot have come from another row, so it stays."""
-    if not isinstance(value, dict):
+    if not isinstance(value, dict) or not (inner or any(item is None for item in value.values())):
         return value
     kept = ((key, item) for key, item in value.items() if item is not None or key in always_null)
     return {key: inner.get(key, _unchanged)(item) for key, item in kept}
