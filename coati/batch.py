@@ -1,10 +1,10 @@
 """Ragged token batches. Nothing here knows of padding ids: masks come from lengths."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, chain
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -40,6 +40,9 @@ class TokenBatch(Generic[RowT]):
     device: torch.device
     temperature: float = 1.0
     with_entropy: bool = False  # an actor then gives [N, 2]: log-probabilities and entropies
+    teacher: Callable[["TokenBatch[Any]"], Any] | None = (
+        None  # gives a teacher's distribution; the KL is a third column
+    )
     groups: Sequence[Sequence[RowT]] = ()  # the same rows, in the groups that must share a pass; none: all must
 
     @cached_property

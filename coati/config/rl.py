@@ -103,6 +103,11 @@ class DistillConfig(GroupOptions, RLConfig):
 
     teacher: Location | LoadedModel | None = option(None, "the model to learn from; it must have the same vocabulary")
     teacher_coef: float = option(1.0, "the weight of the KL from the teacher, beside a reward's advantage", above=0)
+    distill_loss: str | None = option(
+        None,
+        "the KL over the whole vocabulary (the default), or its estimate from the sampled tokens",
+        choices=("full", "sampled"),
+    )
     teacher_quantize: str | None = option(
         None, "hold the teacher's weights in fewer bits (default: --quantize)", choices=WIDTHS
     )

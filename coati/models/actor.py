@@ -43,17 +43,17 @@ class ActorNetwork(Network):
     def forward(self, batch: TokenBatch[Row]) -> Tensor:
         """Each trained token's log-probability at the batch's temperature: [N], fp32; or with entropies, [N, 2]."""
         targets, before = batch.tokens[batch.trained], batch.trained - 1
-        head = self.transformer.get_output_embeddings()
+        head, teacher = self.transformer.get_output_embeddings(), batch.teacher and batch.teacher(batch)
         if not self.head_is_separate:
             logits = self._all_logits(batch)[before]
         elif isinstance(head, VocabularyHead | ModulesToSaveWrapper):
             hidden = self.family.before_head(self.transformer, self.hidden_states(batch, before))
             function = TiledWithEntropy if batch.with_entropy else None
-            return head(hidden, targets, self.logit_transform.at(batch.temperature), function)
+            return head(hidden, targets, self.logit_transform.at(batch.temperature), function, teacher)
         else:  # an adapter adds to the head's logits, so they must be whole
             logits = self.logits(self.hidden_states(batch, before))
         if batch.with_entropy:
-            return with_entropy(logits.float() / batch.temperature, targets)
+            return with_entropy(logits.float() / batch.temperature, targets, teacher)
         return -nn.functional.cross_entropy(logits.float() / batch.temperature, targets, reduction="none")
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Each token's entropy with its gradient, for an entropy bonus. Like the log-probs, it never holds all logits."""
+"""Each token's entropy and its KL from a teacher, with their gradients, without ever holding all logits."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,12 +7,18 @@ import torch
 from torch import Tensor
 
 from coati.models.heads import LogitTransform, raw_logits, target_columns, tile_width
+from coati.models.teacher import TeacherDistribution
 
 
-def with_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    """Whole logits [N, V] and targets [N] -> their log-probabilities and the entropies, [N, 2]."""
+def with_entropy(logits: Tensor, targets: Tensor, teacher: TeacherDistribution | None) -> Tensor:
+    """Whole logits [N, V] and targets [N] -> the targets' log-probabilities and the entropies, [N, 2].
+
+    With a `teacher`, a third column has the KL from it.
+    """
     log_probs = logits.log_softmax(1).clamp(min=-1e30)
-    return torch.cat([log_probs.gather(1, targets[:, None]), -(log_probs.exp() * log_probs).sum(1, keepdim=True)], 1)
+    terms = [-log_probs, *([log_probs - teacher.log_probs(0, logits.shape[1])] if teacher else [])]
+    means = [(log_probs.exp() * term).sum(1, keepdim=True) for term in terms]
+    return torch.cat([log_probs.gather(1, targets[:, None]), *means], 1)
 
 
 class TiledWithEntropy(torch.autograd.Function):
@@ -20,34 +26,48 @@ class TiledWithEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        transform: LogitTransform,
+        teacher: TeacherDistribution | None,
     ) -> Tensor:
-        picked, totals, means = hidden.new_zeros(len(hidden), 1, dtype=torch.float32), [], []
+        picked, totals, means, taught = hidden.new_zeros(len(hidden), 1, dtype=torch.float32), [], [], []
         for tile, logits, _ in _tiles(hidden, weight, bias, transform):
             columns, inside = target_columns(targets, tile.start, logits.shape[1])
             picked = torch.where(inside, logits.gather(1, columns), picked)
             totals.append(logits.logsumexp(1))
-            means.append((logits.softmax(1) * logits).sum(1))
+            shares = logits.softmax(1)
+            means.append((shares * logits).sum(1))
+            if teacher:
+                taught.append((shares * teacher.log_probs(tile.start, logits.shape[1])).sum(1))
         tile_totals = torch.stack(totals, 1)
-        total = tile_totals.logsumexp(1, keepdim=True)
-        entropy = (tile_totals.softmax(1) * (total - torch.stack(means, 1))).sum(1, keepdim=True)
-        ctx.transform = transform
-        ctx.save_for_backward(hidden, weight, bias, targets, total, entropy)
-        return torch.cat([picked - total, entropy], 1)
+        total, tile_shares = tile_totals.logsumexp(1, keepdim=True), tile_totals.softmax(1)
+        entropy = (tile_shares * (total - torch.stack(means, 1))).sum(1, keepdim=True)
+        kl = [-entropy - (tile_shares * torch.stack(taught, 1)).sum(1, keepdim=True)] if teacher else []
+        ctx.transform, ctx.teacher = transform, teacher
+        ctx.save_for_backward(hidden, weight, bias, targets, total, entropy, *kl)
+        return torch.cat([picked - total, entropy, *kl], 1)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         with torch._C.DisableTorchFunctionSubclass():  # or Gemini would take each tile for a use of its own
             saved: list[Any] = [tensor if tensor is None else tensor.detach() for tensor in ctx.saved_tensors]
-        hidden, weight, bias, targets, total, entropy = saved
-        of_log_prob, of_entropy = (gradients[0] * ctx.transform.steepest).split(1, dim=1)
+        hidden, weight, bias, targets, total, entropy, *kl = saved
+        of_log_prob, of_entropy, *of_kl = (gradients[0] * ctx.transform.steepest).split(1, dim=1)
         to_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         to_weight = hidden.new_empty(weight.shape, dtype=weight.dtype) if ctx.needs_input_grad[1] else None
         to_bias = hidden.new_empty(len(weight), dtype=torch.float32) if ctx.needs_input_grad[2] else None
         for tile, logits, slope in _tiles(hidden, weight, bias, ctx.transform):
-            # d log p(target) / d logits = one_hot(target) - p, and d entropy / d logits = -p (log p + entropy)
+            # d log p(target) / d logits = one_hot(target) - p, d entropy / d logits = -p (log p + entropy),
+            # and d KL / d logits = p (log p - log q - KL)
             log_probs = logits - total
-            to_logits = -log_probs.exp() * (of_log_prob + of_entropy * (log_probs + entropy))
+            factors = of_log_prob + of_entropy * (log_probs + entropy)
+            if ctx.teacher:
+                factors -= of_kl[0] * (log_probs - ctx.teacher.log_probs(tile.start, logits.shape[1]) - kl[0])
+            to_logits = -log_probs.exp() * factors
             columns, inside = target_columns(targets, tile.start, logits.shape[1])
             to_logits.scatter_add_(1, columns, of_log_prob * inside)
             to_logits = (to_logits if slope is None else to_logits * slope).to(hidden.dtype)
@@ -56,7 +76,7 @@ class TiledWithEntropy(torch.autograd.Function):
                 to_weight[tile] = to_logits.T @ hidden
             if to_bias is not None:
                 to_bias[tile] = to_logits.sum(0, dtype=torch.float32)
-        return to_hidden, to_weight, to_bias, None, None
+        return to_hidden, to_weight, to_bias, None, None, None
 
 
 def _tiles(

@@ -76,13 +76,14 @@ class VocabularyHead(nn.Linear):
         targets: Tensor | None = None,
         transform: LogitTransform | None = None,
         function: type[torch.autograd.Function] | None = None,
+        *extras: Any,
     ) -> Tensor:
         """[N, H] -> raw logits [N, V]; or, given `targets` [N], only their log-probabilities [N], in fp32.
 
-        Another `function` may go through the tiles, to give more than those.
+        Another `function` may go through the tiles, to give more than those. It gets the `extras` too.
         """
         if function is not None:
-            return _apply(function, hidden, self.weight, self.bias, targets, transform)
+            return _apply(function, hidden, self.weight, self.bias, targets, transform, *extras)
         if targets is not None:
             passes = _fused_passes(self.fusing_backend, hidden.device) if self.fusing_backend else _PLAIN_PASSES
             rest = targets, transform or LogitTransform(), passes, KEPT_LOGITS * torch.is_grad_enabled()

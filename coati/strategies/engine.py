@@ -112,9 +112,9 @@ class Engine:
     def infer_together(self, rows: Sequence[Row], temperature: float = 1.0) -> list[Tensor]:
         """The same for rows that all ranks hold. They share the work, and all get the whole result."""
         mine = self._own([[row] for row in rows])
-        own = dict(zip(mine, (row.tolist() for row in self.infer([rows[i] for i in mine], temperature)), strict=True))
+        own = dict(zip(mine, (row.clone() for row in self.infer([rows[i] for i in mine], temperature)), strict=True))
         outputs = {index: row for part in self.world.gather(own) for index, row in part.items()}
-        return [torch.tensor(outputs[index]) for index in range(len(rows))]
+        return [outputs[index] for index in range(len(rows))]
 
     def start_infer(self, rows: Sequence[Row], temperature: float = 1.0) -> Pending[list[Tensor]]:
         return partial(self.infer, rows, temperature)  # late, so that work elsewhere is started first

@@ -1,4 +1,7 @@
-"""One optimizer step of the actor, on (1 - c) * (policy loss + kl_coef * KL - entropy_coef * entropy) + c * ptx."""
+"""One optimizer step of the actor, on (1 - c) * (policy loss + kl_coef * KL - entropy_coef * entropy) + c * ptx.
+
+In distillation, the policy loss is joined by teacher_coef * (KL from the teacher).
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +17,7 @@ from coati.objectives.losses import RATIOS, cispo_loss, clipped_loss, kl_loss
 from coati.strategies import Loss, StepStats, TrainingEngine
 from coati.trainer.arguments import require_shape
 from coati.trainer.batches import TrajectoryBatch, owners_of
+from coati.trainer.teacher import Teacher
 from coati.trajectory import Trajectory
 
 
@@ -35,14 +39,20 @@ class ActorStep:
     tokens: int  # that count, also in trajectories that need none
     kl_coef: float
     ptx: Sequence[Sequence[Row]]
+    teacher: Teacher | None = None
 
     def run(self, engine: TrainingEngine) -> StepStats:
         config = self.config
-        batches = engine.micro_batches(engine.share([own.rows for own in self.weights]), config.temperature)
-        batches = [replace(batch, with_entropy=config.entropy_coef > 0) for batch in batches]
+        groups = engine.share([own.rows for own in self.weights])
+        taught = self.teacher.distributions([row for rows in groups for row in rows]) if self.teacher else None
+        batches = [
+            replace(batch, with_entropy=config.entropy_coef > 0 or bool(taught), teacher=taught)
+            for batch in engine.micro_batches(groups, config.temperature)
+        ]
         stats = engine.step(batches + engine.micro_batches(engine.share(self.ptx)), self._loss)
         keys = ["policy_loss", "clip_fraction", "ratio_error"]
         keys += ["kl_loss"] * bool(self.kl_coef) + ["entropy_bonus"] * bool(config.entropy_coef)
+        keys += ["teacher_loss"] * bool(taught)
         return replace(stats, metrics=dict.fromkeys(keys, 0.0) | stats.metrics)  # a step may have had no pass
 
     @cached_property
@@ -64,6 +74,9 @@ class ActorStep:
         if self.kl_coef:
             sums["kl_loss"] = (weights * kl_loss(log_probs, batch.reference_log_probs)).sum()
             total = total + self.kl_coef * sums["kl_loss"]
+        if self.teacher:
+            sums["teacher_loss"] = (weights * outputs[:, 2]).sum()
+            total = total + self.teacher.coef * sums["teacher_loss"]
         if config.entropy_coef:
             sums["entropy_bonus"] = outputs[:, 1].sum() / self.tokens
             total = total - config.entropy_coef * sums["entropy_bonus"]

@@ -1,4 +1,4 @@
-"""On-policy distillation: the student writes, and a teacher says how likely it finds each token."""
+"""On-policy distillation: the student writes, and a teacher says what it would have written at each token."""
 
 import copy
 import math
@@ -12,10 +12,10 @@ from torch import Tensor
 from coati.config import DistillConfig
 from coati.data import EncodedPrompt
 from coati.errors import UserError
-from coati.models import Actor, ActorNetwork
+from coati.models import Actor
 from coati.models.lengths import within_context
 from coati.rewards import Reward
-from coati.strategies import Handle, Strategy
+from coati.strategies import Handle, StepStats, Strategy
 from coati.trainer.arguments import with_settings
 from coati.trainer.assembly import Rates
 from coati.trainer.base import require_model
@@ -24,6 +24,7 @@ from coati.trainer.builders import spec_of
 from coati.trainer.callbacks import Callback
 from coati.trainer.grpo import standings
 from coati.trainer.rl import RLTrainer
+from coati.trainer.teacher import SampledTeacher, Teacher
 from coati.trajectory import Trajectory
 
 
@@ -55,17 +56,26 @@ class DistillTrainer(RLTrainer):
         self.teacher = self.models["teacher"] = teacher
 
     def advantages(self, trajectories: Sequence[Trajectory]) -> list[Tensor]:
-        """How much likelier the teacher finds each token. In expectation that gives the gradient of the exact KL."""
-        taught = [self.config.teacher_coef * -_log_ratios(trajectory) for trajectory in trajectories]
+        """The reward's, if there is one. The full KL is a term of the loss, and needs no advantage.
+
+        The sampled loss adds how much likelier the teacher finds each token, which has that gradient in expectation.
+        """
+        coef = self.config.teacher_coef * (self.config.distill_loss == "sampled")
+        taught = [coef * -_log_ratios(trajectory) for trajectory in trajectories]
         if not self.has_reward:
             return taught
         earned = standings(self.groups(trajectories), self.config)
         return [first + second for first, second in zip(taught, earned, strict=True)]
 
+    def update_actor(
+        self, minibatch: list[Trajectory], kl_coef: float = 0.0, teacher: Teacher | None = None
+    ) -> StepStats:
+        return super().update_actor(minibatch, kl_coef, self._teacher if isinstance(self._teacher, Teacher) else None)
+
     def score(self, prompts: Sequence[EncodedPrompt], own: list[Trajectory]) -> list[Trajectory]:
         intact = [trajectory for trajectory in own if not trajectory.fault]
         rows = [row for trajectory in intact for row in trajectory.rows]
-        outputs = self.teacher_engine.start_infer(rows, self.config.temperature)()
+        outputs = self._teacher.log_probs(rows)
         for trajectory, log_probs in zip(intact, by_trajectory(outputs, intact), strict=True):
             trajectory.teacher_log_probs = log_probs
         trajectories = super().score(prompts, own)
@@ -84,6 +94,8 @@ class DistillTrainer(RLTrainer):
         return self.config.group_size
 
     def load_data(self) -> Sequence[Sequence[Any]]:
+        if self.config.distill_loss is None:  # a run from before the full loss resumes with the sampled one
+            self.config = replace(self.config, distill_loss="full" if self.config.data_version > 2 else "sampled")
         length = self.assembly.lengths.total
         within_context(length, "A prompt with its reply (--max_seq_len)", self.assembly.sources["teacher"])
         return super().load_data()
@@ -97,8 +109,10 @@ class DistillTrainer(RLTrainer):
         engines, config, assembly = super().load_models(), self.config, self.assembly
         strategy = copy.copy(assembly.strategy_for("teacher"))
         strategy.options = replace(strategy.options, quantize=config.teacher_quantize or config.quantize)
-        self.teacher_engine: Handle = strategy.prepare(spec_of(ActorNetwork, assembly.sources["teacher"]))
-        assembly.attach("teacher", self.teacher_engine)
+        kind, source = Teacher if config.distill_loss == "full" else SampledTeacher, assembly.sources["teacher"]
+        engine = strategy.prepare(spec_of(kind.network, source))
+        self._teacher = kind(engine, source, assembly.strategy.compute, config)
+        assembly.attach("teacher", engine)
         return engines
 
 

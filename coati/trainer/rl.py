@@ -31,6 +31,7 @@ from coati.trainer.batches import TrajectoryBatch
 from coati.trainer.collector import report_cut_off, shown, summarize
 from coati.trainer.rl_setup import RLSetup
 from coati.trainer.stages import Stopwatch
+from coati.trainer.teacher import Teacher
 from coati.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
@@ -152,17 +153,19 @@ class RLTrainer(RLSetup):
             minibatches += [order[start : start + size] for start in range(0, count, size)]
         return minibatches
 
-    def update_actor(self, minibatch: list[Trajectory], kl_coef: float = 0.0) -> StepStats:
+    def update_actor(
+        self, minibatch: list[Trajectory], kl_coef: float = 0.0, teacher: Teacher | None = None
+    ) -> StepStats:
         """A trajectory that adds nothing to the gradient gets no pass, but counts in the others' weights."""
         is_own_loss = getattr(self.policy_losses, "__func__", None) is not RLTrainer.policy_losses
-        learns_without_advantage = kl_coef or self.config.entropy_coef or is_own_loss
+        learns_without_advantage = kl_coef or self.config.entropy_coef or is_own_loss or teacher
         weights = {
             trajectory: weight
             for trajectory, weight in zip(minibatch, self.token_weights(minibatch), strict=True)
             if self._trained_tokens(trajectory) and (learns_without_advantage or trajectory.advantages.any())
         }
         tokens, ptx = sum(map(self._trained_tokens, minibatch)), self._ptx_examples()
-        stats = ActorStep(self.config, self.policy_losses, weights, tokens, kl_coef, ptx).run(self.engine)
+        stats = ActorStep(self.config, self.policy_losses, weights, tokens, kl_coef, ptx, teacher).run(self.engine)
         self.callbacks.call("on_step", self.engine.steps, stats.summary())
         return stats
 

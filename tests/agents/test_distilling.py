@@ -11,11 +11,12 @@ from tests.trainer.conftest import episodes, steps  # noqa: F401
 
 
 @pytest.mark.parametrize(("template", "setting"), [("qwen2_5", {"tools": TOOLS}), ("qwen3", {"environment": Game})])
-def test_a_teacher_scores_every_turn_and_a_reply_is_all_of_them(callers, tmp_path, steps, episodes, template, setting):  # noqa: F811
+@pytest.mark.parametrize("kind", ["full", "sampled"])
+def test_a_teacher_scores_every_turn_of_a_reply(callers, tmp_path, steps, episodes, template, setting, kind):  # noqa: F811
     start = callers[template]
     teacher = plain_lm(start).requires_grad_(False)
     teacher.lm_head.weight *= 0.7
-    options = {"ratio": "reply", "loss_weighting": "reply", "num_update_steps": 2, "lr": 1e-4}
+    options = {"ratio": "reply", "loss_weighting": "reply", "num_update_steps": 2, "lr": 1e-4, "distill_loss": kind}
     options |= {"experience_batch_size": 4, "train_batch_size": 4, "max_new_tokens": 30, "micro_batch_tokens": 100}
     data = {"pretrain": start, "teacher": Actor(teacher, AutoTokenizer.from_pretrained(start)), "prompt_dataset": ROWS}
     coati.train_distill(
@@ -29,11 +30,18 @@ def test_a_teacher_scores_every_turn_and_a_reply_is_all_of_them(callers, tmp_pat
     def log_probs(model, trajectory):
         return torch.cat([plain_log_probs(model, row) for row in trajectory.rows])
 
+    def whole_kl(student, row):
+        before = [index - 1 for index in row.trained]
+        ours, theirs = (m(torch.tensor([row.tokens])).logits[0, before].log_softmax(1) for m in (student, teacher))
+        return (ours.exp() * (ours - theirs)).sum(1)
+
     def loss(student):
         total = 0
         for own, standing in zip(samples, earned, strict=True):
             new, old = log_probs(student, own), log_probs(plain_lm(start), own).detach()
-            advantage = log_probs(teacher, own) - old + standing
+            advantage = (log_probs(teacher, own) - old) * (kind == "sampled") + standing
+            if kind == "full":
+                total += torch.cat([whole_kl(student, row) for row in own.rows]).mean() / 4
             ratio = (new - old).mean().exp().detach() * (new - new.detach()).exp()
             total -= torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage).mean() / 4
         return total

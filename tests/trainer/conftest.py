@@ -49,11 +49,11 @@ def steps(monkeypatch):
     seen, accumulate = [], TrainingEngine._accumulate
 
     def spy(self, *arguments):
-        metrics, model = accumulate(self, *arguments), self.module.transformer
+        (losses, shortages), model = accumulate(self, *arguments), self.module.transformer
         if isinstance(self.module, ActorNetwork):
             gradients = {name: weight.grad.clone() for name, weight in model.named_parameters()}
-            seen.append(Step(metrics["loss"], copy.deepcopy(model.state_dict()), gradients))
-        return metrics
+            seen.append(Step(self.combine(losses)["loss"], copy.deepcopy(model.state_dict()), gradients))
+        return losses, shortages
 
     monkeypatch.setattr(TrainingEngine, "_accumulate", spy)
     return seen

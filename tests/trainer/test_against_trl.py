@@ -169,7 +169,8 @@ def test_orpos_odds_ratio(monkeypatch):
     torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-6)
 
 
-def test_distillations_expected_gradient_is_that_of_the_exact_reverse_kl(start, tiny, steps, tmp_path, monkeypatch):
+@pytest.mark.parametrize("kind", ["full", "sampled"])
+def test_distillations_expected_gradient_is_that_of_the_reverse_kl(start, tiny, steps, tmp_path, monkeypatch, kind):
     """Every token of the vocabulary is a reply once, and weighs as much as it is likely."""
     from trl.trainer.distillation_trainer import _chunked_divergence_loss
 
@@ -187,7 +188,7 @@ def test_distillations_expected_gradient_is_that_of_the_exact_reverse_kl(start, 
 
     monkeypatch.setattr(NativeRollout, "generate", every_token)
     sizes = {"experience_batch_size": size, "train_batch_size": size, "max_new_tokens": 1, "num_episodes": 1}
-    config = coati.DistillConfig(**sizes, temperature=0.8, precision="fp32", save_path=tmp_path)
+    config = coati.DistillConfig(**sizes, distill_loss=kind, temperature=0.8, precision="fp32", save_path=tmp_path)
     InExpectation(create_strategy(), Actor(start), Actor(tiny.causal("gpt2")), config=config).fit(PROMPTS[:1])
     tokens = AutoTokenizer.from_pretrained(start)(PROMPTS[0]["prompt"], return_tensors="pt").input_ids
 

@@ -1,0 +1,99 @@
+"""The teacher of a distillation, as the student's ranks see it. It may be sharded, or live on other workers."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from coati.batch import Row, TokenBatch
+from coati.config import DistillConfig
+from coati.deferred import read
+from coati.errors import UserError
+from coati.models import ActorNetwork, Source
+from coati.models.heads import LogitTransform
+from coati.models.teacher import ABSENT, TeacherDistribution
+from coati.strategies import Engine, Handle
+from coati.strategies.compute import Compute
+
+
+class SampledTeacher:
+    """It gives only the log-probabilities of the tokens that the student has drawn."""
+
+    network: type[ActorNetwork] = ActorNetwork
+
+    def __init__(self, engine: Handle, source: Source, compute: Compute, config: DistillConfig) -> None:
+        self.engine, self.compute, self.temperature, self.coef = (
+            engine,
+            compute,
+            config.temperature,
+            config.teacher_coef,
+        )
+        self.vocabulary = source.config.get_text_config().vocab_size
+
+    def log_probs(self, rows: Sequence[Row]) -> list[Tensor]:
+        """For each of this rank's rows, those of its trained tokens. All ranks call this together."""
+        tokens = (torch.tensor([row.tokens[index] for index in row.trained]) for row in rows)
+        outputs = zip(tokens, self._outputs(rows), strict=True)
+        return [torch.where(drawn < self.vocabulary, log_probs, ABSENT) for drawn, log_probs in outputs]
+
+    def _outputs(self, rows: Sequence[Row]) -> list[Tensor]:
+        """The student may have drawn padding ids that the teacher lacks. It reads its last id in their place."""
+        readable = [Row([min(token, self.vocabulary - 1) for token in row.tokens], row.trained) for row in rows]
+        return self.engine.start_infer(readable, self.temperature)()
+
+
+class HiddenStates(ActorNetwork):
+    """A language model without its output layer."""
+
+    def forward(self, batch: TokenBatch[Row]) -> Tensor:
+        """The state from which each trained token is predicted: [N, H]."""
+        return self.family.before_head(self.transformer, self.hidden_states(batch, batch.trained - 1))
+
+
+class Teacher(SampledTeacher):
+    """It gives its whole distribution. Only hidden states leave it, and the student's ranks hold its output layer."""
+
+    network = HiddenStates
+
+    def __init__(self, engine: Handle, source: Source, compute: Compute, config: DistillConfig) -> None:
+        super().__init__(engine, source, compute, config)
+        if (transform := engine.submit(_logit_transform)()) is None:
+            problem = f"The output layer of {source.label} cannot be run apart from the model"
+            raise UserError.on_every_rank(f"{problem}. Set --distill_loss sampled.")
+        self.transform = transform.at(self.temperature)
+        # Unless the teacher is whole on this device, its output layer is read from its files once more.
+        model = engine.module.transformer if type(engine) is Engine else source.load()
+        head, device = model.get_output_embeddings(), compute.world.device
+        self.weight, self.bias = (x if x is None else read(x, device, compute.dtype) for x in (head.weight, head.bias))
+        self._hidden: dict[tuple[tuple[int, ...], ...], Tensor] = {}  # of the rows that this rank has scored last
+
+    def log_probs(self, rows: Sequence[Row]) -> list[Tensor]:
+        outputs, size = self._outputs(rows), self.compute.micro_batch_tokens
+        self._hidden = dict(zip(map(_key, rows), outputs, strict=True))
+        if not rows:
+            return []
+        drawn = torch.tensor([row.tokens[index] for row in rows for index in row.trained], device=self.weight.device)
+        parts = zip(torch.cat(outputs).split(size), drawn.split(size), strict=True)
+        log_probs = torch.cat([self._distribution([hidden]).log_probs_of(tokens).cpu() for hidden, tokens in parts])
+        return [own.clone() for own in log_probs.split([len(row.trained) for row in rows])]
+
+    def distributions(self, rows: Sequence[Row]) -> Callable[[TokenBatch[Row]], TeacherDistribution]:
+        """A function for the micro-batches of this rank's rows. Those that another rank scored are read again."""
+        hidden = {row: self._hidden.get(_key(row)) for row in rows}
+        missing = [row for row, states in hidden.items() if states is None]
+        found = {row: states for row, states in hidden.items() if states is not None}
+        found.update(zip(missing, self._outputs(missing), strict=True))
+        return lambda batch: self._distribution([found[row] for row in batch.rows])
+
+    def _distribution(self, hidden: list[Tensor]) -> TeacherDistribution:
+        return TeacherDistribution(torch.cat(hidden).to(self.weight), self.weight, self.bias, self.transform)
+
+
+def _key(row: Row) -> tuple[tuple[int, ...], ...]:
+    """Rows are copied when the ranks exchange them, so they are recognised by their contents."""
+    return tuple(row.tokens), tuple(row.trained)
+
+
+def _logit_transform(engine: Engine) -> LogitTransform | None:
+    assert isinstance(engine.module, ActorNetwork)
+    return engine.module.logit_transform if engine.module.head_is_separate else None
