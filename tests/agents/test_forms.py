@@ -5,11 +5,11 @@ import pytest
 from coati import UserError
 from coati.data import Conversation, Turn
 from tests.support.agents import scripted
-from tests.support.templates import trained_turns, trl_template, trl_templates
+from tests.support.templates import is_readable, trained_turns, trl_template, trl_templates
 from tests.support.tool_file import Game, add
 
 ASK = Turn("user", "Hi.")
-NAMES = [name for name in trl_templates() if not name.endswith("_training")]
+NAMES = [name for name in trl_templates() if is_readable(name) and not name.endswith("_training")]
 
 
 def calling(*firsts, reasoning=""):

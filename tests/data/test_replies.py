@@ -14,7 +14,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from coati import UserError
 from coati.data import Codec, Record, as_answer, as_prompt
 from coati.data.replies import answer_in, parser
-from tests.support.templates import codec_for, trained_turns, trl_template, trl_templates
+from tests.support.templates import codec_for, is_readable, trained_turns, trl_template, trl_templates
 
 ARGUMENTS = {"text": '  say "é"\n{k:None}, x=1\n', "digits": "7", "empty": "", "count": -3, "share": 1e-07}
 ARGUMENTS |= {"flag": False, "items": [1, "x", None], "options": {"my-key": None, "on": [True]}, "limit": None}
@@ -29,6 +29,7 @@ RESULT = {"role": "tool", "content": "12", "name": "look_up", "tool_call_id": "a
 # One template of each form of thought and of call.
 FAMILIES = ["qwen3", "qwen3_5_think", "glm4_7", "llama3_1", "mistral_medium_3_5", "gptoss", "gemma4_v10", "deepseekv3"]
 FAMILIES += ["deepseekv3_v5", "deepseekv4_1_flash", "muse_spark", "inkling", "olmo3_instruct", "lfm2_2_5_v4", "smollm2"]
+FAMILIES = list(filter(is_readable, FAMILIES))
 
 
 def call(**arguments):
@@ -70,6 +71,10 @@ def reading(codec, *texts, tools=TOOLS, prefill=()):
 def test_what_a_template_writes_is_read_back_here_and_by_transformers_from_the_export(name):
     codec = codec_for(trl_template(name))
     codec.enable_tools()
+    if not is_readable(name):
+        with pytest.raises(UserError, match=r"needs transformers 5\.24"):
+            codec.reader.require_readable_calls()
+        return
     codec.reader.require_readable_calls()
     codec.reader.save_response_template()
     # This template writes a string between double quotes without escaping those inside it.

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from transformers.utils.chat_parsing.content_parsers import CONTENT_PARSERS
 
 from coati.data import Codec
 from coati.embedded.tokenizer import built_in_tokenizer
@@ -22,6 +23,11 @@ def trl_templates():
     """The names of all of them. Without trl, one name that `trl_template` skips."""
     spec = find_spec("trl")
     return sorted(path.stem for path in Path(spec.origin).with_name("chat_templates").glob("*.jinja")) if spec else [""]
+
+
+def is_readable(name):
+    """Before 5.24, transformers cannot parse the Python calls that most of LFM 2's templates write."""
+    return "python-call-list" in CONTENT_PARSERS or not name.startswith(("lfm2_2_5", "lfm2_v2"))
 
 
 def codec_for(template, options=None):

@@ -50,7 +50,7 @@ class ParserChoice:
         if self._round_trip and not self.for_calls:
             calls = self._round_trip.calls
             problem = f"writes a call as {calls[0].reply!r:.200}" if calls else "refuses to write a call"
-            cure = "Give the tokenizer a response_template that reads it, or upgrade transformers"
+            cure = "Give the tokenizer a response_template that reads it. LFM 2's form needs transformers 5.24"
             raise UserError(f"The chat template {problem}, which cannot be read back, so no tool would run. {cure}.")
 
     def save(self) -> None:

@@ -34,9 +34,10 @@ class Parser:
         self._anchor = loaded.start_anchor_re
         fields = {name: _as_text(loaded.fields[name]) for name in ("content", *REASONING_KEYS) if name in given}
         self._call_parser: CallParser | None = None
+        self._call_closing: Any = None
         if (calls := loaded.fields.get("tool_calls")) and calls.open_re:
             self._call_parser = CallParser(given["tool_calls"], _captures(calls))
-            fields["tool_calls"] = _as_text(calls)
+            self._call_closing, fields["tool_calls"] = calls.close_re, _as_text(calls)
         self._regions = load_response_template({"start_anchor_pattern": r"\Z", "fields": fields})
 
     def after_anchor(self, prompt: str) -> str | None:
@@ -59,7 +60,7 @@ class Parser:
                 try:
                     calls += self._call_parser(region, tools)
                 except ValueError:
-                    answers.append(region["opening"] + region["body"] + region["closing"])
+                    answers.append(self._with_closing(text, region["opening"] + region["body"]))
                     has_malformed_call = True
         return Parts(_joined(answers), _joined(thoughts), calls, has_malformed_call)
 
@@ -69,6 +70,11 @@ class Parser:
         events += stream.finalize()[1]
         return ((event["field"], event["value"]) for event in events if event["type"] == "region_close")
 
+    def _with_closing(self, text: str, call: str) -> str:
+        """A call's text and the mark that closes it, which `transformers` does not report in all its versions."""
+        closing = self._call_closing and self._call_closing.match(text, text.find(call) + len(call))
+        return call + closing[0] if closing else call
+
     def _after_thought(self, text: str, marks: Marks, tools: Tools) -> Parts:
         """A closing tag stands outside any thought, so all before it was one, with any call in there."""
         thought, _, rest = text.rpartition(marks.closing)
@@ -77,13 +83,13 @@ class Parser:
 
 
 def _as_text(field: Any) -> Template:
-    """A loaded field that gives each of its regions as it stands: the marks, their captures, and the body between."""
+    """A loaded field that gives each of its regions as it stands: the opening mark, its captures, and the body."""
     marks, names = {}, []
-    if field.open_re:  # the empty group stands in where nothing closes the region
-        marks["open_pattern"] = f"(?P<opening>{field.open_re.pattern})(?P<closing>)"
-        names = ["opening", "closing", *_captures(field)]
+    if field.open_re:
+        marks["open_pattern"] = f"(?P<opening>{field.open_re.pattern})"
+        names = ["opening", *_captures(field)]
     if field.close_re:
-        marks["close_pattern"] = f"(?P<closing>{field.close_re.pattern})"
+        marks["close_pattern"] = field.close_re.pattern
     transform = {"body": "{content}"} | {name: f"{{{name}}}" for name in names}
     return marks | {"content": "text", "content_args": {"strip": False}, "transform": transform}
 

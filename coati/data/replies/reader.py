@@ -18,7 +18,7 @@ from coati.data.replies.round_trip import RoundTrip
 from coati.data.thoughts import THINK, Marks
 from coati.data.tool_rows import schemas_by_name
 
-_COMMON_OPENING = "<tool_call>"
+_COMMON_OPENING, _COMMON_CLOSING = "<tool_call>", "</tool_call>"
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ class ReplyReader:
     def _has_stray_mark(self, marked: str, parts: Parts, tools: Tools) -> bool:
         """Whether a call was begun so badly that the parser found none there."""
         call_marks = self._round_trip.call_marks if self._round_trip else [_COMMON_OPENING]
-        for mark in (_COMMON_OPENING, *(mark for mark in call_marks if not mark.startswith("</"))):
+        for mark in {_COMMON_OPENING, *call_marks} - {_COMMON_CLOSING}:  # that tag alone begins nothing
             if mark in parts.content or (not parts.calls and marked.count(mark) > parts.reasoning.count(mark)):
                 return True
         # Where calls have no marks, as in Llama 3, only the name of a tool shows one.
