@@ -82,7 +82,8 @@ def _reward_never_varies(run: _History) -> str | None:
         values, enough = {*run.ends("reward_min"), *run.ends("reward_max")}, WINDOW
     else:  # An older run has only means. Equal ones could hide differences, but hardly so many that are 0.
         values, enough = {0.0, *run.ends("reward")}, WINDOW if run.late("tied_groups") > 0.9 else 2 * WINDOW
-    has_had_time = len(run.lines) >= min(enough, run.setting("num_episodes", enough))
+    ends_at_zero = run.last("reward") == 0 and len(run.lines) == run.setting("num_episodes")
+    has_had_time = len(run.lines) >= enough or ends_at_zero
     if not (has_had_time and values == {run.last("reward")} and run.learns_from_reward_alone):
         return None
     reward = run.last("reward")
@@ -149,9 +150,11 @@ def _replies_are_cut_off(run: _History) -> str | None:
 def _groups_are_tied(run: _History) -> str | None:
     if not (tied := run.late("tied_groups")) > 0.5:
         return None
+    is_greedy = run.setting("top_k") == 1
+    advice = "--top_k 1 makes them all the same. Raise it, or use 0." if is_greedy else advice_on_ties(run.standing())
     return (
         f"Most groups are tied: in {tied:.0%} every reply has the same reward, and such a group teaches nothing. "
-        f"{advice_on_ties(run.standing())}"
+        f"{advice}"
     )
 
 

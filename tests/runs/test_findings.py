@@ -156,6 +156,8 @@ def test_a_solved_task_is_no_fault(scale):
         (checked((0.3, 1), entropy=(1, 0.01)), {"rm_path": "judge"}, "entropy_collapse", "--kl_coef"),
         (checked((0.02, 0.03), tied_groups=(0.9, 0.9), kl=(0, 0)), {}, "groups_are_tied", "too hard. Try easier"),
         (checked((0.8, 0.8), tied_groups=(0.7, 0.7)), {}, "groups_are_tied", "Try harder ones"),
+        (checked((0.8, 0.8), tied_groups=(1, 1)), {"top_k": 1}, "groups_are_tied", "--top_k 1 makes"),
+        (checked((0, 0), 0, 0)[:2], {"num_episodes": 2}, "reward_never_varies", "know to be right"),
         (checked((1, 1), 1, 1, tied_groups=(1, 1), kl=(0, 0)), {}, "reward_never_varies", "use harder ones"),
         (checked((0.5, 0.5), kl=(0, 0)), {"kl_coef": 0}, "policy_barely_moves", "Try a higher --lr."),
     ],

@@ -120,6 +120,7 @@ def _rewards(samples: Sequence[Trajectory], config: CheckConfig) -> Iterator[Fin
     groups = [{own.reward for own in group} for _, group in groupby(finite, lambda own: own.index // config.group_size)]
     tied = sum(len(group) == 1 for group in groups)
     cure = advice_on_ties((fmean(rewards) - low) / (high - low)) if high > low else "See the advice on the reward."
+    cure = "--top_k 1 makes a prompt's replies all the same. Raise it, or use 0." if config.top_k == 1 else cure
     advice = f"GRPO learns nothing from such a group. {cure}"
     yield "tied groups", _share(tied, len(groups)), advice if tied > MOST_TIED * len(groups) else ""
 
