@@ -1,6 +1,6 @@
 """Bytes on each rank under each strategy, beside those that `coati plan` expects. It runs on the CPU.
 
-    torchrun --nproc_per_node=4 benchmarks/memory.py [--loading] [CASE ...]
+    torchrun --nproc_per_node=4 benchmarks/memory.py [--host FOLDER] [CASE ...]
 
 A case is a strategy, or a value of --frozen_models for a frozen model, with any of bf16, lora, 8bit and 4bit after
 commas: fsdp,bf16,lora. Gemini always takes bf16.
@@ -9,16 +9,20 @@ It asks no engine for its figures. It notes every tensor that torch makes, in Py
 after each backward pass of a step: what a torch optimizer holds as state is `optimizer`; what the step's passes leave
 as it was is `weights` (with fp32 masters); the rest is `gradients` (with communication buffers). `resting` is all that
 lives between steps. All are bytes for each parameter, on the rank that holds the most.
+
+With --host it measures the resident memory of all ranks instead, as they load, save, resume and export a large model.
 """
 
 import argparse
 import ctypes
 import gc
 import json
+import shutil
 import warnings
 import weakref
 import zlib
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
 from operator import and_
@@ -29,6 +33,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from coati.batch import Row
 from coati.distributed.world import World
@@ -37,11 +42,14 @@ from coati.models import ActorNetwork, Source, Tuning
 from coati.models.families import Llama
 from coati.planner import footprints
 from coati.planner.shape import PlannedModel
+from coati.runs.checkpoints import Checkpoints
 from coati.runs.console import console
+from coati.runs.saving import export_model, load_checkpoint, save_checkpoint
 from coati.strategies import Loss, Strategy, StrategyOptions, TrainingEngine, create_strategy
 from coati.strategies.colossalai import Zero2Strategy
 from coati.strategies.registry import STRATEGIES
 from coati.strategies.spec import OptimizerConfig
+from coati.strategies.state import counters
 from coati.trainer.builders import spec_of
 
 KINDS = ("weights", "gradients", "optimizer", "resting")
@@ -134,18 +142,53 @@ def resident(field: str) -> int:
     return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(field))
 
 
-def peak_while_loading(strategy: Strategy) -> list[float]:
-    """How far each rank's resident memory rose, in copies of the fp32 model. On a CPU, that includes its shard."""
+def peak_during(work: Callable[[], object], world: World) -> int:
+    """The sum of the ranks' highest resident memory, which is at least what they ever hold together."""
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
-    start = resident("VmRSS")
-    engine = strategy.prepare(spec_of(ActorNetwork, llama(384, 12)), ADAM)
-    rise = resident("VmHWM") - start
-    whole = 4 * sum(getattr(weight, "ds_numel", weight.numel()) for weight in engine.module.parameters())
-    return strategy.world.gather(round(rise / whole, 2))
+    work()
+    return sum(world.gather(resident("VmHWM")))
 
 
-def run(case: str, world: World, loading: bool) -> dict[str, object]:
+def host_peaks(strategy: Strategy, lora_rank: int, model: Path) -> dict[str, float]:
+    """Resident memory of all ranks together at each stage's peak, above that between steps, in bf16 copies."""
+    world, spec = strategy.world, spec_of(ActorNetwork, Source.open(model, "--host"), Tuning(lora_rank))
+    engines, checkpoints = {}, Checkpoints(folder := model.with_name("run"))
+    rows = [[Row.reply([5], [6, 7])]]
+
+    def step() -> None:
+        engines["actor"].step(engines["actor"].micro_batches(rows), lambda log_probs, _: Loss(-log_probs.sum()))
+
+    def resume() -> None:
+        state = {"engines": {"actor": counters(engines["actor"])}}
+        load_checkpoint(engines, state, checkpoints.newest() if world.is_main else None)
+
+    stages = {
+        "loading": lambda: engines.update(actor=strategy.prepare(spec, ADAM)),
+        "first step": step,
+        "training": step,
+        "resting": lambda: None,
+        "saving": lambda: save_checkpoint(engines, checkpoints, 1, {}, keep=1),
+        "resuming": resume,
+        "exporting": lambda: export_model(spec, engines["actor"], folder / "export"),
+    }
+    peaks = {name: peak_during(work, world) for name, work in stages.items()}
+    resting, copy = peaks.pop("resting"), (model / "model.safetensors").stat().st_size
+    if world.is_main:
+        shutil.rmtree(folder)
+    return {name: round((peak - resting) / copy, 2) for name, peak in peaks.items() if name != "first step"}
+
+
+def save_random_model(folder: Path, layers: int) -> None:
+    """A Llama in bf16. With 20 layers it has 0.57 billion parameters."""
+    sizes = {"hidden_size": 1280, "intermediate_size": 5120, "num_attention_heads": 20, "num_key_value_heads": 10}
+    config = AutoConfig.for_model("llama", vocab_size=32000, num_hidden_layers=layers, **sizes)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    built_in_tokenizer().save_pretrained(folder)
+
+
+def run(case: str, world: World, model: Path | None) -> dict[str, object]:
     name, *marks = case.split(",")
     trained = name not in PLACEMENTS
     options = StrategyOptions(
@@ -154,21 +197,24 @@ def run(case: str, world: World, loading: bool) -> dict[str, object]:
         quantize=next((mark for mark in marks if mark.endswith("bit")), None),
     )
     strategy = create_strategy(name if trained else None, world, options)
-    row = {"case": case, **measure(strategy, 32 * ("lora" in marks), trained)}
-    if loading and case in ("ddp", "fsdp", "deepspeed_zero3"):
-        row["loading"] = peak_while_loading(strategy)
-    return row
+    rank = 32 * ("lora" in marks)
+    return {"case": case, **(host_peaks(strategy, rank, model) if model else measure(strategy, rank, trained))}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", default=[name for name in STRATEGIES if name != "naive"])
-    parser.add_argument("--loading", action="store_true", help="also the peak host memory while a model loads")
+    parser.add_argument("--host", type=Path, help="measure resident memory instead, with files in this empty folder")
+    parser.add_argument("--layers", type=int, default=20, help="of the model that --host measures")
     flags, world = parser.parse_args(), World.join()
     warnings.simplefilter("ignore")
+    model = flags.host and flags.host / "model"
+    if model and world.is_main and not model.exists():
+        save_random_model(model, flags.layers)
+    world.gather(None)
     for case in flags.cases:
         with console(world):
-            row = run(case, World() if case.startswith("naive") else world, flags.loading)
+            row = run(case, World() if case.startswith("naive") else world, model)
         if world.is_main:
             print(json.dumps(row), flush=True)
 

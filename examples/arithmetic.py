@@ -24,7 +24,6 @@ config = coati.GRPOConfig(
     max_new_tokens=12,
     num_episodes=flags.num_episodes,
     train_batch_size=32,
-    lr="auto",
     lr_scheduler="linear",
     kl_coef=0.01,
     save_path=flags.save_path,

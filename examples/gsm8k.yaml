@@ -12,7 +12,6 @@ group_size: 8
 experience_batch_size: 128
 train_batch_size: 64
 num_episodes: 200
-lr: auto
 kl_coef: 0.01
 eval_every: 20
 save_every: 20

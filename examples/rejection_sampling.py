@@ -24,6 +24,6 @@ Path(prompts).write_text("\n".join(rows[100:200]))
 
 start, task = ["--pretrain", flags.pretrain], ["--reward_fn", "final_number", "--max_new_tokens", "12"]
 coati(["generate", *start, *task, "--prompt_dataset", prompts, "--samples", "8", "--output", replies, "--resume"])
-training = ["--min_score", "1", "--lr", "auto", "--lora_rank", "8", "--batch_size", "8", "--max_epochs", "2"]
+training = ["--min_score", "1", "--lora_rank", "8", "--batch_size", "8", "--max_epochs", "2"]
 coati(["sft", *start, *training, "--dataset", replies, "--save_path", tuned, "--resume"])
 coati(["eval", "--pretrain", tuned, "--baseline", flags.pretrain, *task, "--prompt_dataset", held_out])

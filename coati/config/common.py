@@ -84,7 +84,7 @@ class TrainConfig(TemplateOptions, LoraOptions, DataOptions, RunConfig):
     model: str | None = option(None, f"{FAMILY}; inferred from --pretrain, and alone it builds a tiny random model")
     model_path: Location | None = option(None, STATE_DICT)
     lr: float | Literal["auto"] | None = option(
-        None, "peak learning rate, or auto to follow the model's width (default: by stage, higher for LoRA)", least=0
+        "auto", "peak learning rate; auto follows the trainer and the model's width, and is higher for LoRA", least=0
     )
     lr_scheduler: str = option("cosine", "how the rate decays after the warm-up", choices=SCHEDULES)
     warmup_steps: int = option(0, "optimizer steps over which the rate rises", least=0)

@@ -1,7 +1,7 @@
 """Training on the policy's own samples."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from coati.config.agents import EnvironmentOptions
 from coati.config.common import SCHEDULES, LoadedModel, Location, TrainConfig
@@ -16,8 +16,14 @@ from coati.config.sampling import SamplingConfig
 from coati.errors import UserError
 
 KL_COEF = 0.05
+MAX_KL = 100.0
 _KL_HELP = "the penalty for each nat of KL; 0 also turns --max_kl off"
 _PASSES = "passes over an episode's samples"
+
+
+def usual_max_kl(reply_length: float) -> float:
+    """KL adds up over a reply's tokens, so healthy replies of thousands of tokens would pass a fixed limit."""
+    return MAX_KL * max(1, reply_length / 128)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +54,9 @@ class RLConfig(ObjectiveOptions, PlacementOptions, SamplingConfig, EnvironmentOp
     )
     kl_target: float | None = option(None, "adapt the penalty toward this KL, in nats a sequence", above=0)
     kl_horizon: int = option(2000, "the penalty adapts by about a fifth over this many samples", least=1)
-    max_kl: float = option(100.0, "stop once KL is above this, in nats a sequence", above=0)
+    max_kl: float = option(
+        left_out(MAX_KL), "stop once KL is above this, in nats a sequence; the default grows past 128 tokens", above=0
+    )
 
     pretrain_dataset: Dataset | None = option(None, "text or SFT rows whose loss is mixed into the policy's")
     ptx_coef: float = option(0.1, "c in (1 - c) * policy + c * ptx", least=0, most=1)
@@ -73,7 +81,7 @@ class PPOConfig(RLConfig):
     """Improve a policy against a reward, with PPO."""
 
     critic_lr: float | None = option(
-        None, "the critic's peak learning rate (default: --lr, or 5 times its default)", least=0
+        None, "the critic's peak learning rate (default: --lr, or 5 times the automatic one)", least=0
     )
     gamma: float = option(1.0, "the discount for each token", least=0, most=1)
     gae_lambda: float = option(0.95, "GAE's trade of variance for bias", least=0, most=1)
@@ -111,7 +119,6 @@ class DistillConfig(GroupOptions, RLConfig):
     teacher_quantize: str | None = option(
         None, "hold the teacher's weights in fewer bits (default: --quantize)", choices=WIDTHS
     )
-    lr: float | Literal["auto"] | None = option("auto", "peak learning rate; auto follows the model's width", least=0)
     group_size: int = option(1, "samples for each prompt; with 1, a reward is compared with the episode's", least=1)
     kl_coef: float = option(left_out(0.0), _KL_HELP, least=0)
     num_update_steps: int = option(1, _PASSES, least=1)

@@ -1,7 +1,6 @@
 """Training on fixed rows."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from coati.config.common import STATE_DICT, Location, TrainConfig
 from coati.config.data import BUILT_IN, DATA, Dataset
@@ -57,7 +56,6 @@ class DPOConfig(SupervisedConfig):
 class KTOConfig(SupervisedConfig):
     """Tune a language model on answers with a thumbs-up or thumbs-down, with no pairs."""
 
-    lr: float | Literal["auto"] | None = option("auto", "peak learning rate; auto follows the model's width", least=0)
     beta: float = option(0.1, "how strongly the policy is held to the model that it starts from", above=0)
     desirable_weight: float = option(1.0, "of the loss on answers whose label is true", least=0)
     undesirable_weight: float = option(1.0, "of the loss on answers whose label is false", least=0)

@@ -77,7 +77,9 @@ class ActorNetwork(Network):
         kind = next(self.parameters()).device.type
         matrices = [(part, "weight") for part in self.modules() if type(part) in (nn.Linear, Conv1D, VocabularyHead)]
         matrices += [(part, name) for part in self.modules() for name in expert_matrices(part)]
-        rounds = torch.is_autocast_enabled(kind) and not self.pads
+        if self.pads:  # its own forward may read a weight's type. Autocast keeps its copies, but not the head's.
+            matrices = [(part, name) for part, name in matrices if isinstance(part, VocabularyHead)]
+        rounds = torch.is_autocast_enabled(kind)
         exact = {(layer, name): getattr(layer, name) for layer, name in matrices} if rounds else {}
         try:
             for (layer, name), weight in exact.items():

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from coati.models.heads import LogitTransform, raw_logits, target_columns, tile_width
+from coati.models.heads import LogitTransform, target_columns, tile_width
+from coati.models.logits import RawLogits
 from coati.models.teacher import TeacherDistribution
 
 
@@ -84,7 +85,8 @@ def _tiles(
 ) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
     """Each part of the vocabulary, with its logits [N, tile] and, under a cap, their slopes."""
     width = tile_width(4 * len(hidden), hidden.device)  # about four tensors of a tile's size live at once
+    raw = RawLogits(hidden, weight, bias)
     for start in range(0, len(weight), width):
         tile = slice(start, start + width)
-        logits, slope = transform.in_place(raw_logits(hidden, weight, bias, tile))
+        logits, slope = transform.in_place(raw[tile])
         yield tile, logits.clamp_(min=-1e30), slope

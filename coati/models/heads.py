@@ -12,6 +12,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 from transformers import PreTrainedConfig
 
 from coati.errors import brief
+from coati.models.logits import RawLogits
 
 log = logging.getLogger(__name__)
 
@@ -83,11 +84,14 @@ class VocabularyHead(nn.Linear):
         Another `function` may go through the tiles, to give more than those. It gets the `extras` too.
         """
         if function is not None:
-            return _apply(function, hidden, self.weight, self.bias, targets, transform, *extras)
+            return _apply(function.apply, hidden, self.weight, self.bias, targets, transform, *extras)
         if targets is not None:
             passes = _fused_passes(self.fusing_backend, hidden.device) if self.fusing_backend else _PLAIN_PASSES
             rest = targets, transform or LogitTransform(), passes, KEPT_LOGITS * torch.is_grad_enabled()
-            return _apply(_TiledLogProbs, hidden, self.weight, self.bias, *rest)
+            return _apply(_TiledLogProbs.apply, hidden, self.weight, self.bias, *rest)
+        if _compute_type(hidden) == torch.bfloat16 and not torch.is_grad_enabled():
+            logits = _apply(lambda *layer: RawLogits(*layer)[:], hidden.flatten(0, -2), self.weight, self.bias)
+            return logits.view(*hidden.shape[:-1], -1)
         if _suits_onednn(hidden, self.weight):
             return torch.ops.mkldnn._linear_pointwise(hidden, self.weight, self.bias, "none", [], "")
         return super().forward(hidden)
@@ -100,11 +104,14 @@ def _suits_onednn(hidden: Tensor, weight: Tensor) -> bool:
     return is_plain and is_fp32 and weight.numel() >= 2**22 and torch.backends.mkldnn.is_available()
 
 
-def _apply(function: Any, hidden: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+def _compute_type(hidden: Tensor) -> torch.dtype:
+    kind = hidden.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
+
+
+def _apply(function: Callable[..., Tensor], hidden: Tensor, weight: Tensor, *rest: Any) -> Tensor:
     def _tiled(hidden: Tensor, *rest: Any) -> Tensor:
-        kind = hidden.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
-        return function.apply(hidden.to(dtype), *rest)
+        return function(hidden.to(_compute_type(hidden)), *rest)
 
     if has_torch_function((weight,)):  # Gemini's parameters gather themselves when a torch function meets them
         return handle_torch_function(_tiled, (weight,), hidden, weight, *rest)
@@ -120,11 +127,11 @@ def _exponentiate(raw: Tensor, transform: LogitTransform, keep: bool) -> tuple[T
     return total, (shares if slope is None else shares.mul_(slope), top) if keep else None
 
 
-def _differentiate(raw: Tensor, transform: LogitTransform, total: Tensor, scale: Tensor) -> Tensor:
-    """`scale` [N, 1] times a tile's probabilities and slopes, in the type of `raw`."""
+def _differentiate(raw: Tensor, transform: LogitTransform, total: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """`scale` [N, 1] times a tile's probabilities and slopes."""
     logits, slope = transform.in_place(raw)
     shares = logits.sub_(total).exp_().mul_(scale)
-    return (shares if slope is None else shares.mul_(slope)).to(raw.dtype)
+    return (shares if slope is None else shares.mul_(slope)).to(dtype)
 
 
 class _Passes(NamedTuple):
@@ -180,9 +187,9 @@ class _TiledLogProbs(torch.autograd.Function):
         width = tile_width(len(hidden), hidden.device)
         ctx.tiles = [slice(start, start + width) for start in range(0, len(weight), width)]
         ctx.transform, ctx.passes, ctx.kept = transform, passes, {}
-        picked, totals = hidden.new_zeros(len(hidden), 1), []
+        picked, totals, logits = hidden.new_zeros(len(hidden), 1), [], RawLogits(hidden, weight, bias)
         for tile in ctx.tiles:
-            raw = raw_logits(hidden, weight, bias, tile)
+            raw = logits[tile]
             columns, inside = target_columns(targets, tile.start, raw.shape[1])
             picked = torch.where(inside, raw.gather(1, columns), picked)
             is_kept = len(hidden) * min(tile.stop, len(weight)) <= keep
@@ -206,13 +213,13 @@ class _TiledLogProbs(torch.autograd.Function):
         to_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         to_weight = hidden.new_empty(weight.shape, dtype=weight.dtype) if ctx.needs_input_grad[1] else None
         to_bias = hidden.new_empty(len(weight), dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        logits = RawLogits(hidden, weight, bias)
         for tile in ctx.tiles:
             if kept := ctx.kept.pop(tile.start, None):
                 shares, top = kept
                 to_logits = shares.mul_((top - total).exp_().mul_(-scale)).to(hidden.dtype)
             else:
-                raw = raw_logits(hidden, weight, bias, tile)
-                to_logits = ctx.passes.differentiate(raw, ctx.transform, total, -scale)
+                to_logits = ctx.passes.differentiate(logits[tile], ctx.transform, total, -scale, hidden.dtype)
             columns, inside = target_columns(targets, tile.start, to_logits.shape[1])
             to_logits.scatter_(1, columns, torch.where(inside, at_target, to_logits.gather(1, columns)))
             if to_bias is not None:
@@ -221,12 +228,6 @@ class _TiledLogProbs(torch.autograd.Function):
             if to_weight is not None:
                 to_weight[tile] = to_logits.T @ hidden
         return to_hidden, to_weight, to_bias, None, None, None, None
-
-
-def raw_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, tile: slice) -> Tensor:
-    """[N, tile]"""
-    bias = None if bias is None else bias[tile].to(hidden.dtype)
-    return nn.functional.linear(hidden, weight[tile].to(hidden.dtype), bias)
 
 
 def target_columns(targets: Tensor, start: int, width: int) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from coati.models.heads import LogitTransform, raw_logits, tile_width
+from coati.models.heads import LogitTransform, tile_width
+from coati.models.logits import RawLogits
 
 # Sizes of one family pad their embeddings differently. An id that only the student has gets this log-probability,
 # which is finite, and low enough to teach the student not to write it.
@@ -41,5 +42,9 @@ class TeacherDistribution:
         tiles = (slice(start, start + width) for start in range(0, len(self.weight), width))
         return torch.stack([self._logits(tile).logsumexp(1) for tile in tiles], 1).logsumexp(1, keepdim=True)
 
+    @cached_property
+    def _raw(self) -> RawLogits:
+        return RawLogits(self.hidden, self.weight, self.bias)
+
     def _logits(self, tile: slice) -> Tensor:
-        return self.transform.in_place(raw_logits(self.hidden, self.weight, self.bias, tile))[0]
+        return self.transform.in_place(self._raw[tile])[0]

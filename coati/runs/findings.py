@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from coati.config.rl import MAX_KL, usual_max_kl
+
 WINDOW = 5  # episodes. Their median is what counts, so that one odd batch raises nothing.
 NEAR = 0.1  # of the rewards' range: a mean that is so near to one end is taken to be there
 
@@ -102,7 +104,8 @@ def _task_is_solved(run: _History) -> str | None:
 
 
 def _runaway_kl(run: _History) -> str | None:
-    most, target = run.setting("max_kl", 100), run.setting("kl_target")
+    most, target = run.setting("max_kl", MAX_KL), run.setting("kl_target")
+    most = usual_max_kl(run.last("response_length")) if most == MAX_KL else most
     # The adaptive penalty overshoots its target at first. Without one, long replies may hold more KL than short ones.
     limit = 3 * target + 1 if target > 0 else max(20, min(most / 2, 1.5 * run.late("response_length")))
     if run.last("kl") > most and run.setting("kl_coef") != 0:

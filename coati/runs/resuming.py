@@ -74,8 +74,7 @@ class EarlierRun:
         if self.ranks != world.size:
             log.info("The run keeps its global batch: the batch flags count for %d ranks.", self.ranks)
         self._refuse(self._other_command(state) or self._changed_settings(_given(now), state))
-        chosen = {name: before[name] for name in _CHOSEN_ONCE if name in before and now.get(name, 0) in _OPEN}
-        self.config = replace(self.config, **chosen)
+        self.config = _with_choices(self.config, before)
 
     def _adopt_finished(self) -> None:
         """Its rows are recognised only by the rules that it read them with."""
@@ -83,7 +82,7 @@ class EarlierRun:
             config = self._with_encoding(self.record["settings"])
             now = settings_of(config)
             if ends_alike(now, self.record["settings"]) and not self._changed_settings(_given(now), self.record):
-                self.config = config
+                self.config = _with_choices(config, self.record["settings"])
 
     def _with_encoding(self, before: Mapping[str, Any]) -> TrainConfig:
         version = min(self.config.data_version, before.get("data_version", 1))
@@ -114,6 +113,12 @@ class EarlierRun:
         if found:
             cure = "Change that back, or leave --resume out to start afresh"
             raise UserError(f"--resume cannot go on from {self.path}: {'; '.join(found)}. {cure}.")
+
+
+def _with_choices(config: TrainConfig, before: Mapping[str, Any]) -> TrainConfig:
+    """What `config` leaves open is what the earlier run chose, even if coati would choose otherwise today."""
+    is_open = [name for name in _CHOSEN_ONCE if name in before and getattr(config, name, 0) in _OPEN]
+    return replace(config, **{name: before[name] for name in is_open})
 
 
 def _given(settings: Mapping[str, Any]) -> dict[str, Any]:

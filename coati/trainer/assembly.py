@@ -28,24 +28,24 @@ from coati.trainer.builders import spec_of, with_own_tokenizer
 log = logging.getLogger(__name__)
 
 TINY_WIDTH = 256
-# --lr auto is the default rate times (AUTO_WIDTH / width) ^ AUTO_EXPONENT. For SFT with LoRA that is Tinker's rule.
+# --lr auto is a trainer's rate times (AUTO_WIDTH / width) ^ AUTO_EXPONENT. For SFT with LoRA that is Tinker's rule.
 AUTO_WIDTH, AUTO_EXPONENT = 6500, 0.78
 WORTH_COMPILING_SECONDS = 900  # compiling takes a minute or two, and saves about a quarter of a GPU's time
 
 
 class Rates(NamedTuple):
-    """Default learning rates."""
+    """A trainer's learning rates. The first two are those of a model that is `AUTO_WIDTH` wide."""
 
     full: float
     lora: float
     tiny: float  # for all the weights of a tiny model
 
-    def rate(self, width: int, adapts: bool, auto: bool) -> float:
-        """For a model of this hidden size. With `auto`, a narrower model gets a higher rate."""
+    def rate(self, width: int, adapts: bool) -> float:
+        """For a model of this hidden size. A narrower model gets a higher rate."""
         if width <= TINY_WIDTH:
             return min(1e-2, self.tiny * 5) if adapts else self.tiny
         rate = self.lora if adapts else self.full
-        return float(f"{rate * (AUTO_WIDTH / width) ** AUTO_EXPONENT:.2g}") if auto else rate
+        return float(f"{rate * (AUTO_WIDTH / width) ** AUTO_EXPONENT:.2g}")
 
 
 class Assembly:
@@ -188,11 +188,10 @@ class Assembly:
         return chosen
 
     def _rate(self, rates: Rates, role: str) -> float:
-        is_auto = self.config.lr == "auto"
-        width = self.sources[role if is_auto else self.main_role].config.get_text_config().hidden_size
+        width = self.sources[role].config.get_text_config().hidden_size
         is_stale = isinstance(self.config, RLConfig) and self.config.overlap
         # With stale replies, the policy takes twice as many steps before it sees what they did.
-        return rates.rate(width, self.adapts(role), is_auto) / (2 if is_stale else 1)
+        return rates.rate(width, self.adapts(role)) / (2 if is_stale else 1)
 
 
 def _own_sources(models: Mapping[str, Model], seed: int) -> dict[str, Source]:

@@ -41,6 +41,7 @@ class Collector:
     reference: TokenScorer | None
     policy: TokenScorer  # is asked only if the rollout has no exact log-probs
     player: Player | None = None  # with tools or an environment
+    scores_again: bool = False  # the policy is asked even so
 
     def collect(self, prompts: Sequence[EncodedPrompt], seed: int, group_size: int = 1) -> list[Trajectory]:
         """A trajectory for each prompt, in their order, whatever the number of ranks."""
@@ -96,7 +97,7 @@ class Collector:
         own = _intact(played)
         rows, temperature = [row for trajectory in own for row in trajectory.rows], self.sampling.temperature
         reference = self.reference and self.reference(rows, temperature)
-        if not self.rollout.has_exact_log_probs:
+        if self.scores_again or not self.rollout.has_exact_log_probs:
             for trajectory, exact in zip(own, by_trajectory(self.policy(rows, temperature)(), own), strict=True):
                 trajectory.sampler_log_probs, trajectory.log_probs = trajectory.log_probs, exact
         for number, (trajectory, score) in enumerate(zip(own, scores(), strict=True)):

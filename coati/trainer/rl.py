@@ -14,7 +14,9 @@ from torch import Tensor
 
 from coati.batch import Row
 from coati.config import Dataset
+from coati.config.left_out import is_left_out
 from coati.config.options import each
+from coati.config.rl import usual_max_kl
 from coati.data import EncodedPrompt
 from coati.distributed.workers import Pending
 from coati.errors import UserError
@@ -233,9 +235,10 @@ class RLTrainer(RLSetup):
         if is_same_policy and (gap := metrics.get("rollout_gap", 0)) > MOST_ROLLOUT_GAP:
             problem = f"The rollout engine is {gap:.1f} nats a token from the actor, so it does not run the same model"
             return Stop(f"{problem}. Use --rollout native.", failed=True)
-        if config.kl_coef > 0 and (kl := metrics.get("kl", 0.0)) > config.max_kl:
+        most = usual_max_kl(metrics["response_length"]) if is_left_out(config.max_kl) else config.max_kl
+        if config.kl_coef > 0 and (kl := metrics.get("kl", 0.0)) > most:
             cure = "Raise --kl_coef or lower --lr; or raise --max_kl if this much is meant"
-            return Stop(f"KL ran away: {kl:.1f} nats a sequence is above --max_kl {config.max_kl:g}. {cure}.")
+            return Stop(f"KL ran away: {kl:.1f} nats a sequence is above --max_kl {most:g}. {cure}.")
         return None
 
     def _ptx_examples(self) -> list[Sequence[Row]]:

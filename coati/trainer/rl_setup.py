@@ -91,8 +91,10 @@ class RLSetup(Trainer):
         place = assembly.workers, self.run.resources, init_worker
         rollout = start_rollout(config, assembly.strategy, spec, self.engine, length, *place)
         models = reference, self.engine.start_infer
+        # A reply's ratio is clipped so tightly that the sampler's rounding in half precision would pass for a change.
+        scores_again = config.ratio == "reply" and config.precision != "fp32"
         self.collector = Collector(
-            self.world, self.codec, rollout, self.sampling, reward, self._context, *models, self._player
+            self.world, self.codec, rollout, self.sampling, reward, self._context, *models, self._player, scores_again
         )
         return {"actor": self.engine}
 

@@ -83,6 +83,20 @@ def test_a_cap_that_the_model_ignores_is_not_applied():
     assert_close(actor(BATCH), torch.cat([plain_log_probs(plain, row, 0.7) for row in ROWS]), **CLOSE)
 
 
+def test_logits_far_from_zero_are_not_rounded_to_bf16():
+    """GPT-2's lie near -100, where bf16 has steps of 0.5."""
+    generator = torch.Generator().manual_seed(0)
+    hidden, weight = (torch.randn(rows, 16, generator=generator).bfloat16().float() for rows in (40, 3000))
+    hidden[:, 0], weight[:, 0] = -100, 1
+    head, exact = heads.VocabularyHead(16, 3000, bias=False), (hidden @ weight.T).log_softmax(1)
+    head.weight.data, targets = weight, torch.multinomial(exact.exp(), 1, generator=generator)
+    with torch.autocast("cpu", torch.bfloat16), torch.no_grad():
+        trained, sampled = head(hidden, targets[:, 0]), head(hidden).log_softmax(1).gather(1, targets)[:, 0]
+        rounded = (hidden @ weight.T).float().log_softmax(1).gather(1, targets)[:, 0]
+    errors = [(got - exact.gather(1, targets)[:, 0]).abs().max() for got in (trained, sampled, rounded)]
+    assert max(errors[:2]) < 0.04 and errors[2] > 0.2
+
+
 def test_experts_compute_in_the_precision_of_autocast():
     actor, seen = ActorNetwork(source_of("qwen3_moe")), set()
 

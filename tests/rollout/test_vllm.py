@@ -66,13 +66,15 @@ def test_greedy_tokens_equal_the_native_ones_before_and_after_an_update(tiny, fa
 
 def test_a_checkpoint_with_a_vision_tower_plays_several_turns_and_stops_at_strings(tmp_path):
     sizes = {"hidden_size": 256, "head_dim": 64, "query_pre_attn_scalar": 64, "sliding_window": 100}
+    sizes["initializer_range"] = 0.02  # with large embeddings, a tied head only repeats the last token
     folder, tuning = families.build("gemma3_mm", tmp_path, **sizes), Tuning(lora_rank=4)
     actor = engine_of(ActorNetwork, folder, tuning, optimizer=OptimizerConfig(1, 1))
     for weight in actor.trainable.values():
         weight.data += 0.05 * torch.randn_like(weight)
     options = VllmOptions(torch.float32, 200, 1, 0.3, sleeps=torch.cuda.is_available())
     make = partial(VllmGenerator, spec_of(ActorNetwork, Source.open(folder, "--pretrain"), tuning), options)
-    greedy = Sampling(30, frozenset(range(2, 400, 19)), 0, stop_strings=StopStrings(["e"], built_in_tokenizer()))
+    stop_strings = StopStrings(["e", "t"], built_in_tokenizer())
+    greedy = Sampling(30, frozenset(range(2, 400, 19)), temperature=0, stop_strings=stop_strings)
 
     def replies(rollout):
         game = Game()

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -9,7 +10,7 @@ import pytest
 import coati
 from coati.cli.parser import parse
 from coati.runs.run import varied
-from coati.trainer import GRPOTrainer, SFTTrainer
+from coati.trainer import SFTTrainer
 from tests.support.runs import ANSWERS, PROMPTS, count_vowels, outcome, read_rows
 
 
@@ -54,18 +55,23 @@ def test_logged_samples_are_spread_over_the_prompts():
 
 
 @pytest.mark.parametrize("width", [576, 768, 2000, 4096, 8192])
-def test_auto_is_the_published_rule_for_sft_with_lora_and_defaults_stay(width):
-    assert SFTTrainer.default_rates.rate(width, True, True) == pytest.approx(5e-4 * (2000 / width) ** 0.78, rel=0.05)
-    assert [kind.default_rates.rate(width, False, False) for kind in (SFTTrainer, GRPOTrainer)] == [2e-5, 3e-6]
+def test_auto_is_the_published_rule_for_sft_with_lora(width):
+    assert SFTTrainer.default_rates.rate(width, True) == pytest.approx(5e-4 * (2000 / width) ** 0.78, rel=0.05)
+
+
+def test_auto_is_every_trainers_default():
+    assert {parse([name])[1].lr for name in ("sft", "reward", "dpo", "kto", "ppo", "grpo", "distill")} == {"auto"}
 
 
 def test_a_run_notes_its_automatic_rate_and_keeps_it(tiny, tmp_path, monkeypatch):
     settings = {"dataset": ANSWERS[:1], "lr_scheduler": "constant", "need_optim_ckpt": True, "resume": True}
     model = tiny.causal("llama", hidden_size=320, num_hidden_layers=1)
-    config = coati.SFTConfig(pretrain=model, lr="auto", lora_rank=2, max_steps=1, save_path=tmp_path, **settings)
+    config = coati.SFTConfig(pretrain=model, lora_rank=2, max_steps=1, save_path=tmp_path, **settings)
     coati.train_sft(config)
     monkeypatch.setattr("coati.trainer.assembly.AUTO_WIDTH", 1)
     assert [line["lr"] for line in coati.train_sft(replace(config, max_steps=2)).metrics] == [2.1e-3] * 2
+    shutil.rmtree(tmp_path / "checkpoints")
+    assert [line["lr"] for line in coati.train_sft(replace(config, max_steps=2)).metrics] == [2.1e-3] * 2, "finished"
 
 
 def test_auto_is_the_one_word_that_a_rate_takes(tmp_path):

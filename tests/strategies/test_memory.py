@@ -1,7 +1,6 @@
 """Memory falls as each strategy promises. benchmarks/memory.py does the measuring, on four ranks."""
 
 import json
-import os
 
 import pytest
 
@@ -26,9 +25,7 @@ BUFFERS = 0.6  # communication buckets, and the unused ends of Gemini's chunks
 
 @pytest.fixture(scope="module")
 def measured():
-    # By default, malloc keeps freed blocks, which would count as resident.
-    environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"}
-    done = torchrun(4, ROOT / "benchmarks/memory.py", "--loading", env=environment)
+    done = torchrun(4, ROOT / "benchmarks/memory.py")
     print(done.stdout)
     return {row["case"]: row for row in map(json.loads, done.stdout.splitlines())}
 
@@ -39,8 +36,9 @@ def test_bytes_on_each_rank(measured, strategy):
         assert 0.95 * promised <= measured[strategy]["measured"][kind] <= promised + BUFFERS, kind
 
 
-def test_under_sharding_only_the_first_rank_ever_holds_the_whole_model(measured):
-    assert min(measured["ddp"]["loading"]) >= 1
-    assert max(measured["fsdp"]["loading"][1:]) < 0.5
-    # ZeRO-3 also allocates its gradient shards while loading, which are another quarter of the model.
-    assert max(measured["deepspeed_zero3"]["loading"][1:]) < 0.5 + 0.25
+@pytest.mark.parametrize("case", ["fsdp", "ddp,lora"])
+def test_loading_saving_resuming_and_exporting_add_less_than_one_bf16_copy(case, tmp_path):
+    done = torchrun(4, ROOT / "benchmarks/memory.py", case, "--host", tmp_path, "--layers", 8)
+    print(done.stdout)
+    peaks = json.loads(done.stdout)
+    assert max(peaks[stage] for stage in ("loading", "saving", "resuming", "exporting")) <= peaks["training"] + 1

@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 import coati
 from coati.seeding import permutation
 from coati.strategies import TrainingEngine
+from coati.trainer import RLTrainer
 from tests.support.models import CAUSAL, plain_classifier, plain_lm, weight_gap
 from tests.support.runs import PROMPTS, count_vowels, read_rows
 from tests.support.textbook import TextbookPPO
@@ -146,6 +147,15 @@ def test_a_run_with_no_finite_reward_fails_and_keeps_its_weights(ppo, tiny, tmp_
         ppo(reward_fn=lambda prompts, completions: [math.nan] * 6, num_episodes=50)
     assert [line["reward"] for line in read_rows(tmp_path / "run/metrics.jsonl")] == [None] * 10
     torch.testing.assert_close(plain_lm(tmp_path / "run").state_dict(), plain_lm(tiny.causal("gpt2")).state_dict())
+
+
+@pytest.mark.parametrize(
+    ("given", "length", "stops"), [({}, 100, True), ({}, 1000, False), ({"max_kl": 100}, 1000, True)]
+)
+def test_the_default_limit_of_kl_grows_with_long_replies(ppo, monkeypatch, given, length, stops):
+    summarize = RLTrainer.summarize
+    monkeypatch.setattr(RLTrainer, "summarize", lambda *own: summarize(*own) | {"kl": 150, "response_length": length})
+    assert bool(ppo(num_episodes=1, **given).stopped) == stops
 
 
 def test_runaway_kl_stops_the_run_unless_the_penalty_is_off(ppo):
