@@ -89,8 +89,16 @@ def test_a_call_that_hangs_times_out_and_a_coroutine_is_cancelled(never):
 @pytest.mark.parametrize("is_async", [False, True])
 def test_the_calls_of_all_samples_run_at_once(is_async):
     """None returns before all 64 have begun."""
-    barrier = asyncio.Barrier(64) if is_async else threading.Barrier(64, timeout=30)
-    with scripted(tools=tool(barrier.wait)) as play:
+    arrivals, all_are_here = [], asyncio.Event()
+
+    async def meet():
+        arrivals.append(number := len(arrivals))
+        if len(arrivals) == 64:
+            all_are_here.set()
+        await all_are_here.wait()
+        return number
+
+    with scripted(tools=tool(meet if is_async else threading.Barrier(64, timeout=30).wait)) as play:
         samples = play([call("run") * 2 + "</s>", "Done.</s>"], [{}] * 32)
     assert sorted(int(each.text) for own in samples for each in own.calls) == list(range(64))
 

@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from coati.cli import main
+from coati.distributed import janitor
 from tests.support.cases import RL
 from tests.support.forks import Ranks, on_ranks, run_commands, run_until_killed
 from tests.support.runs import flags, outcome, read_rows
@@ -21,8 +22,13 @@ def saving(cases, case, label, ranks, folder):
     return [*cases.command(case, label, ranks), *steps, "--save_every", "1", "--resume", "--save_path", str(folder)]
 
 
+def run_until_the_power_fails(*arguments):
+    janitor._SCRIPT = "exit"  # so that the resumed run meets whatever was half written
+    run_until_killed(*arguments)
+
+
 def kill(ranks, command, where, lines):
-    assert Ranks(ranks, run_until_killed, command, where, lines).wait()[0] == -signal.SIGKILL
+    assert Ranks(ranks, run_until_the_power_fails, command, where, lines).wait()[0] == -signal.SIGKILL
 
 
 def checkpoints(folder):
