@@ -9,12 +9,16 @@ from typing import Any
 
 from coati.distributed.workers import Pending
 
+_starting = threading.Lock()  # or tools that are first called at the same moment would each start a loop
+
 
 def in_background(function: Callable[[], Awaitable[Any]]) -> Pending[Any]:
     async def call() -> Any:
         return await function()
 
-    future = asyncio.run_coroutine_threadsafe(call(), _loop())
+    with _starting:
+        loop = _loop()
+    future = asyncio.run_coroutine_threadsafe(call(), loop)
 
     def result() -> Any:
         try:

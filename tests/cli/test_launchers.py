@@ -122,6 +122,6 @@ def test_wandb_keeps_a_step_that_is_made_again(tmp_path, wandb_runs):
     for step, loss in ((1, 0.5), (2, 0.25), (3, 0.125), (2, 0.75)):  # as after a resume from step 1
         dashboard.log(step, {"loss": loss})
     assert (dashboard.run.summary["step"], dashboard.run.summary["loss"], dashboard.run.step) == (2, 0.75, 4)
-    dashboard.close()
+    dashboard.close("finished")
     [file] = wandb_runs()
     assert MetricRecord(glob_name="*", step_metric="step").SerializeToString() in file.read_bytes()
