@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from coati.batch import TokenBatch
 from coati.models import ActorNetwork, CriticNetwork, RewardNetwork, Tuning, attention, heads, network
+from tests.support.families import is_padded
 from tests.support.models import CPU, plain_log_probs
 from tests.support.sharing import CONFIGS, ROWS, source_of
 
@@ -36,7 +37,7 @@ def gradients(model):
 def test_log_probs_logits_and_gradients(family):
     source = source_of(family)
     actor, plain = ActorNetwork(source, Tuning(grad_checkpoint=family == "gemma2")).train(), plain_model(source)
-    assert actor.head_is_separate and not actor.pads
+    assert actor.head_is_separate and actor.pads == is_padded(family)
     got, wanted = actor(BATCH), torch.cat([plain_log_probs(plain, row, 0.7) for row in ROWS])
     assert_close(got, wanted, **CLOSE)
     got.mean().backward()

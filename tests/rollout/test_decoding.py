@@ -143,7 +143,7 @@ def test_todays_families_decode_with_the_log_probs_of_transformers(family, tmp_p
     images = {token for name, token in settings if name.endswith(("token_id", "token_index")) and token}
     replies = rollout.generate(prompts, range(7), Sampling(20, MANY_STOPS | images))  # a wrapper reads no such token
     assert_exact(model, prompts, replies)
-    assert not rollout.engine.module.pads, messages.text
+    assert rollout.engine.module.pads == families.is_padded(family), messages.text
 
 
 def test_layers_that_share_their_keys_share_their_cache(tmp_path):

@@ -3,6 +3,7 @@
 import copy
 
 import torch
+import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from coati.embedded.tokenizer import built_in_tokenizer
@@ -127,4 +128,11 @@ def plain(name, folder):
     """The language model in `folder`, as plain transformers loads it in fp32. No weight may be missing or left over."""
     model, report = auto_class(name).from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not any(report[key] for key in ("missing_keys", "unexpected_keys", "mismatched_keys")), report
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # the default of some versions leaves the cap out
     return model.eval()
+
+
+def is_padded(name):
+    """Whether the family takes the plain route with this version of transformers, as docs/models.md says."""
+    return name == "lfm2" and transformers.__version__.startswith("5.17.")
