@@ -10,12 +10,15 @@ import pytest
 from tests.support.runs import PROMPTS, ROOT, run, write_rows
 
 
+def no_source(folder, names):
+    outputs = ["runs", "wandb", "build"] if folder == str(ROOT) else []  # further down, coati/runs is a package
+    return shutil.ignore_patterns(".*", "*.egg-info", "__pycache__", *outputs)(folder, names)
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_runs_ppo(tmp_path, tiny, source):
     copy, site = tmp_path / "copy", tmp_path / "site"
-    shutil.copytree(
-        ROOT, copy, ignore=shutil.ignore_patterns(".*", "runs", "wandb", "build", "*.egg-info", "__pycache__")
-    )
+    shutil.copytree(ROOT, copy, ignore=no_source)
     if source == "wheel":
         run(sys.executable, "-m", "build", "--no-isolation", copy)  # by way of the source distribution
         [package] = (copy / "dist").glob("*.whl")
@@ -35,6 +38,8 @@ def test_an_installed_copy_runs_ppo(tmp_path, tiny, source):
         site,
         package,
     )
+    modules = [{file.relative_to(root) for file in root.glob("coati/**/*.py")} for root in (ROOT, site)]
+    assert modules[0] == modules[1]  # an editable install would stand in for one that is missing
     options = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site)}}
     assert run(sys.executable, "-c", "import coati; print(coati.__file__)", **options).stdout.startswith(str(site))
     if source == "git":

@@ -99,7 +99,7 @@ def test_groups_with_equal_rewards_leave_the_policy_as_it_was(grpo, tiny):
 def test_a_groups_prompt_is_read_once_and_its_replies_differ(grpo, rollouts, monkeypatch):
     read, prefill = [], Decoder._prefill
     monkeypatch.setattr(
-        Decoder, "_prefill", lambda self, groups, **how: read.extend(groups) or prefill(self, groups, **how)
+        Decoder, "_prefill", lambda self, groups, *a, **k: read.extend(groups) or prefill(self, groups, *a, **k)
     )
     grpo(num_episodes=1)
     assert len(read) == 2 and len(set(map(tuple, rollouts[0][1]))) == 6
