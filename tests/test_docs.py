@@ -16,6 +16,7 @@ OTHER_PROGRAMS = {
     "nproc_per_node",
     "nnodes",
     *("outtype", "outfile", "jinja", "temp"),
+    *("python", "resolution", "ignore"),
     "config_file",
     "no",
     "job",
