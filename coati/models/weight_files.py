@@ -106,7 +106,7 @@ def _write(shapes: State, tensors: Iterator[tuple[str, Tensor]], folder: Path) -
     places: dict[str, tuple[BinaryIO, int]] = {}
     with ExitStack() as stack:
         for file_name, names in shards.items():
-            file = stack.enter_context(open(folder / file_name, "wb"))
+            file: BinaryIO = stack.enter_context(open(folder / file_name, "wb"))
             header, starts = _header({name: shapes[name] for name in names})
             file.write(header)
             places |= {name: (file, len(header) + start) for name, start in starts.items()}

@@ -2,17 +2,16 @@
 
 import math
 import os
-import tempfile
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from coati.deferred import load
-from coati.distributed.janitor import Janitor
+from coati.distributed.janitor import Janitor, scratch_folder
 from coati.distributed.shared_memory import SharedMemory
 from coati.distributed.world import World
 from coati.models import ActorNetwork
@@ -59,12 +58,13 @@ class VllmGenerator(Generator):
         load((weight for weight in twin.parameters() if not weight.requires_grad), "cpu", options.dtype)
         self.vllm, self.twin, self.dtype, self.sleeps = vllm, twin, options.dtype, options.sleeps
         self.device = World.alone().device
-        self.folder = tempfile.TemporaryDirectory(prefix="coati-vllm-")
-        self.janitor = Janitor(Path(self.folder.name))  # a worker may be killed, and the folder holds a whole model
+        self.resources = ExitStack()  # they end with this process, even if it is killed
+        self.folder = self.resources.enter_context(scratch_folder("coati-vllm-"))
+        self.janitor = Janitor(self.folder)  # a worker may be killed, and the folder holds a whole model
         self.memory = SharedMemory() if options.tensor_parallel > 1 else None  # else vLLM runs in this process
         self._write_starting_model()
         self.engine = vllm.LLM(
-            self.folder.name,
+            str(self.folder),
             skip_tokenizer_init=True,
             language_model_only=True,  # a vision tower would need the tokenizer and the processor
             dtype=options.dtype,
@@ -78,7 +78,7 @@ class VllmGenerator(Generator):
             logprobs_mode="processed_logprobs",  # after temperature
             trust_remote_code=options.trust_remote_code,
         )
-        for file in Path(self.folder.name).glob("*.safetensors*"):
+        for file in self.folder.glob("*.safetensors*"):
             file.unlink()
         self.is_asleep = False
         self._rest()
@@ -121,7 +121,7 @@ class VllmGenerator(Generator):
         model.generation_config = type(model.generation_config)()  # one with contradictions would not save
         # vLLM does not reload a tied head, and would go on with the old one.
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
-        save_model(model, merged_weights(model, self.device), Path(self.folder.name), self.dtype)
+        save_model(model, merged_weights(model, self.device), self.folder, self.dtype)
         torch.cuda.empty_cache()
 
     def _wake(self) -> None:

@@ -1,6 +1,7 @@
 """The teacher of a distillation, as the student's ranks see it. It may be sharded, or live on other workers."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -62,9 +63,10 @@ class Teacher(SampledTeacher):
             raise UserError.on_every_rank(f"{problem}. Set --distill_loss sampled.")
         self.transform = transform.at(self.temperature)
         # Unless the teacher is whole on this device, its output layer is read from its files once more.
-        model = engine.module.transformer if type(engine) is Engine else source.load()
+        model: Any = engine.module.transformer if type(engine) is Engine else source.load()
         head, device = model.get_output_embeddings(), compute.world.device
-        self.weight, self.bias = (x if x is None else read(x, device, compute.dtype) for x in (head.weight, head.bias))
+        self.weight = read(head.weight, device, compute.dtype)
+        self.bias = None if head.bias is None else read(head.bias, device, compute.dtype)
         self._hidden: dict[tuple[tuple[int, ...], ...], Tensor] = {}  # of the rows that this rank has scored last
 
     def log_probs(self, rows: Sequence[Row]) -> list[Tensor]:

@@ -187,8 +187,13 @@ def test_a_checkpoint_of_a_later_format_is_refused(sft, tmp_path):
 
 def train_with_one_rank_poisoned(config, steps):
     forward, calls = ActorNetwork.forward, iter(range(1, 1000))
+
+    def poisoned(actor, batch):
+        """Each step has one real pass. DDP's last is on a dummy row, which is in no group."""
+        return forward(actor, batch) * (torch.nan if batch.groups and next(calls) in steps else 1)
+
     if os.environ["RANK"] == "1":
-        ActorNetwork.forward = lambda *arguments: forward(*arguments) * (torch.nan if next(calls) in steps else 1)
+        ActorNetwork.forward = poisoned
     try:
         coati.train_sft(config)
     except coati.TrainingError:
