@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from coati.deferred import load
-from coati.distributed.janitor import Janitor, scratch_folder
+from coati.distributed.janitor import scratch_folder
 from coati.distributed.shared_memory import SharedMemory
 from coati.distributed.world import World
 from coati.models import ActorNetwork
 from coati.models.lora import merged_weights
+from coati.models.towers import restore_towers
 from coati.models.weight_files import as_in_files, save_model
 from coati.rollout.base import Reply, Sampling
 from coati.rollout.remote import Generator
@@ -41,9 +42,8 @@ class VllmOptions:
 class VllmGenerator(Generator):
     """New weights go into a twin of the actor in host memory, and from there through vLLM's own loader.
 
-    Adapters are merged on the way, a block at a time and on the GPU.
-
-    That loader knows every family's names, and which part each rank of a tensor-parallel engine takes.
+    That loader knows every family's names, and which part each rank of a tensor-parallel engine takes. Adapters are
+    merged on the way, a block at a time and on the GPU.
     """
 
     def __init__(self, model: ModelSpec, options: VllmOptions) -> None:
@@ -54,13 +54,13 @@ class VllmGenerator(Generator):
 
         twin = model.build()
         assert isinstance(twin, ActorNetwork)
-        self.trained = [weight for weight in twin.parameters() if weight.requires_grad]
-        load((weight for weight in twin.parameters() if not weight.requires_grad), "cpu", options.dtype)
+        self.trained = {weight for weight in twin.parameters() if weight.requires_grad}
+        restore_towers(twin.transformer)
+        load((weight for weight in twin.parameters() if weight not in self.trained), "cpu", options.dtype)
         self.vllm, self.twin, self.dtype, self.sleeps = vllm, twin, options.dtype, options.sleeps
         self.device = World.alone().device
         self.resources = ExitStack()  # they end with this process, even if it is killed
         self.folder = self.resources.enter_context(scratch_folder("coati-vllm-"))
-        self.janitor = Janitor(self.folder)  # a worker may be killed, and the folder holds a whole model
         self.memory = SharedMemory() if options.tensor_parallel > 1 else None  # else vLLM runs in this process
         self._write_starting_model()
         self.engine = vllm.LLM(

@@ -11,6 +11,7 @@ from pickle import dumps, loads
 
 import pytest
 import torch
+from peft.tuners import lora
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -19,7 +20,7 @@ from coati.batch import Row
 from coati.cli import main
 from coati.deferred import read
 from coati.distributed.workers import Subprocess, attempt
-from coati.models import ActorNetwork, Tuning
+from coati.models import ActorNetwork, Source, Tuning
 from coati.models.lora import merged_weights
 from coati.models.weight_files import as_in_files
 from coati.rollout import placement, remote
@@ -144,6 +145,15 @@ def test_merged_weights_are_what_peft_merges(tiny, family):
         torch.nn.init.normal_(weight)
     got = {name: read(weight) for name, weight in merged_weights(actor.module.transformer).items()}
     torch.testing.assert_close(got, dict(actor.module.model.merge_and_unload().state_dict()))
+
+
+def test_adapters_are_merged_a_block_at_a_time_on_the_engines_device(tiny, monkeypatch):
+    model = ActorNetwork(Source.open(tiny.causal("llama"), "--pretrain"), Tuning(lora_rank=2)).transformer
+    updates, make = [], lora.Linear.get_delta_weight
+    monkeypatch.setattr(lora.Linear, "get_delta_weight", lambda *given: updates.append(make(*given)) or updates[-1])
+    merged = {len(updates) for _ in as_in_files(model, merged_weights(model, "meta"), "meta", torch.bfloat16)}
+    assert merged == {0, 7, 14}, "each block has seven adapted layers"
+    assert all(update.is_meta for update in updates)
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
