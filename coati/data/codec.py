@@ -13,13 +13,11 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from coati.batch import Row
-from coati.config.data import DataOptions
 from coati.config.options import Options
 from coati.config.templates import template_kwargs
 from coati.data.control_tokens import BREAK, Quoting, control_tokens
 from coati.data.conversation import Conversation, common_start
 from coati.data.fitting import excess, fit
-from coati.data.legacy import LegacyEncoding
 from coati.data.plain_text import plain_text
 from coati.data.replies import ReplyReader
 from coati.data.replies.decoding import ReplyDecoder
@@ -30,6 +28,7 @@ from coati.data.tokenizing import LONG_TEXT, Tokenizing
 from coati.data.tool_rows import schemas_by_name
 from coati.data.turn_ends import TurnEnds
 from coati.errors import UserError
+from coati.migration import SinglePassEncoding, rules_of
 
 __all__ = ["Codec", "Use", "common_start", "excess", "fit"]
 
@@ -55,7 +54,7 @@ class Codec:
         """`options` is the command's config, and `embeddings` the number of tokens that the model can read."""
         self._embeddings = embeddings if embeddings and embeddings < len(tokenizer) else None
         self.tokenizer, self._stop_tokens, self._tokens = tokenizer, stop_tokens, Tokenizing(tokenizer)
-        self.version: int = getattr(options, "data_version", DataOptions.data_version)
+        self.rules = rules_of(options)
         self.keep_special_tokens: bool = getattr(options, "keep_special_tokens", False)
         self._given_kwargs = template_kwargs(getattr(options, "chat_template_kwargs", None) or {})
         self.kwargs = {**_saved_kwargs(tokenizer), **self._given_kwargs}
@@ -69,9 +68,11 @@ class Codec:
         if (causal or not self.closing) and tokenizer.eos_token_id is not None:
             self.closing = [tokenizer.eos_token_id]
 
-        self._legacy = LegacyEncoding(tokenizer, stop_tokens, self.closing) if self.version == 1 else None
-        if self._legacy and self._given_kwargs:
-            raise UserError("--chat_template_kwargs cannot change a run with --data_version 1. Leave it out.")
+        self._single_pass: SinglePassEncoding | None = None
+        if not self.rules.encodes_by_turn:
+            self._single_pass = SinglePassEncoding(tokenizer, stop_tokens, self.closing, plain_text)
+        if self._given_kwargs and not self.rules.reads_template_inputs:
+            raise UserError("--chat_template_kwargs cannot change a run with this --data_version. Leave it out.")
         self._template: ChatTemplate | None = None
         self._ends: TurnEnds | None = None
         self._quotings: dict[ChatTemplate | None, Quoting] = {}
@@ -91,13 +92,13 @@ class Codec:
     def stop_tokens(self) -> frozenset[int]:
         """The model's own, and those with which the template ends a turn."""
         template = self.template
-        return self._turn_ends(template).tokens if template and not self._legacy else self._stop_tokens
+        return self._turn_ends(template).tokens if template and not self._single_pass else self._stop_tokens
 
     @property
     def reader(self) -> ReplyReader:
         """The inverse of the template: it reads a reply's tokens as an answer, its reasoning and its tool calls."""
         if (template := self.template) not in self._readers:
-            options = self.keep_special_tokens, self.version == 1
+            options = self.keep_special_tokens, not self.rules.encodes_by_turn
             self._readers = {template: ReplyReader(ReplyDecoder(self.tokenizer, template, self.stop_tokens, *options))}
         return self._readers[template]
 
@@ -110,7 +111,7 @@ class Codec:
 
     def prepared(self, conversation: Conversation) -> Conversation:
         """A conversation as the template gets it: only the template and the assistant can write a control token."""
-        if self.version < 3 or self.is_raw_text(conversation):
+        if not self.rules.quotes_control_tokens or self.is_raw_text(conversation):
             return conversation
         if self._template_for(conversation) and self.reader.has_channels:  # `<think>` means nothing in an answer there
             conversation = conversation.with_turns(*map(THINK.moved_to_field, conversation.turns))
@@ -135,7 +136,7 @@ class Codec:
             ends = ("".join(self.tokenizer.convert_ids_to_tokens(ids)) for ids in (self.opening, self.closing))
             self.tokenizer.chat_template, needs_tools = built_in_template(*ends), first.uses_tools
             log.info("The tokenizer has no chat template, so it gets the built-in one.")
-        if self._legacy:
+        if self._single_pass:
             return
         template = self.template
         if template and template.tool_form.preamble and (needs_tools or any(item.uses_tools for item in remaining)):
@@ -160,7 +161,7 @@ class Codec:
         tokenizer = self.tokenizer
         if not isinstance(backend := getattr(tokenizer, "backend_tokenizer", None), tokenizers.Tokenizer):
             return None
-        versions = self.version, self.date, transformers.__version__, tokenizers.__version__
+        versions = self.rules, self.date, transformers.__version__, tokenizers.__version__
         settings = tokenizer.chat_template, self.kwargs, tokenizer.special_tokens_map, tokenizer.split_special_tokens
         ends = self.opening, self.closing, sorted(self.stop_tokens), self._embeddings
         return repr((type(tokenizer), versions, settings, ends)) + backend.to_str()
@@ -171,7 +172,7 @@ class Codec:
         texts: list[str] = []
         try:
             for item in conversations:
-                if self._legacy or item.characters > LONG_TEXT:
+                if self._single_pass or item.characters > LONG_TEXT:
                     continue
                 with suppress(TemplateError):  # the block meets it again, at its own row
                     if use != "answers":
@@ -210,8 +211,8 @@ class Codec:
         Turns share a row as long as each prompt starts with the row so far. Where the template rewrites history, it
         does not. Tokens past `limit` only show that there are more: they may be wrong, and later turns are left out.
         """
-        if self._legacy:
-            return (self._legacy.answers(conversation, partial(self._opened, conversation), since, limit),)
+        if self._single_pass:
+            return (Row(*self._single_pass.answers(conversation, partial(self._opened, conversation), since, limit)),)
         rows: list[Row] = []
         for index in _trained(conversation, since):
             try:
@@ -239,8 +240,8 @@ class Codec:
     def _text_of(self, conversation: Conversation, use: Use) -> str:
         if known := self._rendered.get((id(conversation), use)):
             return known
-        if self._legacy:
-            return self._legacy.render(conversation, open_reply=use == "prompt")
+        if self._single_pass:
+            return self._single_pass.render(conversation, open_reply=use == "prompt")
         conversation = self.prepared(conversation)
         if template := self._template_for(conversation):
             return template.prompt(conversation) if use == "prompt" else template.whole(conversation)

@@ -15,7 +15,7 @@ RANKED = ("ranked", "ranked_responses", "ranked_outputs", "responses", "answers"
 MERIT = ("ranks", "scores", "rewards", "ranking")  # beside a ranked list
 
 MAIN = frozenset((*DIALOGUE, *QUESTION, *CONTEXT, *ANSWER, "system", "text", "chosen", "rejected"))
-CONTENT = MAIN | {*RANKED, *MERIT, "history"}  # all that version 1 knew, and what marks a table's header
+CONTENT = MAIN | {*RANKED, *MERIT, "history"}  # these mark a table's header
 KNOWN = CONTENT | {"tools", "functions", "chat_template_kwargs", "label", "ended"}
 
 # A column that --columns names must win, so it hides those that could be taken in its place.
@@ -69,9 +69,8 @@ class Fields(dict[str, Any]):
         return self[name] if name in self else default  # noqa: SIM401
 
 
-def known_fields(columns: Mapping[str, Any], mapping: Mapping[str, str], version: int) -> Fields:
-    """The columns that coati reads, by its own names, without the null or NaN that tables fill a gap with."""
-    known = CONTENT if version == 1 else KNOWN
+def known_fields(columns: Mapping[str, Any], mapping: Mapping[str, str], known: Container[str]) -> Fields:
+    """The row's `known` columns under coati's names, without the null or NaN that tables fill a gap with."""
     fields = {folded(name): value for name, value in columns.items()}
     if mapping and (mapped := mapped_values(columns, mapping)):
         hidden = {column_at(theirs, fields) for theirs in mapping.values()}

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from jinja2 import TemplateError
 
+from coati import migration
 from coati.batch import Row
 from coati.data.cache import built_once
 from coati.data.codec import Codec, Use
@@ -111,13 +112,14 @@ def encode_preferences(items: Sequence[Pair], codec: Codec, max_len: int, flag: 
 
     def rows_of(pair: Pair, since: int, limit: int | None) -> list[Sequence[Row]]:
         sides = [codec.answers(side, since, limit) for side in pair]
+        keeps_all = codec.rules.trains_every_sequence
         if max(map(len, sides)) > 1:
-            codec.notes.add(_SEVERAL if codec.version > 2 else "are trained only up to where history is rewritten")
-        return [rows if codec.version > 2 else rows[:1] for rows in sides]
+            codec.notes.add(_SEVERAL if keeps_all else "are trained only up to where history is rewritten")
+        return [rows if keeps_all else rows[:1] for rows in sides]
 
     def shortened(pair: Pair, shared: int) -> tuple[list[Sequence[Row]], bool]:
         limit, was_huge = None, False
-        if codec.version > 1 and max(side.characters for side in pair) > LONG_TEXT:  # never tokenize all of it
+        if codec.rules.encodes_by_turn and max(side.characters for side in pair) > LONG_TEXT:  # too much to tokenize
             limit, whole = 2 * max_len, pair
             pair, shared = _with_shorter_prompt(pair, shared, codec, None, max_len)
             was_huge = pair != whole
@@ -197,7 +199,7 @@ def longest(encoded_rows: Sequence[Any]) -> int:
 
 
 def fingerprint(encoded_rows: Sequence[Any]) -> str:
-    """A hash of the tokens, in order. Checkpoints store it, so what is hashed must not change between versions."""
+    """A hash of the tokens, in order. Checkpoints store it, so what is hashed must never change."""
     if isinstance(encoded_rows, Mapped):
         return encoded_rows.fingerprint
     digest = hashlib.sha256()
@@ -301,7 +303,7 @@ def _encode_all(
         log.info("%s: encoding %d rows, unless the cache has them.", flag, len(items))
     key = None
     if isinstance(items, Mapped) and (tokenizer := codec.identity()):
-        key = _hash(_own_code(), items.fingerprint, tokenizer, encode.__qualname__, if_cut, repr(settings))
+        key = _hash(_code_hash(), items.fingerprint, tokenizer, encode.__qualname__, if_cut, repr(settings))
     store: Store = built_once(key, build)
     if not len(store.origins):
         reasons = "; ".join(store.notes) or "none is left"
@@ -330,9 +332,10 @@ def _conversations(item: Conversation | Pair | Prompt | Texts) -> list[Conversat
 
 
 @cache
-def _own_code() -> str:
-    """So that no other version of coati, released or not, is served from the cache."""
-    return _hash(*(path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))))
+def _code_hash() -> str:
+    """A hash of the code that encodes rows, so that the cache never serves rows which other code has encoded."""
+    files = [*sorted(Path(__file__).parent.glob("*.py")), Path(migration.__file__)]
+    return _hash(*(file.read_text("utf-8") for file in files))
 
 
 def _hash(*parts: str) -> str:

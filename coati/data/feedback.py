@@ -24,7 +24,8 @@ def as_feedback(record: Record) -> list[Texts]:
     answer, *others = as_texts(record).named.values()
     if others:
         raise record.error("the row has one label for several answers. Give each answer a row of its own.")
-    if record.version > 2 and not record.fields.used.isdisjoint(ANSWER) and "history" not in record.fields.used:
+    has_completion = not record.fields.used.isdisjoint(ANSWER) and "history" not in record.fields.used
+    if has_completion and record.rules.prompt_is_context:
         return [_labelled(record, answer, 0, desirable)]  # the prompt's answers are context already
     last_question = max((index for index, turn in enumerate(answer.turns) if turn.role == "user"), default=0)
     return [_labelled(record, answer, last_question, desirable)]

@@ -102,9 +102,9 @@ def refuse_media(record: Record, where: str, fields: Mapping[str, Any]) -> None:
 def _turn(record: Record, name: str, message: Any) -> Turn:
     fields = keys_of(message)
     speaker, content = fields.get("role") or fields.get("from"), fields.get("content", fields.get("value"))
-    if record.version == 1:
+    if not record.rules.reads_template_inputs:
         if any(isinstance(calls := fields.get(key), str | list | dict) and calls for key in _CALL_KEYS):
-            raise record.error(f"a message in {name!r} has tool calls, which --data_version 1 does not read.")
+            raise record.error(f"a message in {name!r} has tool calls, which this --data_version does not read.")
     elif content is None and not fields.keys().isdisjoint((*_CALL_KEYS, *REASONING_KEYS)):
         content = ""
     if speaker is None or content is None:
@@ -112,11 +112,11 @@ def _turn(record: Record, name: str, message: Any) -> Turn:
         is_column = all(map(str.isdigit, fields))
         raise record.error(problem + ' If this is a whole column, save it by rows (orient="records").' * is_column)
     speaker = text_of(record, "role", speaker).strip().lower()
-    role = (_ROLES if record.version == 1 else _WITH_TOOL_ROLES).get(speaker)
+    role = (_WITH_TOOL_ROLES if record.rules.reads_template_inputs else _ROLES).get(speaker)
     if role is None:
         raise record.error(f"the role {speaker[:40]!r} in {name!r} is unknown. Use system, user, assistant or tool.")
     is_context = role == "assistant" and fields.get("weight") in (0, "0")
-    if record.version == 1:
+    if not record.rules.reads_template_inputs:
         return Turn(role, _text_parts(record, name, content), is_context)
     if speaker == "function_call":  # ShareGPT writes the call as the text
         fields["tool_calls"], content = content, ""

@@ -43,7 +43,7 @@ def is_cut_off(record: Record) -> bool:
 
 def _ended(record: Record) -> bool | list[bool] | None:
     """None where there is no such column, or where it holds something else than true and false."""
-    if record.version < 3 or not record.first("ended"):
+    if not record.rules.skips_cut_off_answers or not record.first("ended"):
         return None
     given = value_of(record, "ended")
     given = parsed(record, "ended", given.lower()) if isinstance(given, str) and given.startswith("[") else given

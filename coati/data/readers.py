@@ -20,6 +20,7 @@ from coati.data.shapes import as_answer, as_pairs, as_prompt, as_texts
 from coati.data.sources import DataSource, Files
 from coati.data.store import Mapped, Store, Writer, private_file
 from coati.errors import UserError, written
+from coati.migration import rules_of
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +75,8 @@ class _Reading:
     def __init__(self, source: DataSource, recognise: Callable[[Record], Any], options: DataOptions) -> None:
         self.source, self.recognise, self.options = source, recognise, options
         self.task = _TASKS.get(recognise)
-        self.layouts_for = self.task if options.data_version > 1 else None
+        self.rules = rules_of(options)
+        self.layouts_for = self.task if self.rules.knows_layouts else None
         self.mapping = parse_mapping(options.columns)
         self.unmatched = set(self.mapping.values())
         self.notes: Counter[str] = Counter()
@@ -163,7 +165,7 @@ class _Reading:
             for label, path in rows.items():
                 yield from file_rows(path, label, mapped_columns(self.mapping), self.source.subset, self.options)
         else:
-            rows = restored_rows(rows) if self.options.data_version > 2 else rows
+            rows = restored_rows(rows) if self.rules.strips_arrow_padding else rows
             yield from ((f"{self.source.label}, row {number}", row) for number, row in enumerate(rows, 1))
 
     def _record(self, where: str, row: Any) -> Record | BadRow:
@@ -179,4 +181,4 @@ class _Reading:
             return BadRow(f"{where}: {limits.TOO_DEEP}")
         if self.unmatched:
             self.unmatched -= {self.mapping[ours] for ours in mapped_values(columns, self.mapping)}
-        return Record(columns, where, self.mapping, self.notes, self.options.data_version)
+        return Record(columns, where, self.mapping, self.notes, self.rules)

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from coati.data.columns import column_at, folded, is_blank, known_fields, mapped_columns, mapped_values
+from coati.data.columns import CONTENT, KNOWN, column_at, folded, is_blank, known_fields, mapped_columns, mapped_values
 from coati.errors import UserError
+from coati.migration import Rules
 
 
 class BadRow(UserError):
@@ -32,7 +33,7 @@ class Record:
     where: str  # the file and row, for messages
     mapping: Mapping[str, str] = field(default_factory=dict)  # --columns
     notes: Counter[str] = field(default_factory=Counter)  # guesses to report, counted over all rows
-    version: int = 3  # --data_version
+    rules: Rules = field(default_factory=Rules)
     replaced: frozenset[str] = frozenset()  # columns of another layout, whose content now stands in coati's own
     added: frozenset[str] = frozenset()  # those of coati's own
 
@@ -41,7 +42,7 @@ class Record:
         if self.replaced:
             named = mapped_columns(self.mapping)
             columns = {name: columns[name] for name in columns if name not in self.replaced or folded(name) in named}
-        self.fields = known_fields(columns, self.mapping, self.version)
+        self.fields = known_fields(columns, self.mapping, KNOWN if self.rules.reads_template_inputs else CONTENT)
 
     def first(self, *names: str) -> str | None:
         return next(filter(self.fields.__contains__, names), None)

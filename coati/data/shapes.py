@@ -101,7 +101,7 @@ def as_texts(record: Record) -> Texts:
 
 def _with_options(record: Record, *conversations: Conversation) -> list[Conversation]:
     """With what the row has for the template besides messages."""
-    if record.version == 1:
+    if not record.rules.reads_template_inputs:
         return list(conversations)
     refuse_media(record, "the row", {folded(name): value for name, value in record.columns.items()})
     tools, given = tools_of(record), record.fields.get("chat_template_kwargs")
@@ -113,7 +113,7 @@ def _with_options(record: Record, *conversations: Conversation) -> list[Conversa
 
     def with_options(item: Conversation) -> Conversation:
         style = "dialogue" if tools and item.style == "plain" else item.style
-        item = with_unpadded_calls(item, tools) if tools and record.version > 2 else item
+        item = with_unpadded_calls(item, tools) if tools and record.rules.strips_arrow_padding else item
         return item if item.is_bare_text else replace(item, style=style, tools=tools, template_kwargs=kwargs)
 
     return list(map(with_options, conversations) if tools or kwargs else conversations)
@@ -159,7 +159,7 @@ def _repeats(record: Record, asked: str, answer: Conversation) -> bool:
     if not answer.is_bare_text or not answer.turns[0].content.startswith(asked):
         return False
     seam = answer.turns[0].content[len(asked) - 1 : len(asked) + 1]
-    return record.version == 1 or not re.fullmatch(r"\w\w", seam)
+    return not (record.rules.checks_guesses and re.fullmatch(r"\w\w", seam))
 
 
 def _question(record: Record, is_prompt: bool = False) -> Conversation | None:
@@ -173,7 +173,7 @@ def _question(record: Record, is_prompt: bool = False) -> Conversation | None:
             parts.append(text_of(record, context, record.fields[context]))
         asked = Turn("user", "\n\n".join(part for part in parts if part.strip()))
         question = Conversation((*_earlier_exchanges(record), asked), "dialogue")
-    elif name != "input" and record.version > 1 and record.first("input"):
+    elif name != "input" and record.rules.knows_layouts and record.first("input"):
         question = _with_input(record, question, is_prompt)
     if all(turn.is_empty for turn in question.turns):
         record.notes[f"{name!r} is empty"] += 1
@@ -194,7 +194,8 @@ def _with_input(record: Record, question: Conversation, is_prompt: bool) -> Conv
 
 
 def _has_prefill(record: Record, question: Conversation) -> bool:
-    return record.version > 1 and question.is_prefilled and not question.turns[-1].is_empty and len(question.turns) > 1
+    begins_answer = question.is_prefilled and not question.turns[-1].is_empty and len(question.turns) > 1
+    return begins_answer and record.rules.reads_continuations
 
 
 def _earlier_exchanges(record: Record) -> list[Turn]:
@@ -224,7 +225,7 @@ def _with_system(record: Record, conversation: Conversation) -> Conversation:
 def _joined(record: Record, question: Conversation, answer: Conversation) -> Conversation:
     """The prompt's own assistant turns become context. Those of Alpaca's `history` are trained, as in LLaMA-Factory."""
     whole = _concatenated(record, question, answer)
-    if record.version < 3 or len(question.turns) < 2 or "history" in record.fields.used:
+    if not record.rules.prompt_is_context or len(question.turns) < 2 or "history" in record.fields.used:
         return whole
     given, turns = [turn for turn in question.turns if turn.role == "assistant"], list(whole.turns)
     for index, turn in enumerate(turns[:-1]):  # the answer may repeat the prompt, so they are found by their content
@@ -234,8 +235,8 @@ def _joined(record: Record, question: Conversation, answer: Conversation) -> Con
 
 
 def _concatenated(record: Record, question: Conversation, answer: Conversation) -> Conversation:
-    is_episode = record.version > 1 and _answers_then_goes_on(record, question, answer)
-    if not is_episode and any(turn.role == "user" for turn in answer.turns[:2]):
+    goes_on = record.rules.reads_continuations and _answers_then_goes_on(record, question, answer)
+    if not goes_on and any(turn.role == "user" for turn in answer.turns[:2]):
         return _overlapped(question, answer)
     if _has_prefill(record, question) and [turn.role for turn in answer.turns[:1]] == ["assistant"]:
         *earlier, prefill = question.turns
@@ -253,7 +254,7 @@ def _answers_then_goes_on(record: Record, question: Conversation, answer: Conver
         return False
     # It may also begin by repeating the prompt's end. One reply that the prompt has too does not show that.
     ends = [question.turns[index:] for index, turn in enumerate(question.turns) if turn == answer.turns[0]]
-    return not any(record.version < 3 or answer.turns[: len(end)] == end for end in ends)
+    return not any(not record.rules.prompt_is_context or answer.turns[: len(end)] == end for end in ends)
 
 
 def _overlapped(question: Conversation, answer: Conversation) -> Conversation:

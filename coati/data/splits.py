@@ -25,6 +25,7 @@ from coati.data.store import Mapped
 from coati.embedded import helpdesk
 from coati.embedded.tokenizer import is_built_in
 from coati.errors import UserError
+from coati.migration import rules_of
 from coati.seeding import permutation
 
 log = logging.getLogger(__name__)
@@ -109,7 +110,7 @@ def encoded_prompts(
 
 def require_rows(config: TrainConfig, name: str, codec: Codec) -> None:
     """Refuse a run that leaves the setting `name` out, unless its model comes from the built-in task."""
-    if getattr(config, name) is None and config.data_version > 2 and not is_built_in(codec.tokenizer):
+    if getattr(config, name) is None and rules_of(config).requires_rows and not is_built_in(codec.tokenizer):
         cure = f"Give --{name}; or, to try this model on the built-in task, --{name} {BUILT_IN}"
         raise UserError(f"There are no rows to train on. {cure}.")
 

@@ -67,7 +67,7 @@ def tools_of(record: Record) -> tuple[dict[str, Any], ...]:
         tool if "function" in tool or "name" not in tool else {"type": "function", "function": tool} for tool in tools
     ]
     tools = checked_json(record, "'tools'", tools)
-    return tuple(unpadded_schema(tools) if record.version > 2 else tools)
+    return tuple(unpadded_schema(tools) if record.rules.strips_arrow_padding else tools)
 
 
 def calls_of(record: Record, name: str, value: Any) -> list[dict[str, Any]]:
@@ -75,10 +75,10 @@ def calls_of(record: Record, name: str, value: Any) -> list[dict[str, Any]]:
     what, calls = f"a tool call in {name!r}", []
     for call in _listed(_json(record, what, value) if isinstance(value, str) else value):
         try:
-            function = function_of(call) if record.version > 2 else function_of(call, _ARGUMENT_KEYS[:2])
+            function = function_of(call, _ARGUMENT_KEYS if record.rules.checks_call_arguments else _ARGUMENT_KEYS[:2])
         except ValueError as error:
             raise record.error(f"{what} {error}.") from None
-        if record.version > 2 and (key := function.stray_argument()):
+        if record.rules.checks_call_arguments and (key := function.stray_argument()):
             raise record.error(f"{what} has {key!r:.40}, which would be lost. Put its arguments under 'arguments'.")
         with_id = {"id": call["id"]} if call.get("id") is not None else {}
         named = {"name": function.name, "arguments": function.arguments}

@@ -7,12 +7,13 @@ from coati.config.data import BUILT_IN, DataOptions
 from coati.config.lengths import Lengths, Limit
 from coati.embedded.tokenizer import is_built_in
 from coati.errors import UserError
+from coati.migration import rules_of
 from coati.models.source import Source
 
 TURN_TOKENS = 4096  # the default of --max_new_tokens
 ASSUMED_CONTEXT = 32_768  # for a model that states none, such as BLOOM
 
-# The built-in task has these defaults, and cuts what is longer. So had every run before --data_version 3.
+# The built-in task has these defaults, and cuts what is longer.
 SHORT_ROW, SHORT_PROMPT, SHORT_REPLY, SHORT_TRAJECTORY = 1024, 512, 128, 4096
 
 
@@ -84,7 +85,7 @@ def _has_built_in_rows(config: DataOptions, source: Source) -> bool:
 
 
 def _has_short_defaults(config: DataOptions, source: Source) -> bool:
-    return _has_built_in_rows(config, source) or config.data_version < 3
+    return _has_built_in_rows(config, source) or not rules_of(config).fills_context
 
 
 def _short_lengths(config: RLConfig, source: Source) -> Lengths:

@@ -49,7 +49,7 @@ class Source:
     altered: bool = False  # an adapter aside, plain transformers would not find this model under the origin's name
     turn_ends: frozenset[int] = frozenset()  # stop tokens that the chat template adds
     resized_from: int | None = None  # the origin's vocabulary, if the config's is another
-    text_only: bool = False  # see `as_first_released`
+    text_only: bool = False  # whether the text model is taken out of a wrapper that also reads images
     opened_as: tuple[str, ...] = ()  # the fingerprints of its weights when it was opened
     tokenizer_print: str = ""  # that of a tokenizer from elsewhere
 
@@ -184,10 +184,12 @@ class Source:
         config = self._config_with({"num_labels": 1, "problem_type": None, **pad}, **pad)
         return replace(self, config=config, tokenizer=tokenizer, classifies=True, new_head=True)
 
-    def as_first_released(self) -> "Source":
-        """For a checkpoint of the first release, which resized nothing and took some text models out of wrappers."""
-        first = replace(self, config=with_vocabulary(self.config, self.resized_from), resized_from=None, text_only=True)
-        return first.as_classifier(new_head=True) if self.new_head else first  # its pad token must have an embedding
+    def bare(self) -> "Source":
+        """The text model alone, with just the embeddings that its files have."""
+        bare = replace(self, config=with_vocabulary(self.config, self.resized_from), resized_from=None, text_only=True)
+        return bare.as_classifier(new_head=True) if self.new_head else bare  # its pad token must have an embedding
+
+    as_first_released = bare
 
     def load(self, merged: bool = True) -> PreTrainedModel:
         """The model in fp32 on the CPU, the same on every call. Unless `merged`, its adapter is left off.

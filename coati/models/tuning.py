@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from coati.config import TrainConfig
 from coati.errors import UserError
+from coati.migration import rules_of
 from coati.models.lora import adapt, check_new, check_trainable, leaves_base_alone
 from coati.models.opening import explained
 from coati.models.patches import checkpoint_blocks
@@ -30,7 +31,7 @@ class Tuning:
     lora: LoraConfig | None = None  # the user's own, in place of the rank, alpha and targets
     lora_targets: tuple[str, ...] = ()
     continue_adapter: bool = False
-    adapts_routers: bool = False  # as in checkpoints of the first release
+    spares_routers: bool = True  # whether the family's default targets leave out the routers of experts
 
     def __post_init__(self) -> None:
         if self.lora is not None:
@@ -45,7 +46,7 @@ class Tuning:
             lora,
             config.lora_targets,
             config.continue_adapter,
-            adapts_routers=config.data_version == 1,
+            rules_of(config).spares_routers,
         )
 
     def continues(self, source: Source) -> bool:
@@ -117,7 +118,7 @@ class Tuning:
         elif self.lora_targets:  # a critic has no head to adapt, and may be of another family
             with suppress(UserError):
                 targets = checked_targets(model, self.lora_targets)
-        elif not self.adapts_routers:
+        elif self.spares_routers:
             targets = without_routers(model, targets)
         names = targets if isinstance(targets, str) else list(targets)
         config = LoraConfig(r=rank, lora_alpha=self.lora_alpha or 2 * rank, target_modules=names)

@@ -21,11 +21,11 @@ from torch import Tensor
 
 from coati.distributed.world import World
 from coati.errors import TrainingError, UserError, brief
+from coati.migration import FORMAT, check_format, upgraded_checkpoint
 from coati.runs.disk import flush
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
 FILE_BYTES = 2**25  # a rank holds so much in host memory, or one larger tensor, and again as the bytes of a file
 READERS = 8  # threads that check the files before a resume
 WRITE_ERRORS = (OSError, SafetensorError)
@@ -39,19 +39,18 @@ class Checkpoint:
     def __init__(self, path: Path) -> None:
         """Raises `OSError` or `ValueError` unless every file is as it was written."""
         self.path = path
-        match json.loads((path / "manifest.json").read_bytes()):
-            case {"format_version": int(version)} if version > FORMAT_VERSION:
-                raise UserError(f"--resume: {path} has format {version}, from a later coati. Upgrade to resume it.")
-            case {"format_version": 1, "crc32": {"state.json": _} as checksums}:
-                self.files = sorted(checksums)
-            case _:
-                raise ValueError("manifest.json is incomplete")
+        manifest = json.loads((path / "manifest.json").read_bytes())
+        check_format(manifest, path)
+        checksums = manifest.get("crc32")
+        if not isinstance(checksums, dict) or "state.json" not in checksums:
+            raise ValueError("manifest.json is incomplete")
+        self.files = sorted(checksums)
         with ThreadPoolExecutor(READERS) as pool:
             found = list(pool.map(_crc32, [path / Path(name).name for name in self.files]))
         for name, checksum in zip(self.files, found, strict=True):
             if checksum != checksums[name]:
                 raise ValueError(f"{name} has changed")
-        self.state: dict[str, Any] = json.loads((path / "state.json").read_bytes())
+        self.state = upgraded_checkpoint(json.loads((path / "state.json").read_bytes()))
 
     def tensor(self, name: str) -> Tensor:
         """Its file is opened for it alone, because what has been read counts as memory while a file stays mapped."""
@@ -99,7 +98,7 @@ class Checkpoints:
         One whose `state` is `timed` was written by the clock. It lasts until the next, and displaces no other kind.
         """
         checksums = {**checksums, "state.json": _write(partial / "state.json", _as_json(state))}
-        manifest = {"crc32": dict(sorted(checksums.items())), "format_version": FORMAT_VERSION}
+        manifest = {"crc32": dict(sorted(checksums.items())), **FORMAT}
         _write(partial / "manifest.json", _as_json(manifest | ({"timed": True} if state.get("timed") else {})))
         flush(partial)
         path = partial.rename(self.folder / partial.name.partition(".")[0])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from coati.config.rl import MAX_KL, usual_max_kl
+from coati.migration import with_reward_range
 
 WINDOW = 5  # episodes. Their median is what counts, so that one odd batch raises nothing.
 NEAR = 0.1  # of the rewards' range: a mean that is so near to one end is taken to be there
@@ -63,15 +64,12 @@ class _History:
 
     def ends(self, key: str) -> list[float]:
         """The values in the first and the latest episodes."""
-        lines = (*self.lines[:WINDOW], *self.lines[-WINDOW:])
-        return [value for line in lines if not math.isnan(value := _number(line.get(key)))]
+        lines = [*self.lines[:WINDOW], *self.lines[max(WINDOW, len(self.lines) - WINDOW) :]]
+        return [value for line in with_reward_range(lines) if not math.isnan(value := _number(line.get(key)))]
 
     def standing(self) -> float:
         """Where the late reward lies between the lowest that a reply has earned (0) and the highest (1)."""
-        lowest, highest = self.ends("reward_min"), self.ends("reward_max")
-        if not highest and all(0 <= mean <= 1 for mean in self.ends("reward")):  # an older run's, from a check
-            lowest, highest = [0.0], [1.0]
-        low, high = min(lowest, default=math.nan), max(highest, default=math.nan)
+        low, high = min(self.ends("reward_min"), default=math.nan), max(self.ends("reward_max"), default=math.nan)
         return (self.late("reward") - low) / (high - low) if high > low else math.nan
 
     @property
@@ -80,12 +78,9 @@ class _History:
 
 
 def _reward_never_varies(run: _History) -> str | None:
-    if "reward_max" in run.lines[-1]:
-        values, enough = {*run.ends("reward_min"), *run.ends("reward_max")}, WINDOW
-    else:  # An older run has only means. Equal ones could hide differences, but hardly so many that are 0.
-        values, enough = {0.0, *run.ends("reward")}, WINDOW if run.late("tied_groups") > 0.9 else 2 * WINDOW
+    values = {*run.ends("reward_min"), *run.ends("reward_max")}
     ends_at_zero = run.last("reward") == 0 and len(run.lines) == run.setting("num_episodes")
-    has_had_time = len(run.lines) >= enough or ends_at_zero
+    has_had_time = len(run.lines) >= WINDOW or ends_at_zero
     if not (has_had_time and values == {run.last("reward")} and run.learns_from_reward_alone):
         return None
     reward = run.last("reward")
@@ -184,14 +179,9 @@ def _policy_barely_moves(run: _History) -> str | None:
 def _reward_tracks_length(run: _History) -> str | None:
     early, late = run.early("response_length"), run.late("response_length")
     growth = late / early if early > 0 else math.nan
-    if "reward_length_correlation" in run.lines[-1]:
-        correlation = run.late("reward_length_correlation")
-        followed = (correlation > 0.7 and growth > 1.25) or (correlation < -0.7 and growth < 0.8)
-        tracks = followed or abs(correlation) > 0.9
-    else:  # Older runs have only the episodes' means, which often drift together, so the bar is higher.
-        correlation = _correlation(run.lines[-4 * WINDOW :], "reward", "response_length")
-        tracks = (correlation > 0.95 and growth > 1.5) or (correlation < -0.95 and growth < 0.67)
-    if not tracks:
+    correlation = run.late("reward_length_correlation")
+    length_followed = (correlation > 0.7 and growth > 1.25) or (correlation < -0.7 and growth < 0.8)
+    if not (length_followed or abs(correlation) > 0.9):
         return None
     winners, cure = ("longer", "a lower --max_new_tokens") if correlation > 0 else ("shorter", "a higher --kl_coef")
     return (
@@ -242,11 +232,3 @@ def _number(value: Any) -> float:
 def _median(lines: Sequence[Mapping[str, Any]], key: str) -> float:
     values = [value for line in lines if not math.isnan(value := _number(line.get(key)))]
     return statistics.median(values) if len(lines) == WINDOW and len(values) > WINDOW / 2 else math.nan
-
-
-def _correlation(lines: Sequence[Mapping[str, Any]], first: str, second: str) -> float:
-    pairs = [pair for line in lines if not math.isnan(sum(pair := [_number(line.get(k)) for k in (first, second)]))]
-    try:
-        return statistics.correlation(*zip(*pairs, strict=True)) if len(pairs) >= 2 * WINDOW else math.nan
-    except (ValueError, OverflowError):  # one is constant, or huge
-        return math.nan

@@ -20,12 +20,11 @@ from filelock import FileLock, Timeout
 import coati
 from coati.distributed.janitor import Janitor, scratch
 from coati.errors import UserError, brief
+from coati.migration import FORMAT, has_format, upgraded_run
 from coati.runs.disk import missing_folders
 from coati.runs.replacing import install, link, rebase_adapters, remove, replace_folder
 
 log = logging.getLogger(__name__)
-
-FORMAT_VERSION = 1
 
 # All that --overwrite removes. Whatever else the user keeps in the folder stays.
 _LOGS = ("metrics.jsonl", "samples.jsonl", "eval_samples.jsonl", "tensorboard", "checkpoints.old")
@@ -47,7 +46,7 @@ class RunFolder:
         """Only checks, and locks. No run may replace one of its `inputs`, which it still has to read."""
         self.path = Path(path) if path is not None else Path("runs") / f"{command}-{_now()}"
         self.overwrite = overwrite
-        self.record: dict[str, Any] = {"format_version": FORMAT_VERSION, "command": command, "status": "running"}
+        self.record: dict[str, Any] = {**FORMAT, "command": command, "status": "running"}
         self.claimed = False
         for candidate in _numbered(self.path):  # two runs that start in one second get a default folder each
             self.path = candidate
@@ -178,7 +177,7 @@ def read_record(folder: str | Path) -> dict[str, Any]:
         record = json.loads((Path(folder) / "run.json").read_text("utf-8"))
     except (OSError, ValueError):
         return {}
-    return record if isinstance(record, dict) and {"format_version", "command"} <= record.keys() else {}
+    return upgraded_run(record) if has_format(record) and "command" in record else {}
 
 
 def run_to_resume(command: str) -> Path | None:

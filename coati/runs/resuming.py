@@ -9,6 +9,7 @@ from typing import Any
 from coati.config import TrainConfig
 from coati.distributed.world import World
 from coati.errors import UserError
+from coati.migration import keeping_rules
 from coati.runs.checkpoints import Checkpoint, Checkpoints
 from coati.runs.folder import read_record
 from coati.runs.settings import batch_ranks, conflicts, ends_alike, settings_of
@@ -16,6 +17,7 @@ from coati.runs.settings import batch_ranks, conflicts, ends_alike, settings_of
 log = logging.getLogger(__name__)
 
 _OPEN = (None, "auto")
+# These depend on the machine, or their defaults have changed. Other open settings follow from those that are compared.
 _CHOSEN_ONCE = ("precision", "micro_batch_tokens", "compile", "lr", "critic_lr", "max_len")
 
 
@@ -42,9 +44,11 @@ class EarlierRun:
                 self._adopt_finished()
 
     @property
-    def is_from_first_release(self) -> bool:
-        """Whether the run began there, when some models were built otherwise."""
-        return self.state is not None and self.state.get("first_release", "models" not in self.state)
+    def has_bare_models(self) -> bool:
+        """Whether the checkpoint's weights belong to models that are built with `Source.bare`."""
+        return self.state is not None and self.state["bare_models"]
+
+    is_from_first_release = has_bare_models
 
     def has_finished(self, facts: Mapping[str, Any]) -> bool:
         """Whether this very run has. A finished run with other settings is never overwritten by a --resume."""
@@ -85,9 +89,8 @@ class EarlierRun:
                 self.config = _with_choices(config, self.record["settings"])
 
     def _with_encoding(self, before: Mapping[str, Any]) -> TrainConfig:
-        version = min(self.config.data_version, before.get("data_version", 1))
         day = self.config.template_date or before.get("template_date")
-        return replace(self.config, data_version=version, template_date=day)
+        return replace(keeping_rules(self.config, before), template_date=day)
 
     def _is_complete(self) -> bool:
         return self.record.get("status") in ("finished", "stopped")
@@ -96,13 +99,12 @@ class EarlierRun:
         return [f"it is a `coati {before['command']}` run"] * (before["command"] != self.command)
 
     def _changed_settings(self, settings: Mapping[str, Any], before: Mapping[str, Any]) -> list[str]:
-        return conflicts(settings, before["settings"], self.ranks, before.get("batch_ranks", before["world_size"]))
+        return conflicts(settings, before["settings"], self.ranks, before["batch_ranks"])
 
     def _conflicts(self, facts: Mapping[str, Any], before: Mapping[str, Any]) -> list[str]:
-        """Earlier releases stored no fingerprints of models."""
-        now, then = facts["models"], before.get("models", {})
+        now, then = facts["models"], before["models"]
         changed = [now[role]["name"] for role in now if then.get(role, now[role])["hash"] != now[role]["hash"]]
-        rows_differ = before.get("data", facts["data"]) != facts["data"]
+        rows_differ = before["data"] not in (None, facts["data"])
         return (
             self._changed_settings(facts["settings"], before)
             or [f"{name} has changed since the run started" for name in dict.fromkeys(changed)]
@@ -118,6 +120,8 @@ class EarlierRun:
 def _with_choices(config: TrainConfig, before: Mapping[str, Any]) -> TrainConfig:
     """What `config` leaves open is what the earlier run chose, even if coati would choose otherwise today."""
     is_open = [name for name in _CHOSEN_ONCE if name in before and getattr(config, name, 0) in _OPEN]
+    if before.get("reference") and getattr(config, "reference", True) is None:
+        is_open.append("reference")  # False needs no keeping, and would hide that --kl_coef has changed
     return replace(config, **{name: before[name] for name in is_open})
 
 

@@ -112,7 +112,7 @@ class Run:
         self.chat_template = chat_template  # with it, a checkpoint can be exported without the rows that chose it
         self.facts: dict[str, Any] = {"settings": self.settings, "world_size": self.world.size}
         self.facts |= {"batch_ranks": self.ranks, "data": data, "models": models}
-        self.facts |= {"first_release": True} if self.earlier.is_from_first_release else {}
+        self.facts |= {"bare_models": True} if self.earlier.has_bare_models else {}
         self.can_save = all(map(can_save, engines.values()))
         with self.world.sync_errors():
             if not self.can_save and (config.save_every or config.need_optim_ckpt or self.saved):

@@ -9,9 +9,8 @@ from dataclasses import fields
 from typing import Any
 
 from coati.config.common import LoadedModel
-from coati.config.objectives import GroupOptions
 from coati.config.options import Options
-from coati.config.rl import GRPOConfig
+from coati.config.rl import MAX_KL
 from coati.config.secrets import without_secrets
 
 # These say where things are kept and what is reported, and not what is computed. Rows are compared by their content.
@@ -24,7 +23,8 @@ _FREE = {
     *("reward_url", "reward_timeout", "reward_retries", "tool_timeout"),
     *("eval_start", "export_dtype"),
 }
-_ENDINGS = {"num_episodes", "max_steps", "max_epochs", "max_kl"}  # a resumed run may go further
+# A resumed run may go further, so it may change these too. Each stands with its default.
+_ENDINGS = {"num_episodes": 40, "max_steps": None, "max_epochs": None, "max_kl": MAX_KL}
 _BATCHES = (
     ("batch_size", "accumulation_steps"),
     ("experience_batch_size", "num_collect_steps"),
@@ -60,9 +60,8 @@ def batch_ranks(now: Settings, before: Settings, ranks: int, ranks_before: int) 
 
 def conflicts(now: Settings, before: Settings, ranks: int, ranks_before: int) -> list[str]:
     """Settings that a checkpoint's `before` does not know take no part: they are newer than it."""
-    before = {**_objective_of(before), **before}
     found, batch_flags = [], {name for names in _BATCHES for name in names}
-    for name in sorted(now.keys() & before.keys() - _FREE - _ENDINGS - batch_flags):
+    for name in sorted(now.keys() & before.keys() - _FREE - _ENDINGS.keys() - batch_flags):
         if not _same(now[name], before[name]):
             found.append(f"--{name} is {_shown(now[name])}, but was {_shown(before[name])}")
     for names in _BATCHES:
@@ -74,17 +73,9 @@ def conflicts(now: Settings, before: Settings, ranks: int, ranks_before: int) ->
     return found
 
 
-def _objective_of(before: Settings) -> dict[str, Any]:
-    """An RL run from before the objective had options used their defaults."""
-    if "clip_range" not in before:
-        return {}
-    config = GRPOConfig(clip_range=before["clip_range"], advantage=before.get("advantage", "group")).with_objective()
-    names = {setting.name for setting in fields(GroupOptions)} | {"algorithm", "dynamic_sampling"}
-    return {name: getattr(config, name) for name in names}
-
-
 def ends_alike(now: Settings, before: Settings) -> bool:
-    return all(now.get(name) == before.get(name) for name in _ENDINGS)
+    """Whether two runs end at the same point. An ending that is left out counts as its default."""
+    return all((now.get(name) or usual) == (before.get(name) or usual) for name, usual in _ENDINGS.items())
 
 
 def _same(new: Any, old: Any) -> bool:

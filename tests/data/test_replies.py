@@ -14,6 +14,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from coati import UserError
 from coati.data import Codec, Record, as_answer, as_prompt
 from coati.data.replies import answer_in, parser
+from coati.migration import Rules
 from tests.support.templates import codec_for, is_readable, trained_turns, trl_template, trl_templates
 
 ARGUMENTS = {"text": '  say "é"\n{k:None}, x=1\n', "digits": "7", "empty": "", "count": -3, "share": 1e-07}
@@ -190,7 +191,8 @@ def test_a_row_whose_call_would_lose_its_arguments_is_refused(spelling):
     messages = {"messages": [ASK, {"role": "assistant", "tool_calls": [spelling]}]}
     with pytest.raises(UserError, match=r"which would be lost. Put its arguments under 'arguments'"):
         as_answer(Record(messages, "here"))
-    assert as_answer(Record(messages, "here", version=2)).turns[-1].tool_calls[0]["function"]["arguments"] == {}
+    lenient = Record(messages, "here", rules=Rules(checks_call_arguments=False))
+    assert as_answer(lenient).turns[-1].tool_calls[0]["function"]["arguments"] == {}
 
 
 XML = "<tool_call>\n<function=look_up>\n{}\n</function>\n</tool_call>"

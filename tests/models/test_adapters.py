@@ -143,7 +143,7 @@ def test_added_tokens_get_embeddings_that_lora_trains(tmp_path, name):
     assert exported(torch.tensor([[len(tokenizer) - 1]])).logits.shape[-1] == len(tokenizer)
     assert not exported.get_input_embeddings().weight[-1].equal(grown[-1])
     assert (exported.lm_head.weight is exported.get_input_embeddings().weight) == (name != "llama")
-    assert_close(source.as_first_released().load().get_input_embeddings().weight, before)
+    assert_close(source.bare().load().get_input_embeddings().weight, before)
 
 
 def test_a_reward_model_pads_with_an_added_token_and_its_adapter_is_continued(tiny, tmp_path):

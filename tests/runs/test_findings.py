@@ -63,7 +63,6 @@ def raised(lines, **settings):
             episodes(reward_length_correlation=(-0.8, -0.8), response_length=(20, 5)),
             {},
         ),
-        ("reward_tracks_length", "--max_new_tokens", episodes(NEWER, response_length=(20, 90)), {}),
         ("critic_diverges", "--critic_lr", episodes(NEWER)[:9] + episodes(NEWER, value_loss=(1, 900))[9:], {}),
         ("critic_diverges", "--critic_lr", episodes(value_loss=(1, 3), explained_variance=(0, -4)), {}),
         ("critic_diverges", "--critic_lr", episodes(value_loss=(math.nan, math.nan)), {}),

@@ -22,7 +22,7 @@ class ReplyDecoder:
         keeps_special_tokens: bool,
         keeps_lead: bool,
     ) -> None:
-        """`keeps_lead`: the space that a template puts before an answer stays, as it did under --data_version 1."""
+        """`keeps_lead`: the space that a template puts before an answer stays in the reply's text."""
         self.tokenizer, self.template, self.stop_tokens = tokenizer, template, stop_tokens
         self.keeps_special_tokens, self._keeps_lead = keeps_special_tokens, keeps_lead
         added = tokenizer.added_tokens_decoder

@@ -81,8 +81,7 @@ def _from_checkpoint(folder: Path, export: ExportConfig) -> Trained:
         model = builder.reward_model_to_train() if isinstance(config, RewardConfig) else builder.actor()
     except UserError as error:
         raise UserError(f"{folder} needs the model that its run started from. {written(error)}") from None
-    is_old = state.get("first_release", "models" not in state)
-    assembly = Assembly(create_strategy("naive", World()), {role: model}, config, is_old)
+    assembly = Assembly(create_strategy("naive", World()), {role: model}, config, state["bare_models"])
     _check_fingerprints(assembly, state, folder)
     _restore_template(assembly, config, state)
     kind = RewardNetwork if isinstance(config, RewardConfig) else ActorNetwork
@@ -97,7 +96,7 @@ def _from_checkpoint(folder: Path, export: ExportConfig) -> Trained:
 def _config_of(state: Mapping[str, Any], export: ExportConfig) -> TrainConfig:
     kind = RLConfig if "actor" in state["engines"] else _CONFIGS.get(state["command"], DPOConfig)
     known = _SETTINGS.intersection(setting.name for setting in fields(kind))
-    settings = {"data_version": 1} | {name: value for name, value in state["settings"].items() if name in known}
+    settings = {name: value for name, value in state["settings"].items() if name in known}
     if export.pretrain is not None:
         settings |= {"pretrain": export.pretrain}
     elif state["settings"]["pretrain"] == "<loaded model>":
@@ -106,9 +105,8 @@ def _config_of(state: Mapping[str, Any], export: ExportConfig) -> TrainConfig:
 
 
 def _check_fingerprints(assembly: Assembly, state: Mapping[str, Any], folder: Path) -> None:
-    before = state.get("models", {})
     for role, now in assembly.fingerprints().items():
-        if before.get(role, now)["hash"] == now["hash"]:
+        if state["models"].get(role, now)["hash"] == now["hash"]:
             continue
         if role == assembly.main_role:
             raise UserError(f"{now['name']} is not the model that {folder} started from. Give that as --pretrain.")
@@ -116,7 +114,7 @@ def _check_fingerprints(assembly: Assembly, state: Mapping[str, Any], folder: Pa
 
 
 def _restore_template(assembly: Assembly, config: TrainConfig, state: Mapping[str, Any]) -> None:
-    """The rows decide it. A checkpoint that is too old to hold it has them read again, where the model has none."""
+    """Give the model its run's chat template. If neither it nor the checkpoint has one, the run's rows decide again."""
     source = assembly.source
     codec = codec_of(source, config)
     if "chat_template" in state:

@@ -15,13 +15,13 @@ from typing import Any
 from coati.config.after import GenerateConfig
 from coati.data.sources import files_of
 from coati.distributed.janitor import Janitor, scratch
+from coati.distributed.world import World
 from coati.errors import TrainingError, UserError, brief
+from coati.migration import FORMAT, check_format, keeping_rules
 from coati.runs.disk import become_only_writer, missing_folders
 from coati.runs.settings import conflicts
 
 log = logging.getLogger(__name__)
-
-FORMAT_VERSION = 1
 
 
 class Output:
@@ -30,7 +30,7 @@ class Output:
     def __init__(self, config: GenerateConfig, facts: Mapping[str, Any], resources: ExitStack) -> None:
         self.path = Path(config.output or "")
         self.progress = _progress_of(self.path)
-        self.header = {"format_version": FORMAT_VERSION, **facts}
+        self.header = {**FORMAT, **facts}
         self.label = f"--output {self.path}"
         self._check(config)
         self._has_begun = False
@@ -108,18 +108,34 @@ class Output:
         return [size for size in sizes if size <= self.path.stat().st_size]
 
     def _changes(self, before: Mapping[str, Any]) -> list[str]:
-        if before["format_version"] != FORMAT_VERSION:
-            return ["a later coati wrote it"]
+        check_format(before, self.progress)
         now: dict[str, Any] = json.loads(json.dumps(self.header))
         settings = {name: value for name, value in now["settings"].items() if name not in ("output", "batch_size")}
         found = conflicts(settings, before["settings"], 1, 1)
         if (size := now["settings"]["batch_size"]) != (earlier := before["settings"]["batch_size"]):
             found.append(f"--batch_size is {size}, but was {earlier}")
         hashes = {role: model["hash"] for role, model in before["models"].items()}
-        changed = [
-            f"{own['name']} has changed" for role, own in now["models"].items() if own["hash"] != hashes.get(role)
-        ]
+        changed = [f"{m['name']} has changed" for role, m in now["models"].items() if m["hash"] != hashes.get(role)]
         return found or changed or ["the prompts are not the same"] * (now["data"] != before["data"])
+
+
+def as_resumed(config: GenerateConfig, world: World) -> tuple[GenerateConfig, str | None]:
+    """The config under the rules of the run that it resumes, and the date that this run's template printed.
+
+    With both, the prompts stay the same. All ranks call this.
+    """
+    header = world.from_main(_stored_header(config) if world.is_main else None)
+    with suppress(ValueError, LookupError, TypeError):  # `Output` says what is wrong with the file
+        day = header["day"] and date.fromisoformat(header["day"]).isoformat()
+        return keeping_rules(config, header["settings"]), day
+    return config, None
+
+
+def _stored_header(config: GenerateConfig) -> Any:
+    with suppress(OSError, ValueError):
+        if config.resume and config.output is not None and Path(config.output).stat().st_size:
+            return json.loads(_progress_of(Path(config.output)).read_bytes().partition(b"\n")[0])
+    return {}
 
 
 def earlier_rules(config: GenerateConfig) -> tuple[str | None, int]:

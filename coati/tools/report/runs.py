@@ -10,8 +10,9 @@ from statistics import fmean
 from typing import Any
 
 from coati.errors import UserError, brief
+from coati.migration import check_format
 from coati.runs.findings import Finding, findings
-from coati.runs.folder import FORMAT_VERSION, is_live, read_record
+from coati.runs.folder import is_live, read_record
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,8 +96,8 @@ def read_run(path: Path, name: str) -> LoggedRun:
     was_live, record = is_live(path), read_record(path)
     if record.get("status") == "running" and not was_live and not is_live(path):  # it may end, or start, meanwhile
         record["status"] = "crashed"
-    if (version := record.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-        raise UserError(f"{path} has format {version}, but this coati reads format {FORMAT_VERSION}. Upgrade coati.")
+    if record:
+        check_format(record, path)
     lines = list(json_lines(path / "metrics.jsonl"))
     by_step = {line["step"]: {key: _number(value) for key, value in line.items()} for line in lines if line}
     return LoggedRun(path, name, record, [by_step[step] for step in sorted(by_step)], lines.count(None))

@@ -16,10 +16,10 @@ from coati.distributed.janitor import scratch
 from coati.distributed.terminal import CONTROL
 from coati.distributed.workers import torchrun_here
 from coati.errors import UserError
+from coati.migration import FORMAT, check_format, upgraded_sweep
 from coati.runs.folder import is_live, read_record
 from coati.tools.sweep.suite import Suite, Trial
 
-FORMAT_VERSION = 1
 LONGEST_TAG = 64  # wandb refuses more
 NEW_ATTEMPT = "coati: The sweep starts this run.\n"  # a log keeps the earlier attempts
 _URL_FLAG, _PARTIAL = "--reward_url=", "sweep.json.partial"
@@ -100,21 +100,17 @@ class SweepFolder:
     def _read(self) -> dict[str, Any]:
         try:
             if not self.path.exists() or all(entry.name in ("sweep.lock", _PARTIAL) for entry in self.path.iterdir()):
-                return {"format_version": FORMAT_VERSION, "runs": {}}
+                return {**FORMAT, "runs": {}}
             record = json.loads((self.path / "sweep.json").read_text("utf-8"))
-            if (version := record["format_version"]) > FORMAT_VERSION:
-                raise UserError(
-                    f"{self.path} has format {version}, but this coati reads {FORMAT_VERSION}. Upgrade coati."
-                )
-            runs = {name: run | {"flags": _shown(run["flags"])} for name, run in record["runs"].items()}
-            return record | {"runs": runs}  # without the secrets that earlier releases kept
+            check_format(record, self.path)
+            return upgraded_sweep(record)
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             raise UserError(f"--save_path {self.path} is neither empty nor a sweep. Choose another folder.") from None
 
     def _as_stored(self, trial: Trial) -> Trial:
-        """A run that an earlier release has started keeps its folder."""
-        former = replace(trial, variant=trial.former_variant)
-        return former if former.name in self.record["runs"] else trial
+        """A run that is on record under its undisguised name keeps that folder."""
+        undisguised = replace(trial, variant=trial.undisguised_variant)
+        return undisguised if undisguised.name in self.record["runs"] else trial
 
     def _wandb(self, suite: Suite, trial: Trial) -> dict[str, str]:
         tags = [*os.environ.get("WANDB_TAGS", "").split(","), suite.name, self.commit]
@@ -142,10 +138,7 @@ def quoted(words: list[str]) -> str:
 
 
 def _flags(trial: Trial) -> list[str]:
-    return _shown([*trial.arguments, f"processes={trial.processes}"])
-
-
-def _shown(flags: list[str]) -> list[str]:
+    flags = [*trial.arguments, f"processes={trial.processes}"]
     return [without_secrets(flag) if flag.startswith(_URL_FLAG) else flag for flag in flags]
 
 

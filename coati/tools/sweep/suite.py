@@ -47,7 +47,7 @@ class Trial:
     seed: int
     arguments: list[str]  # for `coati`
     processes: int
-    former_variant: str  # as earlier releases named it, with any secret of a URL in it
+    undisguised_variant: str  # with any secret of a URL in it
 
     @property
     def name(self) -> str:
@@ -104,8 +104,8 @@ def _trials(sections: dict[str, Any]) -> list[Trial]:
         flags = [f"--{flag}={item}" for flag, value in settings.items() for item in _listed(value)]
         if (size := size + len(seeds) * sum(map(len, flags))) > MOST_FLAG_BYTES:
             raise UserError(f"its runs' flags take more than {MOST_FLAG_BYTES:,} bytes together. Split the sweep.")
-        variant, former = (_variant(name, values) or command for values in (_disguised(point), point))
-        trials += [Trial(variant, seed, [command, *flags, f"--seed={seed}"], processes, former) for seed in seeds]
+        variant, plain = (_variant(name, values) or command for values in (_disguised(point), point))
+        trials += [Trial(variant, seed, [command, *flags, f"--seed={seed}"], processes, plain) for seed in seeds]
     [(name, count)] = Counter(trial.name.lower() for trial in trials).most_common(1)
     if count > 1:
         raise UserError(f"the run {name} comes {count} times. List each seed and each value once.")

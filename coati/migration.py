@@ -1,0 +1,242 @@
+"""All that coati knows of what its earlier releases stored, and of how they behaved.
+
+Stored data is brought up to date here as soon as it is read, so other code sees only today's form. A resumed run must
+also go on with the tokens and the models that it began with. For that, its `--data_version` becomes `Rules`, and other
+code asks those by name.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from os.path import commonprefix
+from typing import Any, TypeVar
+
+from coati.config.secrets import without_secrets
+from coati.errors import UserError
+
+Config = TypeVar("Config")
+Stored = dict[str, Any]
+
+# The format of files.
+
+FORMAT = {"format_version": 1}  # goes into run.json, sweep.json, a checkpoint's manifest and generate's progress file
+
+
+def has_format(stored: object) -> bool:
+    """Whether this is the content of a file that some release of coati wrote."""
+    return isinstance(stored, dict) and isinstance(stored.get("format_version"), int)
+
+
+def check_format(stored: Mapping[str, Any], path: object) -> None:
+    """Refuse a file that a later coati wrote. A `ValueError` says that coati did not write it at all."""
+    if not has_format(stored):
+        raise ValueError("its format is not stated")
+    found, known = stored["format_version"], FORMAT["format_version"]
+    if found > known:
+        raise UserError(f"{path} has format {found}, from a later coati. This one reads format {known}: upgrade it.")
+
+
+# How runs behaved.
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The behaviours that have changed between releases. The defaults are today's."""
+
+    # Since version 3.
+    fills_context: bool = True  # lengths that are not given are limited by the model's context, and nothing is cut
+    requires_rows: bool = True  # only the built-in task's models get its rows without asking
+    prompt_is_context: bool = True  # assistant turns inside a prompt are not trained, and all those after it are
+    skips_cut_off_answers: bool = True  # those whose `ended` is false
+    trains_every_sequence: bool = True  # of a DPO or KTO answer that becomes several, as the template rewrites history
+    strips_arrow_padding: bool = True  # the nulls that Arrow adds to nested values
+    checks_call_arguments: bool = True  # `args` is read too, and arguments under an unknown key are refused
+    quotes_control_tokens: bool = True  # one that a user, the system or a tool spells stays text
+    adapts_critic: bool = True  # when the actor's adapter is trained further, the critic gets an adapter
+    distill_loss: str = "full"  # the default of --distill_loss
+
+    # Since version 2.
+    encodes_by_turn: bool = True  # each answer is rendered after its own prompt; otherwise see `SinglePassEncoding`
+    reads_template_inputs: bool = True  # tools, calls, reasoning and template variables, beside roles and contents
+    reads_continuations: bool = True  # a prompt may begin the answer, and a completion may hold several turns
+    knows_layouts: bool = True  # those of other libraries' data sets, and `input` beside `prompt`
+    checks_guesses: bool = True  # that a text is a table, a lone list holds the rows, or an answer repeats its prompt
+    spares_routers: bool = True  # LoRA's default targets leave out the routers of experts
+
+
+_VERSION_2 = Rules(
+    fills_context=False,
+    requires_rows=False,
+    prompt_is_context=False,
+    skips_cut_off_answers=False,
+    trains_every_sequence=False,
+    strips_arrow_padding=False,
+    checks_call_arguments=False,
+    quotes_control_tokens=False,
+    adapts_critic=False,
+    distill_loss="sampled",
+)
+_VERSION_1 = replace(
+    _VERSION_2,
+    encodes_by_turn=False,
+    reads_template_inputs=False,
+    reads_continuations=False,
+    knows_layouts=False,
+    checks_guesses=False,
+    spares_routers=False,
+)
+_RULES = {1: _VERSION_1, 2: _VERSION_2, 3: Rules()}
+
+
+def rules_of(config: object) -> Rules:
+    """The rules that a config asks for. Anything without `data_version`, such as None, gets today's."""
+    return _RULES[getattr(config, "data_version", max(_RULES))]
+
+
+def keeping_rules(config: Config, settings: Mapping[str, Any]) -> Config:
+    """`config` under the rules of a run that had these `settings`, unless it asks for older ones."""
+    given: Any = config
+    kept: Config = replace(given, data_version=min(given.data_version, settings["data_version"]))
+    return kept
+
+
+def reward_model_cut(settings: Mapping[str, Any], context: int, rules: Rules) -> int | None:
+    """Where a reward model cuts a text, if it does. `settings` are those of the run that trained it, or are empty.
+
+    One that the user trained with --max_len goes on cutting there, so that a text has the same score everywhere.
+    """
+    trained: int | None = settings.get("max_len")
+    if not rules.fills_context:
+        return trained or context
+    was_default = settings.get("data_version", 1) < 3 and trained == min(1024, context)
+    return None if was_default else trained
+
+
+# What runs stored.
+
+
+def upgraded_run(stored: Stored) -> Stored:
+    """A run.json in today's form. Fingerprints that it lacks are unknown: `data` is None, and `models` is empty."""
+    if not isinstance(stored.get("settings"), dict):  # a demo has none, nor has a run that never began
+        return stored
+    lacking = {"batch_ranks": stored.get("world_size", 1), "data": None, "models": {}}
+    return lacking | stored | {"settings": _upgraded_settings(stored["settings"])}
+
+
+def upgraded_checkpoint(state: Stored) -> Stored:
+    """A checkpoint's state.json in today's form. One of the first release still lacks `chat_template`.
+
+    That release resized no embeddings, and took some text models out of their wrappers. `bare_models` says so, and a
+    resumed run hands it on to its later checkpoints.
+    """
+    began_in_first_release = state.get("first_release", "models" not in state)
+    state = {"bare_models": began_in_first_release} | upgraded_run(state)
+    if "kl_coef" in state.get("trainer", ()):
+        state["trainer"] = {"replaced_prompts": 0} | state["trainer"]
+    return state
+
+
+def _upgraded_settings(settings: Stored) -> Stored:
+    """A setting that is newer than the run gets the value with which coati does what it did then."""
+    lacking: Stored = {"data_version": 1}
+    if "kl_coef" in settings:
+        lacking["reference"] = True  # also with --kl_coef 0
+    if "teacher" in settings:
+        lacking["distill_loss"] = "sampled"
+    if "clip_range" in settings and "policy_loss" not in settings:
+        lacking |= _first_objective(settings)
+    return settings | {name: value for name, value in lacking.items() if name not in settings}
+
+
+def _first_objective(settings: Stored) -> Stored:
+    """The objective of PPO and GRPO before it had options."""
+    objective = {
+        "policy_loss": "clip",
+        "clip_range_high": settings["clip_range"],
+        "ratio_cap": 5.0,
+        "ratio": "token",
+        "loss_weighting": "token",
+        "entropy_coef": 0.0,
+        "mask_truncated_completions": False,
+        "soft_length_penalty": 0.0,
+        "normalize_each_reward": False,
+        "importance_correction": "token_truncate",
+    }
+    if "group_size" in settings:
+        objective |= {"algorithm": "grpo", "dynamic_sampling": False, "whiten_advantages": False}
+        objective["advantage_scale"] = "none" if settings.get("advantage") == "leave_one_out" else "group"
+    return objective
+
+
+def upgraded_sweep(record: Stored) -> Stored:
+    """A sweep.json in today's form. Earlier releases kept a reward server's whole URL among a run's flags."""
+    for run in record["runs"].values():
+        run["flags"] = [without_secrets(flag) if flag.startswith("--reward_url=") else flag for flag in run["flags"]]
+    return record
+
+
+def with_reward_range(lines: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[str, Any]]:
+    """These lines of metrics.jsonl with a guess at `reward_min` and `reward_max`, if they hold only the means."""
+    means = [mean for line in lines if isinstance(mean := line.get("reward"), int | float) and mean == mean]
+    if any("reward_max" in line for line in lines) or not all(0 <= mean <= 1 for mean in means):
+        return lines
+    # Such means come from a check that pays 0 or 1. Means of 0 could hide differences, but hardly ten of them.
+    is_always_zero = not any(means) and (len(means) >= 10 or (lines[-1].get("tied_groups") or 0) > 0.9)
+    return [{**line, "reward_min": 0.0, "reward_max": 0.0 if is_always_zero else 1.0} for line in lines]
+
+
+class SinglePassEncoding:
+    """The encoding of version 1, which renders a dialogue once and then looks for the answers. It must never change.
+
+    It lies below `coati.data`, so it is given that package's `plain_text`, and takes its `Conversation`s untyped.
+    """
+
+    MARK = "\ue000coati\ue000"  # stands in for an answer, to find its place
+
+    def __init__(
+        self, tokenizer: Any, stop_tokens: frozenset[int], closing: list[int], plain_text: Callable[[Any, bool], str]
+    ) -> None:
+        self.tokenizer, self.stop_tokens, self.closing, self.plain_text = tokenizer, stop_tokens, closing, plain_text
+
+    def render(self, conversation: Any, open_reply: bool = False) -> str:
+        if not self.tokenizer.chat_template or conversation.is_bare_text:
+            return self.plain_text(conversation, open_reply)
+        messages = conversation.messages
+        return str(self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=open_reply))
+
+    def answers(
+        self, conversation: Any, tokenize: Callable[[str], list[int]], since: int, limit: int | None
+    ) -> tuple[list[int], list[int]]:
+        """The tokens of the whole conversation, and the indices of those that are trained."""
+        text = self.render(conversation)
+        tokens = tokenize(text)
+        trained: set[int] = set()
+        for index, turn in enumerate(conversation.turns):
+            if index < since or not turn.is_trained:
+                continue
+            start, end = self._span(conversation, index, text)
+            before: Any = tokenize(text[:start])
+            first, last = len(commonprefix([before, tokens])), len(tokenize(text[:end]))  # noqa: RUF071
+            stop = self._stop_near(tokens, last)
+            if stop is None and index == len(conversation.turns) - 1:
+                stop, tokens = len(tokens), tokens + self.closing
+            trained.update(range(max(1, first), min(len(tokens), last if stop is None else stop + 1)))
+            if limit is not None and last > limit:
+                break
+        return tokens, sorted(trained)
+
+    def _span(self, conversation: Any, index: int, text: str) -> tuple[int, int]:
+        earlier, (answer, *later) = conversation.turns[:index], conversation.turns[index:]
+        marked = self.render(conversation.with_turns(*earlier, type(answer)("assistant", self.MARK), *later))
+        before, _, after = marked.partition(self.MARK)
+        start = len(before)
+        if earlier and text.startswith(prompt := self.render(conversation.with_turns(*earlier), open_reply=True)):
+            start = len(prompt)
+        return start, len(text) - len(after)
+
+    def _stop_near(self, tokens: list[int], end: int) -> int | None:
+        for index in range(max(end - 1, 1), len(tokens)):
+            if tokens[index] in self.stop_tokens:
+                return index
+            if index >= end and self.tokenizer.decode(tokens[index : index + 1]).strip():
+                break
+        return None

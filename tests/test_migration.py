@@ -1,0 +1,50 @@
+"""Stored data is brought up to date in one module. Whole runs of each release are resumed in the files beside this."""
+
+import json
+from dataclasses import fields
+
+import pytest
+
+import coati
+from coati import migration
+from coati.runs.folder import read_record
+from coati.runs.settings import conflicts, ends_alike
+from tests.support.runs import ROOT
+
+FIXTURES = ROOT / "tests/fixtures"
+
+
+def stored_state(release, run="grpo-run"):
+    return json.loads((FIXTURES / release / run / "checkpoints/step-000002/state.json").read_text())
+
+
+def test_the_first_objective_is_what_the_second_release_stored_as_its_default():
+    first, second = stored_state("first-release"), stored_state("second-release")["settings"]
+    upgraded = migration.upgraded_checkpoint(first)["settings"]
+    added = {name: upgraded[name] for name in upgraded.keys() - first["settings"].keys()}
+    not_as_by_default = {"data_version": 1, "loss_weighting": "token", "soft_length_penalty": 0.0}
+    assert added == {name: second[name] for name in added} | not_as_by_default
+    assert conflicts(upgraded | {"algorithm": "dapo"}, upgraded, 1, 1) == ["--algorithm is dapo, but was grpo"]
+
+
+def test_the_first_objective_follows_the_options_that_the_run_had():
+    state = stored_state("first-release")
+    state["settings"] |= {"clip_range": 0.3, "advantage": "leave_one_out", "kl_coef": 0.0}
+    settings = migration.upgraded_checkpoint(state)["settings"]
+    assert (settings["clip_range_high"], settings["advantage_scale"], settings["reference"]) == (0.3, "none", True)
+
+
+def test_a_stored_run_gets_only_settings_that_its_trainer_has():
+    assert read_record(FIXTURES / "format-1/ppo")["settings"].keys() <= {s.name for s in fields(coati.PPOConfig)}
+
+
+@pytest.mark.parametrize(("release", "is_bare"), [("first-release", True), ("second-release", False)])
+def test_a_run_keeps_its_kind_of_models_through_later_checkpoints(release, is_bare):
+    state = migration.upgraded_checkpoint(stored_state(release))
+    assert state["bare_models"] is is_bare and migration.upgraded_checkpoint(state) == state
+
+
+def test_an_ending_that_is_left_out_is_the_default_that_was_stored():
+    stored = {"num_episodes": 40, "max_kl": 100.0}
+    assert ends_alike({"num_episodes": None, "max_kl": None}, stored)
+    assert not ends_alike({"num_episodes": None, "max_kl": None}, stored | {"num_episodes": 4})
