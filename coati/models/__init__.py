@@ -3,6 +3,7 @@
 from coati.models.actor import ActorNetwork as ActorNetwork
 from coati.models.critic import CriticNetwork as CriticNetwork
 from coati.models.export import export as export
+from coati.models.families import Family, register_family
 from coati.models.model import Actor, Critic, RewardModel
 from coati.models.model import Model as Model
 from coati.models.network import Network as Network
@@ -11,4 +12,4 @@ from coati.models.reward_model import RewardNetwork as RewardNetwork
 from coati.models.source import Source as Source
 from coati.models.tuning import Tuning as Tuning
 
-__all__ = ["Actor", "Critic", "RewardModel"]
+__all__ = ["Actor", "Critic", "Family", "RewardModel", "register_family"]

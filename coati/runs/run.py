@@ -7,14 +7,19 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from coati.config import TrainConfig
 from coati.distributed.signals import noted_signals
 from coati.distributed.world import World
 from coati.errors import Interrupted, TrainingError, UserError, brief, spelled, written
+from coati.models import Source
+from coati.models.architectures import classifier_class, language_model_class
 from coati.planner.disk import SavedSizes
 from coati.runs.checkpoints import Checkpoints
 from coati.runs.dashboards import dashboard_names
@@ -46,6 +51,19 @@ class Result:
     metrics: list[dict[str, float]]  # the lines of metrics.jsonl
     stopped: str | None = None  # why the run ended early, if it did
     start: dict[str, float] = field(default_factory=dict)  # the starting model's held-out metrics, as `eval/...`
+    trust_remote_code: bool = field(default=False, repr=False)  # as the run had it
+
+    @cached_property
+    def model(self) -> PreTrainedModel:
+        """The trained model as plain `transformers` loads it, on the CPU. It is read from `path` on first use."""
+        source = Source.open(self.path, "The model in", trust_remote_code=self.trust_remote_code)
+        kind = classifier_class(source.config) if source.was_classifier else language_model_class(source.config)
+        return kind.from_pretrained(self.path, dtype="auto", trust_remote_code=self.trust_remote_code)
+
+    @cached_property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        """The trained model's tokenizer, with the chat template and the pad token that the run gave it."""
+        return AutoTokenizer.from_pretrained(self.path, trust_remote_code=self.trust_remote_code)
 
 
 @dataclass(frozen=True)
@@ -286,7 +304,7 @@ class Run:
         if stop:
             log.warning("Stopped early, at step %d. %s", step, stop.reason)
         log.info("Saved to %s.", self.path)
-        return Result(self.path, history, spelled(stop.reason) if stop else None, start)
+        return Result(self.path, history, spelled(stop.reason) if stop else None, start, self.config.trust_remote_code)
 
     def remove_timed_checkpoint(self) -> None:
         if self.folder:
@@ -294,8 +312,8 @@ class Run:
 
     def earlier_result(self) -> Result:
         log.info("The run in %s has finished already.", self.path)
-        reason = self.earlier.record.get("stop_reason")
-        return Result(self.path, self.tracker.history, reason and spelled(reason), _start_metrics(self.earlier.record))
+        reason, start = self.earlier.record.get("stop_reason"), _start_metrics(self.earlier.record)
+        return Result(self.path, self.tracker.history, reason and spelled(reason), start, self.config.trust_remote_code)
 
     def close(self) -> None:
         self.resources.close()

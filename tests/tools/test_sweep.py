@@ -222,7 +222,7 @@ def test_a_dry_run_spells_out_escape_codes_and_its_line_still_passes_them(place,
 
 def test_a_plugins_strategy_is_known(place, capsys, monkeypatch):
     monkeypatch.setattr(registry, "STRATEGIES", dict(registry.STRATEGIES))
-    Path("own.py").write_text("from coati.extend import *\n@register_strategy\nclass Own(Strategy): name = 'own'")
+    Path("own.py").write_text("from coati.strategies import *\n@register_strategy\nclass Own(Strategy): name = 'own'")
     sweep("--dry_run", settings={"plugin": "own.py", "strategy": "own"})
     assert "--strategy=own" in capsys.readouterr().out
 
