@@ -6,14 +6,15 @@ code asks those by name.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from os.path import commonprefix
 from typing import Any, TypeVar
 
+from coati.config.data import DataOptions
 from coati.config.secrets import without_secrets
 from coati.errors import UserError
 
-Config = TypeVar("Config")
+Config = TypeVar("Config", bound=DataOptions)
 Stored = dict[str, Any]
 
 # The format of files.
@@ -38,65 +39,37 @@ def check_format(stored: Mapping[str, Any], path: object) -> None:
 # How runs behaved.
 
 
-@dataclass(frozen=True)
 class Rules:
-    """The behaviours that have changed between releases. The defaults are today's."""
+    """The behaviours that have changed between releases, each with the `--data_version` that brought it."""
 
-    # Since version 3.
-    fills_context: bool = True  # lengths that are not given are limited by the model's context, and nothing is cut
-    requires_rows: bool = True  # only the built-in task's models get its rows without asking
-    prompt_is_context: bool = True  # assistant turns inside a prompt are not trained, and all those after it are
-    skips_cut_off_answers: bool = True  # those whose `ended` is false
-    trains_every_sequence: bool = True  # of a DPO or KTO answer that becomes several, as the template rewrites history
-    strips_arrow_padding: bool = True  # the nulls that Arrow adds to nested values
-    checks_call_arguments: bool = True  # `args` is read too, and arguments under an unknown key are refused
-    quotes_control_tokens: bool = True  # one that a user, the system or a tool spells stays text
-    adapts_critic: bool = True  # when the actor's adapter is trained further, the critic gets an adapter
-    distill_loss: str = "full"  # the default of --distill_loss
+    def __init__(self, version: int = DataOptions.data_version) -> None:
+        self.fills_context = version >= 3  # only the model's context limits a length that is not given
+        self.requires_rows = version >= 3  # only the built-in task's models get its rows without asking
+        self.prompt_is_context = version >= 3  # answers inside a prompt are not trained, and all after it are
+        self.skips_cut_off_answers = version >= 3  # those whose `ended` is false
+        self.trains_every_sequence = version >= 3  # of a DPO or KTO answer, where the template rewrites history
+        self.strips_arrow_padding = version >= 3  # the nulls that Arrow adds to nested values
+        self.checks_call_arguments = version >= 3  # `args` is read too, and arguments under another key are refused
+        self.quotes_control_tokens = version >= 3  # one that a user, the system or a tool spells stays text
+        self.adapts_critic = version >= 3  # if the actor's adapter is trained further, the critic gets one too
+        self.distill_loss = "full" if version >= 3 else "sampled"  # the default of that setting
 
-    # Since version 2.
-    encodes_by_turn: bool = True  # each answer is rendered after its own prompt; otherwise see `SinglePassEncoding`
-    reads_template_inputs: bool = True  # tools, calls, reasoning and template variables, beside roles and contents
-    reads_continuations: bool = True  # a prompt may begin the answer, and a completion may hold several turns
-    knows_layouts: bool = True  # those of other libraries' data sets, and `input` beside `prompt`
-    checks_guesses: bool = True  # that a text is a table, a lone list holds the rows, or an answer repeats its prompt
-    spares_routers: bool = True  # LoRA's default targets leave out the routers of experts
-
-
-_VERSION_2 = Rules(
-    fills_context=False,
-    requires_rows=False,
-    prompt_is_context=False,
-    skips_cut_off_answers=False,
-    trains_every_sequence=False,
-    strips_arrow_padding=False,
-    checks_call_arguments=False,
-    quotes_control_tokens=False,
-    adapts_critic=False,
-    distill_loss="sampled",
-)
-_VERSION_1 = replace(
-    _VERSION_2,
-    encodes_by_turn=False,
-    reads_template_inputs=False,
-    reads_continuations=False,
-    knows_layouts=False,
-    checks_guesses=False,
-    spares_routers=False,
-)
-_RULES = {1: _VERSION_1, 2: _VERSION_2, 3: Rules()}
+        self.encodes_by_turn = version >= 2  # each answer is rendered after its prompt; else see `SinglePassEncoding`
+        self.reads_template_inputs = version >= 2  # tools, calls, reasoning and template variables
+        self.reads_continuations = version >= 2  # a prompt may begin the answer, and a completion hold several turns
+        self.knows_layouts = version >= 2  # those of other libraries' data sets, and `input` beside `prompt`
+        self.checks_guesses = version >= 2  # at a table in a text, at rows in a list, and at a repeated prompt
+        self.spares_routers = version >= 2  # LoRA's default targets leave out the routers of experts
 
 
 def rules_of(config: object) -> Rules:
     """The rules that a config asks for. Anything without `data_version`, such as None, gets today's."""
-    return _RULES[getattr(config, "data_version", max(_RULES))]
+    return Rules(getattr(config, "data_version", DataOptions.data_version))
 
 
 def keeping_rules(config: Config, settings: Mapping[str, Any]) -> Config:
     """`config` under the rules of a run that had these `settings`, unless it asks for older ones."""
-    given: Any = config
-    kept: Config = replace(given, data_version=min(given.data_version, settings["data_version"]))
-    return kept
+    return replace(config, data_version=min(config.data_version, settings["data_version"]))
 
 
 def reward_model_cut(settings: Mapping[str, Any], context: int, rules: Rules) -> int | None:

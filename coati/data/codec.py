@@ -161,7 +161,7 @@ class Codec:
         tokenizer = self.tokenizer
         if not isinstance(backend := getattr(tokenizer, "backend_tokenizer", None), tokenizers.Tokenizer):
             return None
-        versions = self.rules, self.date, transformers.__version__, tokenizers.__version__
+        versions = vars(self.rules), self.date, transformers.__version__, tokenizers.__version__
         settings = tokenizer.chat_template, self.kwargs, tokenizer.special_tokens_map, tokenizer.split_special_tokens
         ends = self.opening, self.closing, sorted(self.stop_tokens), self._embeddings
         return repr((type(tokenizer), versions, settings, ends)) + backend.to_str()

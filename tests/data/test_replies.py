@@ -191,7 +191,7 @@ def test_a_row_whose_call_would_lose_its_arguments_is_refused(spelling):
     messages = {"messages": [ASK, {"role": "assistant", "tool_calls": [spelling]}]}
     with pytest.raises(UserError, match=r"which would be lost. Put its arguments under 'arguments'"):
         as_answer(Record(messages, "here"))
-    lenient = Record(messages, "here", rules=Rules(checks_call_arguments=False))
+    lenient = Record(messages, "here", rules=Rules(2))
     assert as_answer(lenient).turns[-1].tool_calls[0]["function"]["arguments"] == {}
 
 
