@@ -3,10 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from coati.data.conversation import Conversation, Pair, Prompt, Texts, Turn
-from coati.data.readers import read_records, read_rows
+from coati.data.conversation import Conversation, Pair, Prompt, Turn
+from coati.data.readers import read_rows
 from coati.data.record import Record
-from coati.data.shapes import as_answer, as_pair, as_pairs, as_prompt, as_texts, is_pair
+from coati.data.shapes import as_answer, as_pair, as_pairs, as_prompt, as_texts
 from coati.data.sources import DataSource
 from coati.data.store import Mapped
 
@@ -32,7 +32,6 @@ __all__ = [
     "Pair",
     "Prompt",
     "Record",
-    "Texts",
     "Turn",
     "as_answer",
     "as_pair",
@@ -45,9 +44,7 @@ __all__ = [
     "encode_prompts",
     "encode_texts",
     "fingerprint",
-    "is_pair",
     "longest",
-    "read_records",
     "read_rows",
 ]
 

@@ -111,7 +111,7 @@ def _rated(group: Sequence[Record], task: Task) -> Record:
     record = group[0].rewritten((), prompt=_steerlm_turns(group[0].columns["prompt"]))
     if task in ("prompts", "texts"):
         return record
-    answers, scores = ([each.columns[name] for each in group] for name in ("response", "helpfulness"))
+    answers, scores = ([row.columns[name] for row in group] for name in ("response", "helpfulness"))
     return record.rewritten(["response", "helpfulness"], responses=answers, scores=scores)
 
 
@@ -148,7 +148,7 @@ def _tree_of(group: Sequence[Record]) -> dict[str, Any] | None:
     if len(group) > limits.MESSAGES:
         raise record.error(f"the tree has more than {limits.MESSAGES:,} messages. Split or remove it.")
     replies: dict[str | None, list[dict[str, Any]]] = defaultdict(list)
-    for message in (dict(each.columns) for each in group):
+    for message in (dict(row.columns) for row in group):
         replies[None if is_blank(message["parent_id"]) else str(message["parent_id"])].append(message)
     placed = replies.pop(None, [])[:1]
     for message in placed:  # which grows

@@ -60,17 +60,6 @@ def read_rows(
     return Mapped(store.origins, lambda index: packer.unpack(store[index]), store.digest, reading.good + reading.bad)
 
 
-def read_records(
-    dataset: Any, flag: str, subset: str | None = None, limit: int | None = None, held_out: bool = False
-) -> list[Record]:
-    """All rows in memory, as they stand. `held_out` prefers a test split."""
-    source = DataSource.open(dataset, flag, subset)
-    reading = _Reading(source, lambda record: record, DataOptions())
-    records = [record for _, [record] in islice(reading.recognised(source.split(held_out=held_out)), limit)]
-    reading.report(is_main=True)
-    return records
-
-
 class _Reading:
     def __init__(self, source: DataSource, recognise: Callable[[Record], Any], options: DataOptions) -> None:
         self.source, self.recognise, self.options = source, recognise, options

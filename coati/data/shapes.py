@@ -10,10 +10,9 @@ from coati.data import limits
 from coati.data.columns import ANSWER, CONTEXT, DIALOGUE, QUESTION, RANKED, folded, is_missing
 from coati.data.conversation import Conversation, Pair, Prompt, Texts, Turn, common_start
 from coati.data.messages import conversation_of, refuse_media, text_of, value_of
-from coati.data.padding import with_unpadded_calls
 from coati.data.ranked import ended_only, ranked_answers
 from coati.data.record import BadRow, Record
-from coati.data.tool_rows import checked_json, tools_of
+from coati.data.tool_rows import checked_json, tools_of, with_unpadded_calls
 
 
 def as_answer(record: Record) -> Conversation:

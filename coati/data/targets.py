@@ -1,14 +1,15 @@
-"""For one assistant turn: the text that generation is given, and the text that the model should then write."""
+"""For one assistant turn: the text that generation is given, the text that the model should write, and its end."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
 from jinja2 import TemplateError
 
 from coati.data.conversation import Conversation, Turn, common_start
-from coati.data.plain_text import plain_text
-from coati.data.template import MARK, ChatTemplate
+from coati.data.template import ANSWER, CALL, MARK, QUESTION, RESULT, ChatTemplate
+from coati.data.thoughts import THINK
 
 _SWITCHES = ("enable_thinking", "thinking")
 
@@ -129,3 +130,59 @@ def _from_parting(prompt: str, whole: str) -> Target:
     if start < len(prompt) and (tag := re.search(r"[<\[][^<>\[\]\s]*\Z", prompt[:start])):
         start = tag.start()
     return Target(whole[:start], whole[start:])
+
+
+def plain_text(conversation: Conversation, open_reply: bool = False) -> str:
+    """A conversation as text, where there is no chat template."""
+    if conversation.tools or any(turn.tool_calls for turn in conversation.turns):
+        raise TemplateError("tools need a chat template, and there is none")
+    said = [THINK.around(turn.reasoning) * bool(turn.reasoning) + turn.content for turn in conversation.turns]
+    if conversation.style == "transcript":
+        speakers = ("Human" if turn.role == "user" else "Assistant" for turn in conversation.turns)
+        lines = (f"\n\n{who}: {text}" for who, text in zip(speakers, said, strict=True))
+        return "".join(lines) + "\n\nAssistant:" * open_reply
+    separator = "\n" if conversation.style == "dialogue" else ""
+    return separator.join(said) + separator * open_reply
+
+
+class TurnEnds:
+    """The tokens that end an assistant's turn under a chat template."""
+
+    def __init__(self, template: ChatTemplate, stop_tokens: frozenset[int]) -> None:
+        self.tokenizer = template.tokenizer
+        self.added = self.tokenizer.added_tokens_decoder
+        later = template.example(QUESTION, ANSWER, QUESTION).partition(ANSWER.content)[2].partition(QUESTION.content)[0]
+        thinking = template.example(QUESTION, ANSWER._replace(reasoning=MARK))
+        inside = self._control_tokens(thinking.partition(MARK)[2].partition(ANSWER.content)[0])
+        closers = [token for token in self._control_tokens(template.closing) if token not in inside]
+        known = stop_tokens.intersection(self._control_tokens(later))
+        closers.sort(key=lambda token: (token not in known, not self.added[token].special))
+
+        called = template.example(QUESTION, CALL)
+        self.trailer = template.closing.partition(self.added[closers[0]].content)[2] if closers else ""
+        if closers:
+            self.after_answer, self.after_call = closers[:1], self._last(called.removesuffix(self.trailer))
+        else:  # as in GLM, a turn may end where the next one opens
+            answered = template.example(QUESTION, CALL, RESULT)
+            self.after_answer = self._first(later.removeprefix(template.closing))
+            self.after_call = self._first(answered[len(called) :]) if called and answered.startswith(called) else []
+        self.tokens = stop_tokens.union(self.after_answer, self.after_call)
+        self.texts = tuple(filter(None, self.tokenizer.convert_ids_to_tokens(sorted(self.tokens))))
+
+    def closed(self, text: str, has_calls: bool, eos: list[int]) -> tuple[str, list[int]]:
+        """A turn's text up to its end token, and the token to add if it has none."""
+        if (cut := text.removesuffix(self.trailer).rstrip()).endswith(self.texts):
+            return cut, []
+        return text, (has_calls and self.after_call) or self.after_answer or eos
+
+    def _first(self, text: str) -> list[int]:
+        return [token for token in self._control_tokens(text)[:1] if text.startswith(self.added[token].content)]
+
+    def _last(self, text: str) -> list[int]:
+        last = self._control_tokens(text)[-1:]
+        return [token for token in last if text.rstrip().endswith(self.added[token].content)]
+
+    def _control_tokens(self, text: str) -> list[int]:
+        tokens: Iterable[int] = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        written = {token: added.content for token, added in self.added.items() if added.content.strip()}
+        return [token for token in tokens if token in written and written[token] in text]

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from coati.data import tool_format
 from coati.data.conversation import Conversation, Turn
 from coati.data.thoughts import marks_in
 from coati.errors import brief
@@ -32,6 +31,41 @@ _BUILT_IN = (
     "{%% endfor %%}"
     "{%% if add_generation_prompt %%}{{ '\\nAssistant:\\n' }}{%% endif %%}"
 )
+
+# The common `<tool_call>` JSON form, for chat templates that have no form of their own. It rewrites the messages for
+# the template that follows it, so the export needs nothing but `transformers`.
+_PREAMBLE = r"""
+{%- set common = namespace(messages=[], text='', results='') %}
+{%- for message in messages %}
+    {%- set said = message.content or '' %}
+    {%- set said = said if said is string else said | map(attribute='text', default='') | join %}
+    {%- set is_result = common_calls and message.role == 'tool' %}
+    {%- set common.text = said %}
+    {%- for call in (message.tool_calls or []) if common_calls %}
+        {%- set call = {'name': call.function.name, 'arguments': call.function.arguments} | tojson %}
+        {%- set common.text = common.text + ('\n' if common.text else '') + '<tool_call>\n' + call + '\n</tool_call>' %}
+    {%- endfor %}
+    {%- if is_result %}
+        {%- set common.text = common.results + '<tool_response>\n' + said + '\n</tool_response>' %}
+    {%- endif %}
+    {%- if common_tools and tools and loop.first %}
+        {%- set offer = 'You can call these tools:\n<tools>\n' + tools | map('tojson') | join('\n') + '\n</tools>\n' %}
+        {%- set form = 'To call one, write:\n<tool_call>\n{"name": NAME, "arguments": OBJECT}\n</tool_call>\n' %}
+        {%- set common.text = offer + (form if common_calls else '') + '\n' + common.text %}
+    {%- endif %}
+    {%- set goes_on = is_result and not loop.last and loop.nextitem.role == 'tool' %}
+    {%- set common.results = common.text + '\n' if goes_on else '' %}
+    {%- if common.text == said %}
+        {%- set common.messages = common.messages + [message] %}
+    {%- elif not goes_on %}
+        {%- set content = [{'type': 'text', 'text': common.text}] if common_parts else common.text %}
+        {%- set others = message | items | rejectattr(0, 'eq', 'tool_calls') %}
+        {%- set role = 'user' if is_result else message.role %}
+        {%- set common.messages = common.messages + [dict(others, role=role, content=content)] %}
+    {%- endif %}
+{%- endfor %}
+{%- set messages = common.messages %}
+"""
 
 
 def built_in_template(opening: str, closing: str) -> str:
@@ -130,7 +164,7 @@ class ChatTemplate:
             form, lacks_calls = self.form, True
             lacks_tools = "coatitool" not in self.example(QUESTION, CALL, form=form)
         if lacks_calls or lacks_tools:
-            return form._replace(preamble=tool_format.preamble(lacks_tools, lacks_calls, form.parts))
+            return form._replace(preamble=_tool_preamble(lacks_tools, lacks_calls, form.parts))
         return form
 
     @cached_property
@@ -182,3 +216,8 @@ def _message(turn: Turn, form: Form) -> dict[str, Any]:
 def _with_json_arguments(call: Mapping[str, Any]) -> dict[str, Any]:
     arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
     return {**call, "function": {**call["function"], "arguments": arguments}}
+
+
+def _tool_preamble(tools: bool, calls: bool, parts: bool) -> str:
+    """Jinja that writes the tools' schemas, or the calls and results, into the messages. `parts`: content is a list."""
+    return f"{{%- set common_tools, common_calls, common_parts = {tools}, {calls}, {parts} %}}{_PREAMBLE}"

@@ -111,10 +111,10 @@ class ActorNetwork(Network):
         def both_losses() -> tuple[Tensor, Tensor]:
             self.balancing = balancing = BalancingLoss(coefficient, config.num_experts_per_tok)
             tokens, mask = trial_batch().padded(0)
-            own = self.model(input_ids=tokens, attention_mask=mask.long(), output_router_logits=True).aux_loss
+            wanted = self.model(input_ids=tokens, attention_mask=mask.long(), output_router_logits=True).aux_loss
             self.hidden_states(trial_batch())
             routing = balancing.take()
-            return own, balancing.part(routing, routing.counts)
+            return wanted, balancing.part(routing, routing.counts)
 
         if disagreement(both_losses):
             self.balancing = None

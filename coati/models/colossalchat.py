@@ -43,12 +43,12 @@ class StateDictFile:
         embeddings = next(name for name, part in target.named_modules() if part is target.get_input_embeddings())
         if (saved := state.get(f"{embeddings}.weight")) is not None and len(saved) > model.config.vocab_size:
             model.resize_token_embeddings(len(saved), mean_resizing=False)  # ColossalChat adds a pad token to LLaMA
-        own = target.state_dict()
-        state = {key: value for key, value in state.items() if _weight_of(key) in own or not _IGNORED.search(key)}
+        expected = target.state_dict()
+        state = {key: value for key, value in state.items() if _weight_of(key) in expected or not _IGNORED.search(key)}
         adapted = [key.removesuffix(".lora_A") for key in state if key.endswith(".lora_A")]
         weights = {key: value for key, value in state.items() if not key.endswith((".lora_A", ".lora_B"))}
-        misfits = [key for key, value in weights.items() if key not in own or value.shape != own[key].shape]
-        misfits += [name for name in adapted if f"{name}.weight" not in own]
+        misfits = [key for key, value in weights.items() if key not in expected or value.shape != expected[key].shape]
+        misfits += [name for name in adapted if f"{name}.weight" not in expected]
         if any(value.ndim > 1 for value in weights.values()) or not adapted:  # else it holds adapters alone
             misfits += [
                 name for name, _ in target.named_parameters() if name not in weights and not _IGNORED.search(name)
@@ -94,10 +94,10 @@ class StateDictFile:
         )
 
 
-def _without_prefix(state: dict[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _without_prefix(state: dict[str, Tensor], expected: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """ColossalChat's classes keep the model in `.model`, and so do some families themselves."""
     candidates = [state, {key.removeprefix("model."): value for key, value in state.items()}]
-    return max(candidates, key=lambda keys: sum(_weight_of(key) in own for key in keys))
+    return max(candidates, key=lambda keys: sum(_weight_of(key) in expected for key in keys))
 
 
 def _weight_of(key: str) -> str:

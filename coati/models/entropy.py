@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from coati.models.heads import LogitTransform, target_columns, tile_width
-from coati.models.logits import RawLogits
+from coati.models.heads import LogitTransform, RawLogits, target_columns, tile_width
 from coati.models.teacher import TeacherDistribution
 
 

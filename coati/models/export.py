@@ -1,6 +1,7 @@
 """Write a trained model as a folder that plain `transformers` loads."""
 
 import json
+import logging
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,17 +16,20 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel
 
 from coati.deferred import defer, read, snapshot
+from coati.errors import UserError, brief
 from coati.models.critic import CriticNetwork
 from coati.models.lora import merge
 from coati.models.network import Network
 from coati.models.origins import Stored, without_adapters
 from coati.models.patches import restore_dropout
 from coati.models.source import Source
-from coati.models.tokenizer_files import save_tokenizer
 from coati.models.towers import PROCESSOR_FILES, is_wrapper, restore_towers
 from coati.models.weight_files import save_model
 
+log = logging.getLogger(__name__)
+
 Weights = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
+SENTENCEPIECE = "tokenizer.model"
 
 
 def export(fresh: Network, trained: Weights, folder: Path, dtype: torch.dtype = torch.float32) -> None:
@@ -109,10 +113,8 @@ def _save(model: PreTrainedModel, source: Source, folder: Path, dtype: torch.dty
     is_multimodal = is_wrapper(model.config) and model.can_generate()
     if is_multimodal and isinstance(source.origin, Stored):  # such as Qwen3.5's head for speculative decoding
         patterns = model._keys_to_ignore_on_load_unexpected or ()
-        unused = {
-            name: own for name, own in source.origin.tensors().items() if any(re.search(p, name) for p in patterns)
-        }
-        state = unused | state
+        stored = source.origin.tensors()
+        state = {name: stored[name] for name in stored if any(re.search(p, name) for p in patterns)} | state
     save_model(model, state, folder, dtype)
     save_tokenizer(source, folder)
     if is_multimodal and source.origin:
@@ -127,3 +129,32 @@ def _make_saveable(model: PreTrainedModel, stops: list[int]) -> None:
     except ValueError:  # transformers loads contradictory settings, but refuses to save them
         model.generation_config = GenerationConfig.from_model_config(model.config)
     model.generation_config.eos_token_id = stops if len(stops) > 1 else stops[0]
+
+
+def save_tokenizer(source: Source, folder: Path) -> None:
+    """transformers writes only tokenizer.json, but llama.cpp converts Gemma and others from the SentencePiece file."""
+    tokenizer = source.tokenizer
+    tokenizer.save_pretrained(folder)
+    original = _sentencepiece_file(source)
+    if original is None:
+        return
+    shutil.copyfile(original, folder / SENTENCEPIECE)
+    # That file lacks the added tokens, and does not say which are control tokens. llama.cpp looks for both here.
+    config_file = folder / "tokenizer_config.json"
+    config = json.loads(config_file.read_text("utf-8"))
+    added = tokenizer.added_tokens_decoder
+    config["added_tokens_decoder"] = {index: token.__getstate__() for index, token in added.items()}
+    config_file.write_text(json.dumps(config, indent=2, ensure_ascii=False) + "\n", "utf-8")
+
+
+def _sentencepiece_file(source: Source) -> Path | None:
+    """Look for the file where the tokenizer came from, which need not be where the weights came from."""
+    try:
+        if source.tokenizer_print:
+            location = source.tokenizer.name_or_path
+            return Stored.find(location, location).file(SENTENCEPIECE) if location else None
+        places = filter(None, [source.adapter.stored if source.adapter else None, source.origin])
+        return next(filter(None, (place.file(SENTENCEPIECE) for place in places)), None)
+    except (UserError, OSError, ValueError) as error:  # a hub that cannot be reached must not cost the trained model
+        log.warning("The tokenizer is saved without any %s, which llama.cpp may need: %s.", SENTENCEPIECE, brief(error))
+        return None

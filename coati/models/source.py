@@ -61,10 +61,10 @@ class Source:
                 f"The tokenizer of {label} must be one of transformers', not {type(tokenizer).__name__}. "
                 "Load it with AutoTokenizer, or take a processor's .tokenizer."
             )
-        own = copy.deepcopy(tokenizer)  # a run may set its pad token and template
+        tokenizer = copy.deepcopy(tokenizer)  # a run may set its pad token and template
         if isinstance(model, str | PathLike):
-            return Source.open(str(model), label, seed, trust_remote_code, own)
-        return Source._of(open_loaded(model, own, label, trust_remote_code), seed, trust_remote_code)
+            return Source.open(str(model), label, seed, trust_remote_code, tokenizer)
+        return Source._of(open_loaded(model, tokenizer, label, trust_remote_code), seed, trust_remote_code)
 
     @staticmethod
     def open(

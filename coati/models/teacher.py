@@ -6,8 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from coati.models.heads import LogitTransform, tile_width
-from coati.models.logits import RawLogits
+from coati.models.heads import LogitTransform, RawLogits, tile_width
 
 # Sizes of one family pad their embeddings differently. An id that only the student has gets this log-probability,
 # which is finite, and low enough to teach the student not to write it.

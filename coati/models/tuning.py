@@ -13,11 +13,10 @@ from transformers import PreTrainedModel
 from coati.config import TrainConfig
 from coati.errors import UserError
 from coati.migration import rules_of
-from coati.models.lora import adapt, check_new, check_trainable, leaves_base_alone
+from coati.models.lora import adapt, check_new, check_trainable, checked_targets, leaves_base_alone, without_routers
 from coati.models.opening import explained
 from coati.models.patches import checkpoint_blocks
 from coati.models.source import Source
-from coati.models.targets import checked_targets, without_routers
 from coati.seeding import seeded
 
 log = logging.getLogger(__name__)
@@ -98,14 +97,14 @@ class Tuning:
 
     def _continued(self, model: PreTrainedModel, source: Source, task: str, heads: list[str]) -> PeftModel:
         assert source.adapter is not None
-        own = source.adapter.config
+        brought = source.adapter.config
         if self.lora is not None:
             raise UserError(f"{source.label} has an adapter already. Leave lora out, or call merge_and_unload() first.")
         for flag, asked, setting in (
             ("--lora_rank", self.lora_rank, "r"),
             ("--lora_alpha", self.lora_alpha, "lora_alpha"),
         ):
-            if asked and asked != (kept := getattr(own, setting, None)):
+            if asked and asked != (kept := getattr(brought, setting, None)):
                 raise UserError(f"{flag} is {asked}, but the adapter of {source.label} has {kept}. Leave {flag} out.")
         with explained(source.label):
             return source.adapter.attach(model, source.label, task, heads)

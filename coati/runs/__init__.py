@@ -1,7 +1,3 @@
-"""A run's folder, and where its numbers go: the progress bar, metrics.jsonl, wandb and TensorBoard."""
+"""What surrounds a training loop: the run's folder, its logs, its checkpoints and its export. Start at `run.py`."""
 
-from coati.runs.folder import RunFolder
-from coati.runs.lines import json_line
-from coati.runs.tracker import Tracker
-
-__all__ = ["RunFolder", "Tracker", "json_line"]
+from coati.runs.tracker import json_line as json_line

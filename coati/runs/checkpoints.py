@@ -36,8 +36,9 @@ class NotWritten(TrainingError):
 
 
 class Checkpoint:
+    """One checkpoint on disk. Opening it raises `OSError` or `ValueError` unless every file is as it was written."""
+
     def __init__(self, path: Path) -> None:
-        """Raises `OSError` or `ValueError` unless every file is as it was written."""
         self.path = path
         manifest = json.loads((path / "manifest.json").read_bytes())
         check_format(manifest, path)
@@ -53,7 +54,7 @@ class Checkpoint:
         self.state = upgraded_checkpoint(json.loads((path / "state.json").read_bytes()))
 
     def tensor(self, name: str) -> Tensor:
-        """Its file is opened for it alone, because what has been read counts as memory while a file stays mapped."""
+        """Read one tensor. Its file is opened anew, because what has been read counts as memory while it is mapped."""
         if name not in self._holders:
             raise UserError(f"--resume: {self.path} has no {name}. Resume with the model that the run started from.")
         return safe_open(self._holders[name], "pt").get_tensor(name)
@@ -69,7 +70,7 @@ class Checkpoints:
         self.folder = run / "checkpoints"
 
     def newest(self) -> Checkpoint | None:
-        """The newest whole one. Damaged ones are reported."""
+        """The newest checkpoint that is whole. Damaged ones are reported."""
         for path in reversed(self._paths()):
             try:
                 return Checkpoint(path)
@@ -78,7 +79,7 @@ class Checkpoints:
         return None
 
     def set_aside_after(self, step: int) -> None:
-        """Later ones than the one resumed from are damaged, and must not count among those that are kept."""
+        """Rename the checkpoints after the one that was resumed. They are damaged, and must not displace whole ones."""
         for path in self._paths():
             if _step_of(path) > step:
                 shutil.rmtree(damaged := path.with_suffix(".damaged"), ignore_errors=True)
@@ -103,14 +104,14 @@ class Checkpoints:
         flush(partial)
         path = partial.rename(self.folder / partial.name.partition(".")[0])
         flush(self.folder)
-        lasting = [each for each in self._paths() if not _is_timed(each)][-keep:]
+        lasting = [saved for saved in self._paths() if not _is_timed(saved)][-keep:]
         for old in self._paths():
             if old != path and old not in lasting:
                 _remove(old)
         return path
 
     def remove_timed(self) -> None:
-        """Once the model has been exported, so that what a finished run leaves does not depend on the clock."""
+        """Remove what --save_minutes wrote, so that what a finished run leaves does not depend on the clock."""
         with suppress(OSError):
             for path in filter(_is_timed, self._paths()):
                 _remove(path)
@@ -132,12 +133,12 @@ def write_tensors(tensors: Iterator[tuple[str, Tensor]], world: World, partial: 
     with world.sync_errors():
         if not writers:
             raise NotWritten(f"the workers of a model cannot reach {partial.parent}")
-    for busy, own in _rounds(tensors, writers, world.rank):
+    for busy, held in _rounds(tensors, writers, world.rank):
         written = {}
         with world.sync_errors(), as_not_written():
-            if own:
+            if held:
                 name = f"tensors-{first + len(checksums) + busy.index(world.rank):03d}.safetensors"
-                written[name] = _write(partial / name, save(own))
+                written[name] = _write(partial / name, save(held))
         for part in world.gather(written):
             checksums |= part
     return checksums
@@ -158,21 +159,21 @@ def _rounds(
 
     All write at the same moment, because a rank that wrote by itself would hold up the others' next gather.
     """
-    sizes, own = Counter[int](), dict[str, Tensor]()
+    sizes, held = Counter[int](), dict[str, Tensor]()
     for name, tensor in tensors:
         writer = min(writers, key=sizes.__getitem__)
         if sizes[writer] and sizes[writer] + tensor.nbytes > FILE_BYTES:
-            yield sorted(sizes), own
+            yield sorted(sizes), held
             sizes.clear()
-            own.clear()
+            held.clear()
         sizes[writer] += tensor.nbytes
         if writer == rank:
-            own[name] = tensor.detach().to("cpu", copy=True).contiguous()
-    yield sorted(sizes), own
+            held[name] = tensor.detach().to("cpu", copy=True).contiguous()
+    yield sorted(sizes), held
 
 
 def _write(path: Path, data: bytes) -> int:
-    """Returns its CRC-32, when the file would survive a power cut."""
+    """Write a file so that it would survive a power cut, and return its CRC-32."""
     path.write_bytes(data)
     flush(path)
     return zlib.crc32(data)

@@ -24,7 +24,7 @@ class _AboveTheBar(logging.Handler):
 
 @contextmanager
 def console(world: World) -> Iterator[None]:
-    """A program that has set up the `coati` logger keeps its set-up."""
+    """Print coati's messages during the block. A program that has set up the `coati` logger keeps its set-up."""
     logger, handler = logging.getLogger("coati"), _AboveTheBar()
     level, propagate = logger.level, logger.propagate
     if not logger.handlers:

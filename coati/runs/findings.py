@@ -44,7 +44,7 @@ def advice_on_one_reward(reward: float) -> str:
 
 @dataclass(frozen=True)
 class _History:
-    """What is unknown is NaN, with which every comparison is false: a rule without its metrics stays silent."""
+    """A run's metrics and settings. What is unknown is NaN, so a rule that lacks its metrics stays silent."""
 
     lines: Sequence[Mapping[str, Any]]
     settings: Mapping[str, Any]

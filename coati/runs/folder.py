@@ -21,8 +21,7 @@ import coati
 from coati.distributed.janitor import Janitor, scratch
 from coati.errors import UserError, brief
 from coati.migration import FORMAT, has_format, upgraded_run
-from coati.runs.disk import missing_folders
-from coati.runs.replacing import install, link, rebase_adapters, remove, replace_folder
+from coati.runs.disk import install, link, missing_folders, rebase_adapters, remove, replace_folder
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +41,9 @@ Inputs = Sequence[tuple[str, Path]]  # each with its name for messages
 
 
 class RunFolder:
+    """A run's folder and its run.json. Creating one checks and locks the folder, which must hold none of `inputs`."""
+
     def __init__(self, path: str | Path | None, command: str, overwrite: bool, inputs: Inputs) -> None:
-        """Only checks, and locks. No run may replace one of its `inputs`, which it still has to read."""
         self.path = Path(path) if path is not None else Path("runs") / f"{command}-{_now()}"
         self.overwrite = overwrite
         self.record: dict[str, Any] = {**FORMAT, "command": command, "status": "running"}
@@ -60,7 +60,7 @@ class RunFolder:
         self.janitor = Janitor(self.path / _LOCK, self.made) if self.made else None  # until the run has begun
 
     def release(self) -> None:
-        """Let other runs have the folder. One that was made for nothing goes."""
+        """Let other runs have the folder. If it was made for this run, which wrote nothing, it is removed."""
         if self.janitor:
             self.janitor.dismiss()
         if self.lock.is_locked:
@@ -69,7 +69,7 @@ class RunFolder:
                 self._unmake()
 
     def carry_over(self, earlier: Mapping[str, Any]) -> None:
-        """What a resumed run keeps of its former run.json."""
+        """Take over what a resumed run keeps of its former run.json."""
         self.record |= {key: earlier[key] for key in ("wandb_id", "best_episode", "model_files") if key in earlier}
 
     def claim(self, resumed: bool = False) -> None:
@@ -119,7 +119,7 @@ class RunFolder:
                 log.warning("%s cannot be written (%s).", self.path / "run.json", brief(error))
 
     def _copy_aside(self) -> None:
-        """Not by renaming the folder itself, which may be a mount or the working directory."""
+        """Keep the earlier run in a folder beside this one, which cannot be renamed if it is a mount or in use."""
         here = self.path.resolve()
         aside = next(path for path in _numbered(here.with_name(f"{here.name}.before-{_now()}")) if not path.exists())
         remove([partial := here.with_name(f".{here.name}.moving")])
@@ -137,7 +137,7 @@ class RunFolder:
                 folder.rmdir()
 
     def _lock(self) -> bool:
-        """The system drops the lock when its process ends, however that happens."""
+        """Lock the folder, unless another run has. The system drops the lock however the process ends."""
         self.made = missing_folders(self.path)
         self.lock = FileLock(self.path / _LOCK, thread_local=False)
         try:
@@ -209,7 +209,7 @@ def _contents(folder: Path) -> list[Path]:
 
 
 def _lies_in(path: Path, folder: Path) -> bool:
-    """The file itself, or a link on the way to it."""
+    """Whether the file, or a link on the way to it, is inside `folder`."""
     places = [
         path.resolve(),
         *(part.parent.resolve() / part.name for part in (path, *path.parents) if part.is_symlink()),

@@ -30,7 +30,7 @@ POLL_SECONDS = 1.0
 
 
 def placed(config: RLConfig, recipe: Callable[[RemoteWorkers], T]) -> T:
-    """`recipe`'s result: here, or with --placement on the cluster."""
+    """Run `recipe` in this process or, with --placement, on the cluster, and give its result."""
     if config.placement is None:
         return recipe({})
     if is_one_of_several():
@@ -73,7 +73,7 @@ def _attempt(config: RLConfig, groups: list[WorkerGroup], recipe: Callable[[Remo
 
 
 def _wait_for(running: list[Future[Any]], ask_to_save: Callable[[], None]) -> None:
-    """Until all ranks are done or one has failed. A signal is passed on, and ends this process once they have saved."""
+    """Wait until all ranks are done or one fails. A signal is passed on, and ends this process once they saved."""
     with noted_signals(announce=False) as signals:
         has_asked = False
         while True:
@@ -99,7 +99,7 @@ def _process(_: WorkerState) -> int:
 
 
 def _run(_: WorkerState, recipe: Callable[[RemoteWorkers], T], elsewhere: RemoteWorkers) -> T | None:
-    """None if a signal has ended it."""
+    """The recipe's result, or None if a signal has ended it."""
     try:
         return recipe(elsewhere)
     except (SystemExit, KeyboardInterrupt):

@@ -22,14 +22,17 @@ _CHOSEN_ONCE = ("precision", "micro_batch_tokens", "compile", "lr", "critic_lr",
 
 
 class EarlierRun:
-    """Without --resume it is empty. `config` has the automatic choices that the earlier run made."""
+    """The run that --resume finds in the folder. Without that flag, or without such a run, it holds nothing.
+
+    Its `config` is the given one, with the earlier run's choices for the settings that the user left open.
+    """
 
     def __init__(self, config: TrainConfig, command: str, world: World, path: Path) -> None:
         self.config, self.command, self.path = config, command, path
-        self.ranks = world.size  # that the batch flags count for
+        self.ranks = world.size  # the number of ranks that the batch flags count for
         self.record: dict[str, Any] = {}  # its run.json
-        self.state: dict[str, Any] | None = None  # of its newest checkpoint,
-        self._checkpoint: Checkpoint | None = None  # which the first rank holds
+        self.state: dict[str, Any] | None = None  # the state.json of its newest checkpoint
+        self._checkpoint: Checkpoint | None = None  # only the first rank holds it
         if not config.resume:
             return
         with world.sync_errors():
@@ -51,7 +54,7 @@ class EarlierRun:
     is_from_first_release = has_bare_models
 
     def has_finished(self, facts: Mapping[str, Any]) -> bool:
-        """Whether this very run has. A finished run with other settings is never overwritten by a --resume."""
+        """Whether the run with these `facts` has finished already. --resume never overwrites another finished run."""
         if not self._is_complete():
             return False
         found = self._other_command(self.record) or self._conflicts(facts, self.record)
@@ -60,13 +63,14 @@ class EarlierRun:
         return not found and ends_alike(facts["settings"], self.record["settings"])
 
     def check_checkpoint(self, facts: Mapping[str, Any], total_steps: int) -> None:
+        """Refuse a checkpoint whose settings, models or rows differ from the `facts` of this run."""
         assert self.state is not None
         step = self.state["trainer"]["step"]
         too_short = [f"it is at step {step}, but these settings end at {total_steps}"] * (step > total_steps)
         self._refuse(self._conflicts(facts, self.state) + too_short)
 
     def take_checkpoint(self) -> Checkpoint | None:
-        """It is let go of, because pruning will remove its open files."""
+        """Hand the checkpoint over and forget it, because its files will be removed when newer ones are written."""
         checkpoint, self._checkpoint = self._checkpoint, None
         return checkpoint
 
@@ -81,7 +85,7 @@ class EarlierRun:
         self.config = _with_choices(self.config, before)
 
     def _adopt_finished(self) -> None:
-        """Its rows are recognised only by the rules that it read them with."""
+        """Take a finished run's rules and choices if it seems to be this run, or else its rows would look changed."""
         if self._is_complete() and not self._other_command(self.record):
             config = self._with_encoding(self.record["settings"])
             now = settings_of(config)
@@ -118,7 +122,7 @@ class EarlierRun:
 
 
 def _with_choices(config: TrainConfig, before: Mapping[str, Any]) -> TrainConfig:
-    """What `config` leaves open is what the earlier run chose, even if coati would choose otherwise today."""
+    """Fill what `config` leaves open with the earlier run's choices, even if coati would choose otherwise today."""
     is_open = [name for name in _CHOSEN_ONCE if name in before and getattr(config, name, 0) in _OPEN]
     if before.get("reference") and getattr(config, "reference", True) is None:
         is_open.append("reference")  # False needs no keeping, and would hide that --kl_coef has changed
@@ -126,4 +130,5 @@ def _with_choices(config: TrainConfig, before: Mapping[str, Any]) -> TrainConfig
 
 
 def _given(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that are not left open. `conflicts` always needs to know whether there are pretraining rows."""
     return {name: value for name, value in settings.items() if value not in _OPEN or name == "pretrain_dataset"}

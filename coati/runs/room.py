@@ -17,9 +17,9 @@ BESIDE_WEIGHTS = 50 * 10**6  # bytes for an export's tokenizer, of which Gemma's
 
 
 class Room:
-    """Making one refuses a disk that is too small, and sets the export's share aside until `release`.
+    """The disk space that a run needs. Creating one refuses a disk that is too small.
 
-    So a disk that others fill up during the run costs its checkpoints, but not its model.
+    The export's share is reserved until `release`, so a disk that others fill costs checkpoints, but not the model.
     """
 
     def __init__(self, folder: Path, config: TrainConfig, sizes: SavedSizes, steps: int, is_resumed: bool) -> None:
@@ -60,7 +60,7 @@ class Room:
             raise self._refusal(f"{_shown(usage.free)} are free, and the run needs {_shown(needed)}")
 
     def _reserve(self) -> None:
-        """The file has no name, so it goes with the process. Where the file system cannot do that, nothing is held."""
+        """Hold the space in a file without a name, which goes with the process. Not every file system can do that."""
         try:
             self._held = os.open(self.folder, os.O_TMPFILE | os.O_WRONLY, 0o600)
             os.posix_fallocate(self._held, 0, self.export)

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,17 +23,15 @@ from coati.models import Source
 from coati.models.architectures import classifier_class, language_model_class
 from coati.planner.disk import SavedSizes
 from coati.runs.checkpoints import Checkpoints
-from coati.runs.dashboards import dashboard_names
+from coati.runs.disk import rebase_adapters, replace_folder, staged
 from coati.runs.folder import run_to_resume
 from coati.runs.inputs import open_folder
-from coati.runs.lines import json_line
-from coati.runs.replacing import rebase_adapters, replace_folder, staged
 from coati.runs.resuming import EarlierRun
 from coati.runs.room import Room
 from coati.runs.saving import can_save, export_model, load_checkpoint, save_checkpoint
 from coati.runs.settings import settings_of
-from coati.runs.tracker import Rows, Tracker
-from coati.strategies import Handle, TrainingEngine
+from coati.runs.tracker import Rows, Tracker, dashboard_names, json_line
+from coati.strategies import Handle
 from coati.strategies.precision import DTYPES
 from coati.strategies.spec import ModelSpec
 from coati.strategies.state import counters
@@ -78,7 +77,7 @@ class Export(NamedTuple):
 
 
 class Snapshot(NamedTuple):
-    """A checkpoint but for its tensors, which must not have moved when it is written."""
+    """All of a checkpoint but its tensors. It can be written only until the next update begins."""
 
     step: int
     state: dict[str, Any]
@@ -91,13 +90,16 @@ class Poll(NamedTuple):
 
 
 class Run:
-    """Making one checks the folder and holds it until `close`, but changes nothing. All ranks call each method."""
+    """A training run's dealings with its folder. All ranks call each method.
+
+    Creating one checks the folder and locks it until `close`, but changes nothing in it.
+    """
 
     def __init__(self, config: TrainConfig, command: str, world: World, inputs: Sequence[tuple[str, Path]]) -> None:
         if world.size > 1:
             World.join(config.distributed_timeout)
         self.command, self.world = command, world
-        self.resources = ExitStack()  # which end with the run
+        self.resources = ExitStack()  # what must be closed when the run ends
         if config.resume and config.save_path is None:
             config = replace(config, save_path=world.from_main(run_to_resume(command) if world.is_main else None))
         self.folder, self.path = open_folder(config, command, world, inputs)
@@ -114,7 +116,7 @@ class Run:
         self.saved_step = 0
         self._saved_at = self._polled_at = time.monotonic()
         self._room: Room | None = None
-        self.best = -math.inf  # held-out reward
+        self.best = -math.inf  # the highest held-out reward so far
         self.has_ended = False
 
     def describe(
@@ -125,7 +127,7 @@ class Run:
         models: Mapping[str, Any],
         chat_template: Any,
     ) -> None:
-        """Once all is loaded and chosen. `data` and `models` are fingerprints."""
+        """Note the run's facts, once all is loaded and chosen. `data` and `models` are fingerprints."""
         self.config, self.engines, self.settings = config, engines, settings_of(config)
         self.chat_template = chat_template  # with it, a checkpoint can be exported without the rows that chose it
         self.facts: dict[str, Any] = {"settings": self.settings, "world_size": self.world.size}
@@ -160,7 +162,7 @@ class Run:
             self._room.release()
 
     def note_start(self, metrics: Mapping[str, float], samples: Rows) -> None:
-        """The starting model's evaluation. It goes into run.json, because metrics.jsonl has a line for each step."""
+        """Note the starting model's evaluation. It goes into run.json, because metrics.jsonl holds only steps."""
         keys = ("prompt", "completion", "reward", "messages")
         shown = [{key: sample[key] for key in keys if key in sample} for sample in varied(samples)]
         self.facts["start"] = {"metrics": _as_json(metrics), "samples": list(map(_as_json, shown))}
@@ -193,7 +195,7 @@ class Run:
         self.tracker.log(step, metrics, varied(samples), varied(held_out_samples))
 
     def poll(self) -> Poll:
-        """Between two steps. Ranks get signals and read their clocks apart, so they agree on the answer here."""
+        """Look for a signal and at the clock, between two steps. Each rank has its own, so here they agree on one."""
         now, before = time.monotonic(), self._polled_at
         after_next_step = now + (now - before) - self._saved_at  # if it takes as long as the last
         is_due = 0 < 60 * self.config.save_minutes <= after_next_step
@@ -202,19 +204,19 @@ class Run:
         return Poll(max(signals), any(dues))
 
     def snapshot(self, trainer_state: dict[str, Any], unlogged: Mapping[str, Any] | None) -> Snapshot:
-        """`unlogged` is the report of a step that is trained, but not yet evaluated and logged."""
-        progress = {role: engine.submit(_progress)() for role, engine in self.engines.items()}
+        """What a checkpoint would hold now. `unlogged` is the report of a step that is not yet evaluated and logged."""
+        engines = {role: engine.submit(counters)() for role, engine in self.engines.items()}
         state = self.facts | {"command": self.command, "best": self.best if math.isfinite(self.best) else None}
-        state |= {"trainer": trainer_state, "engines": {role: own[0] for role, own in progress.items()}}
-        state |= {"chat_template": self.chat_template}
+        state |= {"trainer": trainer_state, "engines": engines, "chat_template": self.chat_template}
         state |= {"unlogged": unlogged} if unlogged else {}
-        return Snapshot(trainer_state["step"], state, {role: own[1] for role, own in progress.items()})
+        return Snapshot(trainer_state["step"], state, self._updates_begun())
+
+    def _updates_begun(self) -> dict[str, int]:
+        return {role: engine.submit(attrgetter("updates_begun"))() for role, engine in self.engines.items()}
 
     def save(self, snapshot: Snapshot, timed: bool = False) -> Path | None:
-        """Write a checkpoint, if that is possible and there is none for this step. A `timed` one is the clock's."""
-        if snapshot.step == self.saved_step or not self.can_save:
-            return None
-        if any(engine.submit(_progress)()[1] != snapshot.updates_begun[role] for role, engine in self.engines.items()):
+        """Write a checkpoint, if that is possible and there is none for this step. `timed`: --save_minutes asks."""
+        if snapshot.step == self.saved_step or not self.can_save or self._updates_begun() != snapshot.updates_begun:
             return None
         trainer = {key: value() if callable(value) else value for key, value in snapshot.state["trainer"].items()}
         with self.world.sync_errors():
@@ -229,7 +231,7 @@ class Run:
         return path
 
     def rescue(self, snapshot: Snapshot) -> Path | None:
-        """`save`, after a failure that must stay the one that is reported."""
+        """Try to save after a failure. A second error is only logged, so that it does not hide the first."""
         self.release_room()
         try:
             return self.save(snapshot)
@@ -273,7 +275,7 @@ class Run:
         return path
 
     def finish(self, step: int, exports: Mapping[str, Export], stop: Stop | None) -> Result:
-        """An earlier model stays in the folder until all of the new one has been written."""
+        """Export the models and end the run. An earlier model stays in the folder until the new one is whole."""
         folder, history, start = self.folder, self.tracker.history, _start_metrics(self.facts)
         self.release_room()
         with self.world.sync_errors():
@@ -320,9 +322,9 @@ class Run:
 
 
 def varied(samples: Rows) -> Rows:
-    """Those to log, in their order: every prompt's first, then every prompt's second, and so on, as far as they go."""
-    ranks = [rank for _, group in groupby(samples, lambda own: own.get("prompt")) for rank, _ in enumerate(group)]
-    chosen = sorted(range(len(samples)), key=ranks.__getitem__)[:LOGGED_SAMPLES]
+    """The few samples to log, in their order. Every prompt's first is chosen before any prompt's second."""
+    places = [place for _, group in groupby(samples, lambda row: row.get("prompt")) for place, _ in enumerate(group)]
+    chosen = sorted(range(len(samples)), key=places.__getitem__)[:LOGGED_SAMPLES]
     return [samples[index] for index in sorted(chosen)]
 
 
@@ -333,7 +335,3 @@ def _as_json(row: Mapping[str, Any]) -> Any:
 def _start_metrics(record: Mapping[str, Any]) -> dict[str, float]:
     metrics = record.get("start", {}).get("metrics", {})
     return {key: math.nan if value is None else value for key, value in metrics.items()}
-
-
-def _progress(engine: TrainingEngine) -> tuple[dict[str, Any], int]:
-    return counters(engine), engine.updates_begun

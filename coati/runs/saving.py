@@ -1,4 +1,4 @@
-"""Engines <-> files. Tensors are gathered, or handed out, one at a time."""
+"""Save and load the engines' state, and export their models. Tensors are gathered, or handed out, one at a time."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -28,7 +28,7 @@ def save_checkpoint(
     keep: int,
     flush_logs: Callable[[], None] = lambda: None,
 ) -> Path | None:
-    """Collective. If it cannot be written, the run goes on, because room may be made before the next."""
+    """Write a checkpoint, on all ranks together. If that fails, the run goes on: the next one may find room."""
     world, partial, path = next(iter(engines.values())).world, None, None
     cleanup = ExitStack()
     try:
@@ -56,7 +56,7 @@ def _save(engine: TrainingEngine, role: str, folder: Path, first: int) -> dict[s
 
 
 def load_checkpoint(engines: Mapping[str, Handle], state: Mapping[str, Any], checkpoint: Checkpoint | None) -> None:
-    """Collective. Only the first rank has the `checkpoint`."""
+    """Load every engine's state, on all ranks together. Only the first rank has the `checkpoint`."""
     for role, engine in engines.items():
         engine.submit(_load, role, state["engines"][role], checkpoint)()
 

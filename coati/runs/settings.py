@@ -36,6 +36,7 @@ Settings = Mapping[str, Any]
 
 
 def settings_of(config: Options) -> dict[str, Any]:
+    """A config as JSON values, for run.json and checkpoints."""
     return {setting.name: _stored(getattr(config, setting.name), not setting.repr) for setting in fields(config)}
 
 
@@ -59,14 +60,14 @@ def batch_ranks(now: Settings, before: Settings, ranks: int, ranks_before: int) 
 
 
 def conflicts(now: Settings, before: Settings, ranks: int, ranks_before: int) -> list[str]:
-    """Settings that a checkpoint's `before` does not know take no part: they are newer than it."""
+    """A phrase for each setting that has changed and must not. Only settings that both sides have are compared."""
     found, batch_flags = [], {name for names in _BATCHES for name in names}
     for name in sorted(now.keys() & before.keys() - _FREE - _ENDINGS.keys() - batch_flags):
         if not _same(now[name], before[name]):
             found.append(f"--{name} is {_shown(now[name])}, but was {_shown(before[name])}")
     for names in _BATCHES:
         if names[0] in now and (names[0] != "ptx_batch_size" or now["pretrain_dataset"]):
-            new, old = (math.prod(each[name] for name in names) for each in (now, before))
+            new, old = (math.prod(settings[name] for name in names) for settings in (now, before))
             if new * ranks != old * ranks_before:
                 flags = " times ".join(f"--{name}" for name in names)
                 found.append(f"{flags} is {new * ranks} over all ranks, but was {old * ranks_before}")

@@ -1,17 +1,22 @@
+"""Where a run's numbers go: the progress bar, its JSON Lines files, wandb and TensorBoard."""
+
+import json
 import logging
+import math
+import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, cast
 
 from tqdm import tqdm
 
-from coati.errors import UserError, brief
-from coati.runs.dashboards import DASHBOARDS, Dashboard
+from coati.config.secrets import without_secrets
+from coati.errors import UserError, brief, require_extra
 from coati.runs.disk import flush
 from coati.runs.findings import findings
 from coati.runs.folder import RunFolder
-from coati.runs.lines import Lines
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +24,7 @@ _ON_THE_BAR = ("loss", "reward_smoothed", "kl", "eval/accuracy", "time/tokens_pe
 _FILES = ("metrics", "samples", "eval_samples")
 
 Rows = Sequence[Mapping[str, Any]]
+_EXIT_CODES = {"finished": 0, "stopped": 0, "interrupted": 255}  # the last is wandb's own for Ctrl-C
 
 
 class Tracker:
@@ -57,7 +63,7 @@ class Tracker:
             self._say_once(finding.key, f"Episode {step}: {finding.message}", level)
 
     def flush(self) -> None:
-        """Before a checkpoint, whose steps must all be on record. Raises `OSError` if they are not."""
+        """Put every logged step on disk, as a checkpoint requires. Raises `OSError` if that fails."""
         for file in self.files.values():
             file.append()
             if file.waiting:
@@ -73,7 +79,7 @@ class Tracker:
         status = self.folder.record["status"] if self.folder else None
         self._tell_dashboards(lambda dashboard: dashboard.close(str(status)))
 
-    def _tell_dashboards(self, tell: Callable[[Dashboard], None]) -> None:
+    def _tell_dashboards(self, tell: Callable[["Dashboard"], None]) -> None:
         for name, dashboard in self.dashboards.items():
             with self._may_fail(name):
                 tell(dashboard)
@@ -91,3 +97,111 @@ class Tracker:
         if key not in self.reported:
             self.reported.add(key)
             log.log(level, "%s", message)
+
+
+class Wandb:
+    """A run on Weights & Biases. A resumed run goes on in the same one."""
+
+    def __init__(self, folder: RunFolder, start: int) -> None:
+        import wandb
+
+        settings = folder.record["settings"]
+        project = None if "WANDB_PROJECT" in os.environ else "coati"
+        earlier = {"id": folder.record["wandb_id"], "resume": "allow"} if "wandb_id" in folder.record else {}
+        arguments, sys.argv = sys.argv, list(map(without_secrets, sys.argv))  # wandb uploads the command line
+        try:
+            self.run = wandb.init(
+                project=project, name=folder.path.name, config=settings, reinit="create_new", **earlier
+            )
+        except (wandb.errors.UsageError, wandb.errors.AuthenticationError) as error:
+            raise UserError(
+                f"wandb cannot start: {brief(error)}. Run `wandb login`, or set WANDB_MODE=offline."
+            ) from None
+        finally:
+            sys.argv = arguments
+        # wandb drops a step of its own that is logged again, as after a resume. So the run's step is a metric.
+        self.run.define_metric("*", step_metric="step")
+        folder.note(wandb_id=self.run.id)
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        self.run.log({**metrics, "step": step})
+
+    def close(self, status: str) -> None:
+        self.run.finish(exit_code=_EXIT_CODES.get(status, 1))
+
+
+class TensorBoard:
+    def __init__(self, folder: RunFolder, start: int) -> None:
+        self.path, self.start = folder.path / "tensorboard", start
+        self.writer: Any = None  # opened late, once the folder is this run's
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self.writer = self.writer or SummaryWriter(str(self.path), purge_step=self.start + 1)
+        for key, value in metrics.items():
+            self.writer.add_scalar(key, value, step)
+
+    def close(self, status: str) -> None:
+        if self.writer is not None:
+            self.writer.close()
+
+
+Dashboard = Wandb | TensorBoard
+DASHBOARDS: dict[str, type[Dashboard]] = {"wandb": Wandb, "tensorboard": TensorBoard}
+
+
+def dashboard_names(log_with: str | None, use_wandb: bool) -> list[str]:
+    """The dashboards that these flags ask for. One that is unknown or not installed is refused."""
+    names = sorted({*(log_with or "").replace(",", " ").split(), *["wandb"] * use_wandb} - {"none"})
+    for name in names:
+        if name not in DASHBOARDS:
+            raise UserError(f"--log_with {name!r} is unknown. Choose wandb, tensorboard or wandb,tensorboard.")
+    for name in names:
+        require_extra(name, f"--log_with {name}")
+    return names
+
+
+class Lines:
+    """A JSON Lines file with rows in the order of their `step`. What a full disk refuses is written with the next."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.written = 0  # bytes of whole lines
+        self.waiting = b""
+
+    def rewind(self, step: int) -> list[dict[str, Any]]:
+        """Go on after `step`, and return the rows up to there. The next write drops the others."""
+        rows = []
+        for line in self.path.read_bytes().splitlines(keepends=True) if self.path.exists() else ():
+            try:
+                row = json.loads(line)
+                if row["step"] > step or not line.endswith(b"\n"):
+                    break
+                rows.append({key: math.nan if value is None else value for key, value in row.items()})
+            except (ValueError, LookupError, TypeError):
+                if not line.endswith(b"\n"):  # the run was killed while writing it
+                    break
+            self.written += len(line)
+        return rows
+
+    def append(self, rows: Iterable[Mapping[str, Any]] = ()) -> None:
+        was_behind = bool(self.waiting)
+        self.waiting += "".join(json_line(row) + "\n" for row in rows).encode()
+        if not self.waiting and not self.path.exists():
+            return
+        try:
+            with open(self.path, "ab") as file:
+                file.truncate(kept := min(self.written, file.tell()))
+                file.write(self.waiting)
+            self.written, self.waiting = kept + len(self.waiting), b""
+        except OSError as error:
+            if not was_behind:
+                log.warning("%s cannot be written (%s). Its lines are kept until it can.", self.path, brief(error))
+
+
+def json_line(row: Mapping[str, Any]) -> str:
+    """Strict JSON, which has no NaN: a number that is not finite becomes null."""
+    return json.dumps(
+        {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}, default=str
+    )

@@ -74,9 +74,9 @@ class Engine:
 
     def share(self, groups: Sequence[Sequence[RowT]]) -> list[Sequence[RowT]]:
         """This rank's part of the groups of rows that all ranks hold. All get about as many tokens to compute."""
-        return [groups[index] for index in self._own(groups)]
+        return [groups[index] for index in self._local_indices(groups)]
 
-    def _own(self, groups: Sequence[Sequence[Row]]) -> list[int]:
+    def _local_indices(self, groups: Sequence[Sequence[Row]]) -> list[int]:
         if getattr(self.module, "shares_prefixes", False):
             return Lineup(groups).share(self.world)
         return self.world.share(range(len(groups)), lambda index: sum(len(row.tokens) for row in groups[index]))
@@ -111,9 +111,10 @@ class Engine:
 
     def infer_together(self, rows: Sequence[Row], temperature: float = 1.0) -> list[Tensor]:
         """The same for rows that all ranks hold. They share the work, and all get the whole result."""
-        mine = self._own([[row] for row in rows])
-        own = dict(zip(mine, (row.clone() for row in self.infer([rows[i] for i in mine], temperature)), strict=True))
-        outputs = {index: row for part in self.world.gather(own) for index, row in part.items()}
+        indices = self._local_indices([[row] for row in rows])
+        results = self.infer([rows[index] for index in indices], temperature)
+        local = {index: result.clone() for index, result in zip(indices, results, strict=True)}
+        outputs = {index: row for part in self.world.gather(local) for index, row in part.items()}
         return [outputs[index] for index in range(len(rows))]
 
     def start_infer(self, rows: Sequence[Row], temperature: float = 1.0) -> Pending[list[Tensor]]:

@@ -9,9 +9,8 @@ from coati.batch import Row, TokenBatch
 from coati.deferred import load
 from coati.strategies.compute import Compute
 from coati.strategies.engine import Engine
-from coati.strategies.fully_shard import fully_sharded
 from coati.strategies.loading import WeightStream
-from coati.strategies.sharded import ShardedEngine
+from coati.strategies.sharded import ShardedEngine, fully_sharded
 from coati.strategies.spec import ModelSpec
 
 

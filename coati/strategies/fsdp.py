@@ -8,11 +8,10 @@ from torch import Tensor
 
 from coati.strategies.base import Strategy
 from coati.strategies.compute import Compute
-from coati.strategies.fully_shard import fully_sharded
 from coati.strategies.loading import WeightStream
 from coati.strategies.naive import NaiveEngine
 from coati.strategies.precision import sharded_norm
-from coati.strategies.sharded import ShardedTrainingEngine
+from coati.strategies.sharded import ShardedTrainingEngine, fully_sharded
 from coati.strategies.spec import ModelSpec, OptimizerConfig
 from coati.strategies.training import TrainingEngine
 

@@ -29,9 +29,9 @@ class RemoteEngine:
         return _on_all(self.world, self.workers, _with_engine, self.key, work, *arguments)
 
     def start_infer(self, rows: Sequence[Row], temperature: float = 1.0) -> Pending[list[Tensor]]:
-        all_rows, mine = self.world.pooled(rows)
+        all_rows, local = self.world.pooled(rows)
         pending = self.submit(Engine.infer_together, all_rows, temperature)
-        return lambda: pending()[mine.start : mine.stop]
+        return lambda: pending()[local.start : local.stop]
 
 
 @dataclass

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from coati.strategies.compiling import compile_blocks, survive_later_failures
+from coati.strategies.compute import Compute
 from coati.strategies.engine import Engine
-from coati.strategies.loading import Skeleton, move_buffers
+from coati.strategies.loading import Skeleton, WeightStream, move_buffers
 from coati.strategies.shortage import among_collectives
 from coati.strategies.training import TrainingEngine
 
@@ -92,3 +93,21 @@ class ShardedTrainingEngine(ShardedEngine, TrainingEngine, ABC):
         if not fits:
             log.info("A whole copy of the actor does not fit, so it generates through its shards.")
         return fits
+
+
+def fully_sharded(stream: WeightStream, compute: Compute, offload: bool) -> nn.Module:
+    """The `Root` around `stream.module`. Trainable shards stay in fp32, and are gathered in the run's precision."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+
+    world, root = compute.world, Root(stream.module)
+    world.require_process_group()
+    options: dict[str, Any] = {
+        "mesh": init_device_mesh(world.device.type, (world.size,)),
+        "mp_policy": MixedPrecisionPolicy(compute.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+        "offload_policy": CPUOffloadPolicy(pin_memory=world.device.type == "cuda") if offload else OffloadPolicy(),
+        "reshard_after_forward": True,
+    }
+    for part in stream.parts(torch.float32):
+        fully_shard(root if part is stream.module else part, **options)
+    return root

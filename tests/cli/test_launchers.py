@@ -13,7 +13,7 @@ import coati
 from coati.cli.parser import parse
 from coati.distributed.slurm import as_torchrun, assign_gpus
 from coati.distributed.world import World
-from coati.runs.dashboards import Wandb
+from coati.runs.tracker import Wandb
 from coati.strategies import StrategyOptions
 from coati.strategies.accelerate import delegate
 from tests.support.runs import ROOT, free_port, run

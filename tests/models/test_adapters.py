@@ -16,7 +16,7 @@ from coati.embedded.tokenizer import built_in_tokenizer
 from coati.errors import UserError
 from coati.models import ActorNetwork, CriticNetwork, Source, Tuning, export
 from coati.models.lora import merged_weights
-from coati.runs.replacing import rebase_adapters
+from coati.runs.disk import rebase_adapters
 from tests.support import families
 from tests.support.models import CPU, plain_classifier, plain_lm, plain_log_probs, random_tokens
 from tests.support.runs import ANSWERS, PAIRS

@@ -14,7 +14,7 @@ import torch
 import coati
 from coati.models import ActorNetwork, CriticNetwork
 from coati.rollout.decoder import Decoder
-from coati.runs import dashboards
+from coati.runs import tracker
 from coati.strategies import precision
 from tests.support.forks import Ranks, on_ranks
 from tests.support.runs import ANSWERS, PROMPTS, count_vowels, outcome, read_rows
@@ -227,7 +227,7 @@ def test_a_tracker_that_fails_does_not_stop_training(sft, monkeypatch, messages,
     def fail(*arguments):
         raise OSError(errno.ECONNRESET, "gone")
 
-    monkeypatch.setattr(dashboards.TensorBoard, method, fail)
+    monkeypatch.setattr(tracker.TensorBoard, method, fail)
     assert len(coati.train_sft(replace(sft, log_with="tensorboard")).metrics) == 5
     assert messages.text.count("tensorboard failed") == 1
 

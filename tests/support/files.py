@@ -5,7 +5,7 @@ import io
 import json
 
 from coati.config.data import DataOptions
-from coati.data import DataSource, as_answer, read_records, read_rows
+from coati.data import DataSource, as_answer, read_rows
 
 
 def table(rows, delimiter=",", **options):
@@ -47,8 +47,12 @@ def saved(path, content):
     return path
 
 
-def columns(dataset, **options):
-    return [record.columns for record in read_records(dataset, "--dataset", **options)]
+def columns(dataset, subset=None, limit=None, held_out=False):
+    """The rows as they stand, before their shape is recognised. `held_out` prefers a test split."""
+    source, rows = DataSource.open(dataset, "--dataset", subset), []
+    split = source.split(held_out=held_out)
+    read_rows(source, split, lambda record: rows.append(record.columns) or [], DataOptions(), limit)
+    return rows
 
 
 def read(dataset, recognise=as_answer, max_rows=None, **flags):

@@ -23,7 +23,7 @@ from coati.cli import main
 from coati.cli.parser import parse
 from coati.embedded import helpdesk
 from coati.strategies import registry
-from coati.tools.sweep.gpus import least_used
+from coati.tools.sweep.local import least_used
 from coati.tools.sweep.suite import read_suite
 from tests.support.runs import PROMPTS, ROOT, read_rows, run, write_rows
 from tests.tools.folders import Page

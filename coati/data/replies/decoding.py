@@ -26,7 +26,7 @@ class ReplyDecoder:
         self.tokenizer, self.template, self.stop_tokens = tokenizer, template, stop_tokens
         self.keeps_special_tokens, self._keeps_lead = keeps_special_tokens, keeps_lead
         added = tokenizer.added_tokens_decoder
-        self._special = {token: each.content for token, each in added.items() if each.special}
+        self._special = {index: token.content for index, token in added.items() if token.special}
         self._ends = {token: self._decode([token]) for token in stop_tokens}
         self.ends = [text for text in self._ends.values() if text.strip()]
         closing = template.closing if template else ""

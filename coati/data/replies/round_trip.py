@@ -13,10 +13,9 @@ from coati.data.conversation import REASONING_KEYS, Conversation, Turn
 from coati.data.replies import forms
 from coati.data.replies.forms import CallForm, Template
 from coati.data.replies.parser import Parser
-from coati.data.targets import templated_target
+from coati.data.targets import TurnEnds, templated_target
 from coati.data.template import ANSWER, CALL, MARK, QUESTION, RESULT, ChatTemplate
 from coati.data.thoughts import THINK, Marks
-from coati.data.turn_ends import TurnEnds
 
 _TAG = re.compile(r"<[^<>\n]+>|\[/?[A-Z_]+\]")
 _SYSTEM = Turn("system", "coatisystem")
@@ -170,5 +169,7 @@ def _reads_back(parser: Parser, example: Example) -> bool:
     turn, prompt, reply = example
     content, reasoning, calls, _ = parser((parser.after_anchor(prompt) or "") + reply, _TOOLS)
     # As JSON, True differs from 1.
-    got, wanted = (json.dumps([call["function"] for call in own], sort_keys=True) for own in (calls, turn.tool_calls))
+    got, wanted = (
+        json.dumps([call["function"] for call in listed], sort_keys=True) for listed in (calls, turn.tool_calls)
+    )
     return (content.strip(), reasoning.strip(), got) == (turn.content, turn.reasoning, wanted)

@@ -83,8 +83,8 @@ class GeminiEngine(ShardedTrainingEngine):
 
     def set_moments(self, name: str, moments: Mapping[str, Tensor]) -> None:
         if (shard := self.shards.get(id(self.trainable[name]))) is not None:
-            for key, own in self.optimizer.optim.state[shard].items():
-                own.copy_(moments[key].flatten()[self._span(name)] if key in MOMENTS else moments[key])
+            for key, stored in self.optimizer.optim.state[shard].items():
+                stored.copy_(moments[key].flatten()[self._span(name)] if key in MOMENTS else moments[key])
 
     def _span(self, name: str) -> slice:
         """The part of a flattened weight that is on this rank."""

@@ -15,8 +15,7 @@ from coati.errors import TrainingError, UserError, brief
 from coati.models import export as write_model
 from coati.runs.checkpoints import WRITE_ERRORS
 from coati.runs.console import console
-from coati.runs.disk import become_only_writer, missing_folders
-from coati.runs.replacing import remove
+from coati.runs.disk import become_only_writer, missing_folders, remove
 from coati.strategies.precision import DTYPES
 from coati.tools.export.card import card
 from coati.tools.export.hub import open_repository, upload

@@ -63,7 +63,7 @@ def _history(trained: Trained, record: Mapping[str, Any]) -> Iterator[str]:
         yield "## Held-out results"
         yield _table(("", "before", "after"), rows)
     values = {"steps": str(step or "")}
-    values |= {name: ", ".join(_code(_base_name(own)) for own in each(settings.get(name))) for name in _FILES}
+    values |= {name: ", ".join(_code(_base_name(path)) for path in each(settings.get(name))) for name in _FILES}
     values |= {name: _code(settings[name]) for name in _SETTINGS if settings.get(name) is not None}
     yield "## Training"
     yield _table(("setting", "value"), [(name, value) for name, value in values.items() if value])

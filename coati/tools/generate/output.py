@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 class Output:
-    """Making one only checks, and locks the file until `resources` end. An earlier file stays until there are rows."""
+    """The file of generated rows, locked until `resources` end. An earlier file stays until there are new rows."""
 
     def __init__(self, config: GenerateConfig, facts: Mapping[str, Any], resources: ExitStack) -> None:
         self.path = Path(config.output or "")
@@ -45,7 +45,7 @@ class Output:
 
     @property
     def batches(self) -> int:
-        """How many the file holds whole."""
+        """How many whole batches the file holds."""
         return len(self.sizes)
 
     def append(self, rows: Sequence[Mapping[str, Any]]) -> None:

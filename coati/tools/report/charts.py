@@ -82,9 +82,9 @@ def _draw(axes: Axes, groups: Sequence[RunGroup], key: str) -> None:
         colour, _ = pen(index)
         axes.vlines(x, low, high, color=colour, linewidth=1)
         axes.plot(x, mean, "o", color=colour, markerfacecolor="white", markersize=5, markeredgewidth=1.4, zorder=3)
-    if any(each.x for each in held_out):
+    if any(line.x for line in held_out):
         axes.set_title("○ held out", loc="right", fontsize=8, color="#666666")
-    values = [value for each in curves + held_out for value in (*each.low, *each.high)]
+    values = [value for line in curves + held_out for value in (*line.low, *line.high)]
     if key.endswith(("loss", "norm")) and values and 0 < 1000 * min(values) < max(values):
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter("{x:g}")

@@ -64,7 +64,7 @@ def _is_flat(groups: Sequence[RunGroup], key: str) -> bool:
     if key == REWARD_AGAINST_KL:
         return _is_flat(groups, "reward") or _is_flat(groups, "kl")
     curves = [run.curve(name) for group in groups for run in group.runs for name in (key, f"eval/{key}")]
-    values = [value for own in curves for value in own.values()]
+    values = [value for points in curves for value in points.values()]
     return len(values) > 1 and max(values) - min(values) < ROUNDING
 
 

@@ -68,9 +68,9 @@ def compare_settings(groups: Sequence[RunGroup]) -> tuple[dict[str, list[str]], 
 
 
 def _settings(run: LoggedRun) -> dict[str, Any]:
-    own = {name: value for name, value in run.settings.items() if name not in _NO_EFFECT}
+    effective = {name: value for name, value in run.settings.items() if name not in _NO_EFFECT}
     versions = {f"{name} version": version for name, version in run.record.get("versions", {}).items()}
-    return {"command": run.command, **own, "processes": run.record.get("world_size", 1), **versions}
+    return {"command": run.command, **effective, "processes": run.record.get("world_size", 1), **versions}
 
 
 def _recipe(run: LoggedRun, saved: dict[str, LoggedRun]) -> str:

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from jinja2 import Environment, StrictUndefined
 
-from coati.tools.report.answers import answers
 from coati.tools.report.charts import pen, svg
 from coati.tools.report.curves import available
 from coati.tools.report.groups import RunGroup, StageRuns, compare_settings
@@ -150,6 +149,16 @@ Whether a change in reward is more than noise, <code>coati eval --baseline</code
 {% endfor %}
 </html>
 """
+# The first of these measures that a run has logged is its main one.
+_MEASURES = {
+    "eval/reward": "held-out reward",
+    "eval/teacher_kl": "held-out KL from the teacher",
+    "eval/accuracy": "held-out accuracy",
+    "eval/loss": "held-out loss",
+    "reward": "training reward",
+    "teacher_kl": "training KL from the teacher",
+    "loss": "training loss",
+}
 
 
 def page(stages: Sequence[StageRuns]) -> str:
@@ -178,3 +187,31 @@ def _spread(seeds: Sequence[float], sign: str = "-") -> str:
 
 def _number(value: Any, sign: str = "-") -> str:
     return f"{value:{sign}.3g}" if isinstance(value, int | float) else "-"
+
+
+class Answer(NamedTuple):
+    """What the page opens with: a group's main measure before and after training, with a value for each seed."""
+
+    label: str
+    measure: str
+    is_held_out: bool
+    before: list[float]
+    after: list[float]
+    changes: list[float]
+
+
+def answers(stages: Sequence[StageRuns]) -> list[Answer]:
+    """Rewards come first."""
+    groups = [(key, group) for stage in stages for group in stage.groups if (key := _main_key(group))]
+    return [_answer(group, key) for key, group in sorted(groups, key=lambda pair: list(_MEASURES).index(pair[0]))]
+
+
+def _main_key(group: RunGroup) -> str | None:
+    return next((key for key in _MEASURES if any(run.result(key) is not None for run in group.runs)), None)
+
+
+def _answer(group: RunGroup, key: str) -> Answer:
+    seeds = [(run.before(key), after) for run in group.runs if (after := run.result(key)) is not None]
+    paired = [(before, after) for before, after in seeds if before is not None]
+    before, changes = [before for before, _ in paired], [after - before for before, after in paired]
+    return Answer(group.label, _MEASURES[key], key.startswith("eval/"), before, [after for _, after in seeds], changes)

@@ -1,22 +1,25 @@
 """`coati sweep`: a YAML file -> runs, here or on Slurm -> their report."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import groupby
 from pathlib import Path
+from statistics import fmean
 
 from filelock import FileLock, Timeout
 
+from coati.config.comparing import reaches
 from coati.config.experiments import ReportConfig, SweepConfig
 from coati.config.secrets import without_secrets
 from coati.distributed.terminal import say
 from coati.errors import CoatiError, UserError, brief
 from coati.runs.folder import is_run
 from coati.tools.report import report, require_matplotlib
+from coati.tools.report.runs import read_run
 from coati.tools.sweep import local, slurm
 from coati.tools.sweep.checks import Parser, check_suite
-from coati.tools.sweep.jobs import Job, SweepFolder, secrets_of
+from coati.tools.sweep.jobs import NEW_ATTEMPT, Job, SweepFolder, secrets_of
 from coati.tools.sweep.suite import Suite, read_suite
-from coati.tools.sweep.verdict import shortfalls
 
 __all__ = ["sweep"]
 
@@ -91,7 +94,38 @@ def _conclude(suite: Suite, folder: SweepFolder) -> str:
     started = tuple(job.path for job in folder.jobs if is_run(job.path))
     if started:
         report(ReportConfig(runs=started, output=folder.report))
-    if problems := list(shortfalls(suite, folder.jobs)):
+    if problems := list(_shortfalls(suite, folder.jobs)):
         where = [f"The report is {folder.report}."] * bool(started)
         raise CoatiError("\n".join(["The sweep fell short.", *(f"  {problem}" for problem in problems), *where]))
     return str(folder.report)
+
+
+def _shortfalls(suite: Suite, jobs: Sequence[Job]) -> Iterator[str]:
+    """A sentence for each run that did not finish, and for each bound that a variant missed."""
+    for variant, group in groupby(jobs, lambda job: job.trial.variant):
+        seeds = list(group)
+        if unfinished := [job for job in seeds if not job.is_finished]:
+            yield from map(_why_unfinished, unfinished)
+        else:
+            yield from _missed_bounds(suite, variant, seeds)
+
+
+def _missed_bounds(suite: Suite, variant: str, jobs: Sequence[Job]) -> Iterator[str]:
+    runs = [read_run(job.path, job.trial.name) for job in jobs]
+    for words, bounds, sign in (("at least", suite.at_least, 1), ("at most", suite.at_most, -1)):
+        for key, bound in bounds.items():
+            values = [value for run in runs if (value := run.result(key)) is not None]
+            if len(values) < len(runs):
+                yield f"{variant}: {key} must be {words} {bound:g}, but was not logged."
+            elif not reaches(sign * fmean(values), sign * bound):
+                yield f"{variant}: {key} must be {words} {bound:g}, but is {fmean(values):.4g}."
+
+
+def _why_unfinished(job: Job) -> str:
+    if not job.is_due:
+        return f"{job.trial.name} is still running in another process."
+    log = job.log.read_text("utf-8", "replace") if job.log.exists() else ""
+    lines = log.rpartition(NEW_ATTEMPT)[2].strip().splitlines()
+    # torchrun's own report comes after the cause.
+    last = [line for line in lines if line.startswith("coati: error:")] or lines or ["It left no message."]
+    return f"{job.trial.name} did not finish; see {job.log}. {last[-1]}"

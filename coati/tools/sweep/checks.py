@@ -14,7 +14,7 @@ from coati.config.options import Options, each
 from coati.config.placement import read_placement
 from coati.config.plugins import import_file
 from coati.errors import UserError, brief, require_extra, written
-from coati.runs.dashboards import dashboard_names
+from coati.runs.tracker import dashboard_names
 from coati.tools.sweep.suite import Suite, Trial
 
 Parser = Callable[[Sequence[str]], Options]

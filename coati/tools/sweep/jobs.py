@@ -64,7 +64,7 @@ class SweepFolder:
     """sweep.json remembers how each run was started, so that an old result never passes for a new one."""
 
     def __init__(self, path: Path, suite: Suite) -> None:
-        """Only checks."""
+        """Read and check the folder, without changing it."""
         self.path, self.commit = path, _git_commit()
         self.report = path / "report.html"
         self.record = self._read()

@@ -1,6 +1,7 @@
-"""Run jobs on this machine, a few at a time."""
+"""Run jobs on this machine, a few at a time, each on the GPUs that are least used."""
 
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -11,8 +12,9 @@ import psutil
 
 from coati.distributed.terminal import say
 from coati.errors import UserError
-from coati.tools.sweep.gpus import least_used
 from coati.tools.sweep.jobs import NEW_ATTEMPT, Job
+
+_QUERY = ["nvidia-smi", "--query-gpu=index,uuid,memory.used,utilization.gpu", "--format=csv,noheader,nounits"]
 
 
 class _Running(NamedTuple):
@@ -75,3 +77,29 @@ def _start(job: Job, taken: list[str], workers: int) -> _Running:
             job.command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
         )
     return _Running(job, process, gpus)
+
+
+def least_used(taken: Sequence[str] = ()) -> list[str]:
+    """The visible GPUs, best first. Those `taken` come last, because a run that has just started uses nothing yet."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None and visible.strip() in ("", "-1"):
+        return []
+    cards = _cards()
+    names = [card[0] for card in cards] if visible is None else visible.replace(",", " ").split()
+
+    def load(name: str) -> list[int]:
+        by_uuid = name.startswith("GPU-")  # of which CUDA takes any prefix
+        used = next((used for index, uuid, *used in cards if (uuid.startswith(name) if by_uuid else index == name)), [])
+        return [taken.count(name), *(int(text) if text.isdecimal() else 0 for text in used)]  # MIG reports [N/A]
+
+    return sorted(names, key=load)
+
+
+def _cards() -> list[list[str]]:
+    if shutil.which(_QUERY[0]) is None:
+        return []
+    done = subprocess.run(_QUERY, capture_output=True, text=True)
+    if done.returncode:
+        said = (done.stdout + done.stderr).strip().partition("\n")[0].rstrip(".")
+        raise UserError(f'nvidia-smi failed: {said}. Mend that, or set CUDA_VISIBLE_DEVICES="" to run on the CPU.')
+    return [[text.strip() for text in line.split(",")] for line in done.stdout.splitlines() if line.strip()]

@@ -90,14 +90,18 @@ def _sections(file: Path) -> dict[str, Any]:
 
 def _trials(sections: dict[str, Any]) -> list[Trial]:
     command, shared = sections["command"], _settings(sections.get("settings", {}), "settings")
-    variants = {name: _settings(own, f"variants: {name}") for name, own in sections.get("variants", {}).items()}
+    variants = {
+        name: _settings(overrides, f"variants: {name}") for name, overrides in sections.get("variants", {}).items()
+    }
     seeds = [_whole(seed, "seeds", 0) for seed in sections.get("seeds", ["0"])]
     points = _points(sections.get("grid", {}), len(seeds) * max(1, len(variants)))
     trials, size = [], 0
-    for (name, own), point in product((variants or {"": {}}).items(), points):
-        if both := own.keys() & point.keys():
+    for (name, overrides), point in product((variants or {"": {}}).items(), points):
+        if both := overrides.keys() & point.keys():
             raise UserError(f"`{min(both)}` is in both `grid` and the variant `{name}`. Keep one.")
-        settings = {flag: value for flag, value in (shared | own | point).items() if value not in ("", "~", "null")}
+        settings = {
+            flag: value for flag, value in (shared | overrides | point).items() if value not in ("", "~", "null")
+        }
         processes = _whole(settings.pop("processes", "1"), "processes", 1)
         if "log_with" in settings:
             settings["log_with"] = ",".join(_listed(settings["log_with"]))
