@@ -48,3 +48,5 @@ def test_an_ending_that_is_left_out_is_the_default_that_was_stored():
     stored = {"num_episodes": 40, "max_kl": 100.0}
     assert ends_alike({"num_episodes": None, "max_kl": None}, stored)
     assert not ends_alike({"num_episodes": None, "max_kl": None}, stored | {"num_episodes": 4})
+    assert ends_alike({"num_episodes": None, "max_epochs": 2}, {"num_episodes": 7, "max_epochs": 2})
+    assert not ends_alike({"num_episodes": None, "max_epochs": 3}, {"num_episodes": 7, "max_epochs": 2})

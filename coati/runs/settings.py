@@ -76,6 +76,8 @@ def conflicts(now: Settings, before: Settings, ranks: int, ranks_before: int) ->
 
 def ends_alike(now: Settings, before: Settings) -> bool:
     """Whether two runs end at the same point. An ending that is left out counts as its default."""
+    if now.get("max_epochs") and now.get("num_episodes") is None:  # it follows from the passes
+        now = {**now, "num_episodes": before.get("num_episodes")}
     return all((now.get(name) or usual) == (before.get(name) or usual) for name, usual in _ENDINGS.items())
 
 
