@@ -1,4 +1,4 @@
-"""The user's environments: made as they are needed, used again, and each closed once."""
+"""The user's environments. Instances are made when they are needed, used for many trajectories, and closed once."""
 
 import inspect
 import logging
@@ -8,45 +8,45 @@ from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
-from coati.agents.calls import Fault, Lane, TimedOut, call, in_thread
 from coati.agents.tools import text_of_parts
 from coati.config.agents import Factory, Tool
 from coati.config.plugins import located
 from coati.errors import UserError
 from coati.rewards import Reward
+from coati.rewards.waiting import Fault, JobThread, TimedOut, call, in_thread
 from coati.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
-log.setLevel(logging.WARNING)  # on every rank: each has its own environments
+log.setLevel(logging.WARNING)  # on every rank, because each has other instances
 
 NOT_TOOLS = ("reset", "get_reward", "close")
 
 
 class Broken(Exception):
-    """A sample cannot be played, mostly because its environment has failed. It is dropped."""
+    """A trajectory cannot go on, usually because its environment has failed, and is dropped."""
 
 
 class Environment:
-    """One instance. All its code runs on one thread, as a database connection or a browser needs."""
+    """One instance of the user's class. All its code runs on one thread, as a database or a browser may need."""
 
     def __init__(self, name: str, factory: Factory, timeout: float) -> None:
         self.name, self.factory, self.timeout = name, factory, timeout
         self.instance: Any = None
         self.is_reusable = True
-        self._lane = Lane()
+        self._thread = JobThread()
 
     def open(self) -> None:
-        """Without a time limit, because it may have to start a container."""
+        """Make the instance. This has no time limit, because it may have to start a container."""
         if self.instance is None:
             self._checked("()", lambda _: setattr(self, "instance", self.factory()), is_timed=False)
 
     def call(self, work: Callable[[Any], Any], is_timed: bool = True) -> Any:
-        """`work(instance)`"""
+        """Run `work(instance)` on the instance's thread, and return its result or raise a `Fault`."""
         try:
-            return call(lambda: work(self.instance), self.timeout if is_timed else None, self._lane.start)
-        except TimedOut:  # that call may yet change the instance, so no later sample gets it
-            self._lane.close()
-            self._lane, self.is_reusable = Lane(), False
+            return call(lambda: work(self.instance), self.timeout if is_timed else None, self._thread.submit)
+        except TimedOut:  # that call may still change the instance, so no later trajectory gets it
+            self._thread.close()
+            self._thread, self.is_reusable = JobThread(), False
             raise
 
     def has(self, method: str) -> bool:
@@ -54,16 +54,16 @@ class Environment:
 
     @property
     def tools(self) -> list[Tool]:
-        methods = inspect.getmembers(type(self.instance), inspect.isfunction)  # of the class: no property is run
+        methods = inspect.getmembers(type(self.instance), inspect.isfunction)  # of the class, so no property is run
         return [getattr(self.instance, name) for name, _ in methods if name[0] != "_" and name not in NOT_TOOLS]
 
     def reset(self, row: Mapping[str, Any], seed: int) -> str:
-        """It gets the columns that it takes, and a `seed` if it names one and the row has none."""
+        """Return the first observation. `reset` gets the columns that it takes, and `seed` if the row has none."""
         self.open()
         named = inspect.signature(self.instance.reset).parameters
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in named.values())
         arguments = {"seed": seed} if "seed" in named else {}
-        arguments |= {name: _own_copy(value) for name, value in row.items() if takes_all or name in named}
+        arguments |= {name: _copied(value) for name, value in row.items() if takes_all or name in named}
         observation = self._checked(".reset", lambda instance: instance.reset(**arguments))
         text = "" if observation is None else self._text(".reset", observation)
         if text is None:
@@ -87,17 +87,18 @@ class Environment:
             raise self._broken(f".get_reward must return a number, not {reward!r:.80}") from None
 
     def close(self) -> None:
-        if self._lane.is_busy and self.instance is not None:  # the run is ending in the middle of a call
-            self._lane.close()
-            self._lane = Lane()
+        job = self._thread.last_job
+        if job and not job.done() and self.instance is not None:  # the run is ending in the middle of a call
+            self._thread.close()
+            self._thread = JobThread()
         try:
             self._checked(".close", lambda instance: self.has("close") and instance.close())
         except Broken as error:
             log.warning("%s.", error)
-        self._lane.close()
+        self._thread.close()
 
     def _text(self, method: str, observation: Any) -> str | None:
-        """An observation is a text or a list of text parts. Anything else gives None."""
+        """Read an observation, which is a text or a list of text parts. Anything else gives None."""
         if isinstance(observation, list) and not observation:
             return ""
         try:
@@ -119,14 +120,14 @@ class Environment:
 
 
 class Environments:
-    """Each sample has an instance to itself, from `reset` until it has been scored."""
+    """A pool of instances. Each trajectory has one to itself, from `reset` until it has been scored."""
 
     def __init__(self, factories: Mapping[str, Factory], flag: str, timeout: float) -> None:
         self.factories, self.flag, self.timeout = factories, flag, timeout
         self._all: list[Environment] = []
 
     def probe(self, name: str, methods: Sequence[str]) -> Environment:
-        """The first instance of a kind, which must have these methods."""
+        """Make the first instance of an environment, and refuse it unless it has these methods."""
         environment = self._new(name)
         try:
             environment.open()
@@ -139,6 +140,7 @@ class Environments:
         return environment
 
     def name_for(self, columns: Mapping[str, Any]) -> str:
+        """Return the name of the environment that a row asks for."""
         if len(self.factories) == 1:
             return next(iter(self.factories))
         if not isinstance(name := columns.get("environment"), str) or name not in self.factories:
@@ -147,9 +149,9 @@ class Environments:
         return name
 
     def deal(self, names: Sequence[str]) -> list[Environment]:
-        """An instance for each name. Those dealt before are taken back."""
-        self._close([each for each in self._all if not each.is_reusable])
-        free = {name: [each for each in self._all if each.name == name] for name in self.factories}
+        """Hand out an instance for each name. Those that were handed out before count as free again."""
+        self._close([environment for environment in self._all if not environment.is_reusable])
+        free = {name: [environment for environment in self._all if environment.name == name] for name in self.factories}
         return [free[name].pop(0) if free[name] else self._new(name) for name in names]
 
     def close(self) -> None:
@@ -160,18 +162,18 @@ class Environments:
         return self._all[-1]
 
     def _close(self, environments: list[Environment]) -> None:
-        self._all = [each for each in self._all if each not in environments]
-        for closing in [in_thread(each.close) for each in environments]:
+        self._all = [environment for environment in self._all if environment not in environments]
+        for closing in [in_thread(environment.close) for environment in environments]:
             closing.result()
 
 
 class EnvironmentReward(Reward):
-    """The sum of what `step` and `get_reward` gave."""
+    """The sum of the rewards that an environment's `step` and `get_reward` have given."""
 
-    def __call__(self, completions: Sequence[Trajectory]) -> list[float | None]:
-        return [sum(each.turn_rewards) if each.turn_rewards else None for each in completions]
+    def __call__(self, trajectories: Sequence[Trajectory]) -> list[float | None]:
+        return [sum(trajectory.turn_rewards) if trajectory.turn_rewards else None for trajectory in trajectories]
 
 
-def _own_copy(value: Any) -> Any:
-    """A group's samples share their row, and an environment may change what it is given."""
+def _copied(value: Any) -> Any:
+    """Copy a cell, because a group's trajectories share their row and an environment may change what it gets."""
     return deepcopy(value) if isinstance(value, list | dict) else value

@@ -1,4 +1,4 @@
-"""Tools: what the model is told of them, and what it gets back."""
+"""Describe the user's tools to the policy, and run the calls that it makes."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -9,16 +9,17 @@ from typing import Any
 
 from transformers.utils.chat_template_utils import get_json_schema
 
-from coati.agents.calls import Fault, TimedOut, call, in_thread
 from coati.agents.loading import name_of
 from coati.config.agents import Tool
 from coati.errors import UserError, brief
+from coati.rewards.waiting import Fault, TimedOut, call, in_thread
 from coati.trajectory import CallError, ToolCall
 
 LONGEST_ERROR = 200  # characters
 
 
 def schemas_of(tools: Sequence[Tool]) -> list[dict[str, Any]]:
+    """Make the JSON schema of each tool, from its type hints and its docstring."""
     schemas: dict[str, dict[str, Any]] = {}
     for tool in tools:
         try:
@@ -32,7 +33,7 @@ def schemas_of(tools: Sequence[Tool]) -> list[dict[str, Any]]:
 
 
 def failed(name: str, error: CallError, text: str, seconds: float = 0.0) -> ToolCall:
-    """The model reads an error as TRL writes it."""
+    """Make the result of a call that has failed. The policy reads the error in the form that TRL writes."""
     short = text if len(text) <= LONGEST_ERROR else f"{text[:LONGEST_ERROR]}..."
     return ToolCall(name, str({"error": short}), seconds, error)
 
@@ -43,16 +44,16 @@ def too_long(result: ToolCall) -> ToolCall:
 
 @dataclass(frozen=True)
 class Toolbox:
-    """The tools of one sample."""
+    """The tools that the policy may call in one trajectory: plain functions, and the methods of its environment."""
 
     schemas: Sequence[Mapping[str, Any]]
     functions: Mapping[str, Tool]
     timeout: float
-    call_method: Callable[..., Any] | None = None  # for the tools that are an environment's methods
+    call_method: Callable[..., Any] | None = None  # the environment's `call`
 
     def run(self, calls: Sequence[Mapping[str, Any]]) -> list[ToolCall]:
-        """One turn's calls. Functions run side by side, and an environment's methods in the order of the calls."""
-        jobs = [(each["function"]["name"], each["function"].get("arguments") or {}) for each in calls]
+        """Run one turn's calls. Functions run side by side, and an environment's methods in the order of the calls."""
+        jobs = [(item["function"]["name"], item["function"].get("arguments") or {}) for item in calls]
         started = [in_thread(partial(self._run, *job)) if job[0] in self.functions else job for job in jobs]
         return [job.result() if isinstance(job, Future) else self._run(*job) for job in started]
 
@@ -66,15 +67,14 @@ class Toolbox:
             else:
                 assert self.call_method is not None
                 result = self.call_method(lambda environment: getattr(environment, name)(**arguments))
-            text = _text_of(result)
+            return ToolCall(name, _text_of(result), time.monotonic() - started)
         except Fault as fault:
             error: CallError = "time-out" if isinstance(fault, TimedOut) else "exception"
             return failed(name, error, str(fault), time.monotonic() - started)
-        return ToolCall(name, text, time.monotonic() - started)
 
 
 def text_of_parts(value: Any) -> str | None:
-    """The text of a list of content parts, as TRL's tools and environments may give. None for any other value."""
+    """Join a list of content parts, which TRL's tools and environments may return. Any other value gives None."""
     if not (value and isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value)):
         return None
     kinds = [part["type"] for part in value]

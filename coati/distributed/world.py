@@ -80,11 +80,12 @@ class World:
         dist.all_gather_object(values, value)
         return values
 
-    def meet(self) -> None:
-        """A barrier during which this process still handles signals, as it does not inside other collectives."""
+    def meet(self, while_waiting: Callable[[], object] = lambda: None) -> None:
+        """Wait for all ranks. Unlike in other collectives, this process still handles signals meanwhile."""
         if self.size > 1:
             work = dist.all_reduce(torch.zeros(1, device="cpu" if takes_cpu_tensors() else self.device), async_op=True)
             while not work.is_completed():
+                while_waiting()
                 time.sleep(0.001)
             work.wait()
 

@@ -1,11 +1,10 @@
-"""Find the answer in a text. Where a number may be only a part of the answer, there is no number."""
+"""Find the final number in a text. One that may be only a part of the answer, as in `x > 2`, does not count."""
 
 import re
 from decimal import Decimal
 from fractions import Fraction
 
-from coati.rewards.numbers import Ambiguous, Number
-from coati.rewards.spellings import plainly_spelled
+from coati.rewards.numbers import Ambiguous, Number, plainly_spelled
 
 _CONTEXT = 80  # characters on each side of a number that can change its meaning
 _COMMA = "the comma may be a decimal point, or make a list. Use a point for decimals"
@@ -28,7 +27,8 @@ _UNIT = r"(?:[cmk]m|[km]?g|m[lL]|lbs?|oz|ft|mph|min|hrs?|[ap]m|st|nd|rd|th)\b"
 _LETTER = r"A-Za-z\u0370-\u03ff"  # other scripts put no space around a number
 _OPERATOR = r"+*/^_<>|{}\u00b1\u00d7\u00f7\u00b7\u2200-\u2247\u2249-\u22ff"  # all mathematical signs but "about"
 
-_CONTINUES = re.compile(
+# What stands just before or just after a number that is a part of something larger.
+_PART_BEFORE = re.compile(
     rf"""(?:
         (?: [-{_OPERATOR}] | [<>!]= | \\[a-z]+ | \d\ x | \d\ (?:or|and|to|over) | [(\[][-\d.,$\ ]+,
           | \b(?:{_FUNCTION.replace(" ", "[ ]")}|not|than|least|most|power\ of|divided\ by)
@@ -37,7 +37,7 @@ _CONTINUES = re.compile(
     )\Z""",
     re.VERBOSE | re.IGNORECASE,
 )
-_IS_CONTINUED = re.compile(
+_PART_AFTER = re.compile(
     rf"""(?!{_UNIT})[{_LETTER}(] | [.]?[\u00b2\u00b3\u00b9\u00bc-\u00be\u2070-\u209f\u2150-\u215e]
         | [ )\]$]* (?: (?![-/]\ ?(?!pi|sqrt)[a-z]{{2}})[-{_OPERATOR}] | [.,]?\ ?\\[a-zA-Z] | [\u0370-\u03ff]
                      | (?i:{_SCALE}|pi|squared|cubed|factorial|and\ a\ half|or\ (?:more|less|fewer))\b
@@ -48,7 +48,7 @@ _ENUMERATION = re.compile(r"\b(?!is|are|be|was|equals|answer|get)[a-z]{2,} (?:\d
 
 
 def marked_answer(text: str) -> tuple[str, bool] | None:
-    """What the last `\\boxed{}` or `####` marks, and whether it is boxed. A box that is not closed marks nothing."""
+    """Return what the last `\\boxed{}` or `####` marks, and whether it is boxed. An unclosed box counts as empty."""
     marks = list(_MARK.finditer(text))
     if not marks:
         return None
@@ -66,7 +66,7 @@ def marked_answer(text: str) -> tuple[str, bool] | None:
 
 
 def number_in(text: str) -> Number | None:
-    """The number that is marked as the answer, else the last of all."""
+    """Return the number that is marked as the answer, or else the text's last."""
     marked = marked_answer(text)
     text, is_boxed = marked or (text, False)
     text = plainly_spelled(text)
@@ -81,7 +81,7 @@ def number_in(text: str) -> Number | None:
         return None
     if marked and re.match(r"[.:]\d|,? *(?:(?:or|and|to|x|=) *)?[-$]*\d", after):
         return None
-    if (_CONTINUES.search(before) and not _ENUMERATION.search(before)) or _IS_CONTINUED.match(after):
+    if (_PART_BEFORE.search(before) and not _ENUMERATION.search(before)) or _PART_AFTER.match(after):
         return None
     if number["comma"] and before.rstrip().endswith(("(", "[")):  # a pair or an interval
         return None
@@ -91,7 +91,7 @@ def number_in(text: str) -> Number | None:
 
 
 def right_number_in(gold: str) -> Number | None:
-    """The number in a row's answer. A reply's last number may be taken on trust, but an answer's must be clear."""
+    """Return the number in a row's answer. This is stricter than `number_in`, and raises `Ambiguous` if in doubt."""
     number = number_in(gold)
     if number is None:
         return None
@@ -106,14 +106,14 @@ def right_number_in(gold: str) -> Number | None:
 
 
 def lone_number(text: str) -> Number | None:
-    """The number, if the text holds nothing else."""
+    """Return the text's number, if the text holds nothing else."""
     found = re.fullmatch(r"(?s)(.*?)( ?%)?", plainly_spelled(text).strip("$ .\n").replace("$", ""))
     number = found and _NUMBER.fullmatch(found[1])
     return _read(number, found[2] or "") if found and number else None
 
 
 def _read(number: re.Match[str], after: str) -> Number | None:
-    """`after` is the text that follows it."""
+    """Turn a match of `_NUMBER` into a number. `after` is the text that follows it, where a percent sign may stand."""
     digits = number["comma"].replace(",", ".") if number["comma"] else number["above"]
     whole, above, below = (
         Decimal(text.replace(",", "")) for text in (number["whole"] or "0", digits, number["below"] or "1")

@@ -1,8 +1,8 @@
+"""What a reward is, and how several add up."""
+
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -21,42 +21,65 @@ class RewardError(UserError):
 
 @dataclass
 class RewardContext:
-    """What a run tells its rewards, and what they tell it."""
+    """The state that a run shares with its reward functions: its progress, and what they have logged."""
 
     world: World
-    has_environments: bool = False  # then functions get `environments`, as in TRL
+    has_environments: bool = False  # if so, functions get the argument `environments`, as in TRL
     step: int = 0  # finished episodes
     total_steps: int = 0
     epoch: float = 0.0  # passes over the prompts so far
-    metrics: dict[str, list[float]] = field(default_factory=dict)  # on this rank; the run logs the means
-    extras: dict[str, list[Any]] = field(default_factory=dict)  # a value for each sample of this rank's last call
-    imported: dict[str, ModuleType] = field(default_factory=dict)  # the user's files, each run once
+    metrics: dict[str, list[float]] = field(default_factory=dict)  # from `log_metric`, on this rank
+    extras: dict[str, list[Any]] = field(default_factory=dict)  # from `log_extra`: a value for each trajectory
+    imported: dict[str, ModuleType] = field(default_factory=dict)  # the user's files, so that each runs only once
 
 
 @dataclass(frozen=True)
 class Score:
+    """The reward of one trajectory. A `total` that is not finite leaves the trajectory out of training."""
+
     total: float
-    parts: dict[str, float]  # where several rewards add up: each one by name, before its weight
+    parts: dict[str, float] = field(default_factory=dict)  # in a sum, each reward by its name, before its weight
+    has_opinion: bool = True  # False if the reward gave None, which a sum skips
+
+    @staticmethod
+    def of(value: float | None) -> "Score":
+        return Score(math.nan, has_opinion=False) if value is None else Score(value)
 
 
-class Reward(ABC):
-    """Trajectories in, numbers out."""
+class Reward:
+    """A reward gives a number to each trajectory. A subclass defines `__call__`."""
 
-    @abstractmethod
-    def __call__(self, completions: Sequence[Trajectory]) -> Sequence[float | None]:
-        """A raw reward for each of this rank's completions, or None for no opinion. All ranks call this together."""
+    def __call__(self, trajectories: Sequence[Trajectory]) -> Sequence[float | None]:
+        """Score this rank's trajectories. None stands for no opinion. All ranks call this together."""
+        raise NotImplementedError(f"{type(self).__name__} has no __call__ method")
 
-    def start(self, completions: Sequence[Trajectory]) -> Pending[Sequence[float | None]]:
-        """Only async functions, and models on other workers, begin before its result is asked for."""
-        return partial(self, completions)
+    def start_scores(self, trajectories: Sequence[Trajectory]) -> Pending[list[Score]]:
+        """Begin to score, and return a function that waits for the scores. coati calls a reward in no other way.
 
-    def start_scores(self, completions: Sequence[Trajectory]) -> Pending[list[Score]]:
-        totals = self.start(completions)
-        return lambda: [Score(math.nan if total is None else total, {}) for total in totals()]
+        A reward that can work while the trainer does something else overrides this, and needs no `__call__`.
+        """
+        return lambda: [Score.of(value) for value in self(trajectories)]
+
+
+class WeightedSum(Reward):
+    """The sum of several named rewards. As in TRL, one that gives None adds nothing. If all do, the sum is NaN."""
+
+    def __init__(self, rewards: Mapping[str, Reward], weights: Sequence[float]) -> None:
+        self.rewards, self.weights = rewards, weights
+
+    def start_scores(self, trajectories: Sequence[Trajectory]) -> Pending[list[Score]]:
+        started = [reward.start_scores(trajectories) for reward in self.rewards.values()]
+        return lambda: [self._sum(scores) for scores in zip(*(pending() for pending in started), strict=True)]
+
+    def _sum(self, scores: Sequence[Score]) -> Score:
+        weighted = zip(self.weights, scores, strict=True)
+        terms = [weight * score.total for weight, score in weighted if weight and score.has_opinion]
+        parts = {name: score.total for name, score in zip(self.rewards, scores, strict=True)}
+        return Score(sum(terms) if terms else math.nan, parts)
 
 
 def conversation_of(trajectory: Trajectory) -> Conversation:
-    """The prompt as the policy saw it, and all that followed."""
+    """Join the prompt, as the policy saw it, and all the messages that followed."""
     first, *later = trajectory.messages or [{"role": "assistant", "content": trajectory.text}]
     answered = trajectory.source.seen.answered(first)
     return answered.with_turns(*answered.turns, *map(Turn.of, later))

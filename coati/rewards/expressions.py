@@ -19,7 +19,7 @@ PLACES = 100  # to which two exact expressions must agree
 
 
 def expression_judge(gold: str) -> Callable[[str], bool] | None:
-    """A function that tells whether a reply gives this answer. None if the answer holds no expression."""
+    """Make a function that tells whether a reply gives this answer. None if the answer holds no expression."""
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # it would print each reply that takes too long
     wanted = _read(gold, right_number_in)
     return partial(_is_right, wanted) if wanted else None
@@ -39,7 +39,7 @@ def _is_right(wanted: Number | list[Any], reply: str) -> bool:
 
 
 def _read(text: str, number_in_prose: Callable[[str], Number | None]) -> Number | list[Any]:
-    """Left to search a whole text, math-verify would take the 2 out of an unmarked `2\\sqrt{3}`."""
+    """Parse a text's answer. It is found first, since math-verify would take the 2 out of an unmarked `2\\sqrt{3}`."""
     from math_verify import LatexExtractionConfig, parse
 
     answer, is_boxed = marked_answer(text) or (text, False)
@@ -52,7 +52,7 @@ def _read(text: str, number_in_prose: Callable[[str], Number | None]) -> Number 
 
 
 def _forms(answer: Number | list[Any]) -> list[Any]:
-    """What math-verify may take the answer to be."""
+    """List the answer's readings as sympy expressions. A percentage has two."""
     from sympy import Float, Rational
 
     if not isinstance(answer, Number):
@@ -62,7 +62,7 @@ def _forms(answer: Number | list[Any]) -> list[Any]:
 
 
 def _exact(form: Any) -> Any:
-    """Short decimals become fractions, and a constant is worked out, because fractions are compared exactly."""
+    """Turn short decimals into fractions, which math-verify compares exactly, and work out a constant expression."""
     from math_verify.errors import TimeoutException
     from math_verify.utils import timeout
     from sympy import Float, Rational, evaluate
@@ -79,7 +79,7 @@ def _exact(form: Any) -> Any:
 
 
 def _may_be_rounded(decimal: Any) -> bool:
-    """As 1.414214 is, where it stands for the root of 2."""
+    """Whether a decimal is long enough to stand for an endless one, as 1.414214 does for the root of 2."""
     _, digits, exponent = _digits_of(decimal)
     return len(digits) >= ENOUGH_DIGITS and exponent < 0
 

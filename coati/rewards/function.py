@@ -1,8 +1,8 @@
-"""A reward that is a function, called as TRL calls it."""
+"""Rewards that run the user's code, which may hang, raise, or return something other than numbers."""
 
 import inspect
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -10,75 +10,91 @@ from typing import Any
 from coati.config.plugins import located
 from coati.distributed.workers import Pending
 from coati.errors import UserError
-from coati.rewards.base import RewardContext
+from coati.rewards.base import Reward, RewardContext, RewardError, Score
 from coati.rewards.checks import CHECKS, require_inputs
-from coati.rewards.event_loop import in_background
-from coati.rewards.user import UserReward, result_of
+from coati.rewards.waiting import Deadline, Waiter, awaited, in_event_loop
 from coati.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
 
-Extras = dict[str, list[Any]]
+Extras = dict[str, list[Any]]  # the columns that a function has passed to `log_extra`
 
 SIGNATURE = "fn(prompts, completions, **other_columns)"
-_LISTS: dict[str, Callable[[Trajectory], Any]] = {
-    "prompts": lambda sample: sample.prompt,
-    "completions": lambda sample: sample.text if _is_text(sample) else deepcopy(sample.messages),
-    "completion_ids": lambda sample: sample.completion_ids,
+_TRAJECTORY_ARGUMENTS: dict[str, Callable[[Trajectory], Any]] = {
+    "prompts": lambda trajectory: trajectory.prompt,
+    "completions": lambda trajectory: trajectory.text if _is_text(trajectory) else deepcopy(trajectory.messages),
+    "completion_ids": lambda trajectory: trajectory.completion_ids,
 }
-_OF_THE_RUN = ("trainer_state", "log_metric", "log_extra")
+_RUN_ARGUMENTS = ("trainer_state", "log_metric", "log_extra")
 
 
-class FunctionReward(UserReward):
+class SubclassReward(Reward):
+    """The user's subclass of `Reward`, under a time limit and with its results checked.
+
+    It may talk to the other ranks, so every rank calls it exactly once for each batch, even for an empty one.
+    """
+
+    def __init__(self, reward: Reward, waiter: Waiter) -> None:
+        self.reward, self.waiter = reward, waiter
+
+    def __call__(self, trajectories: Sequence[Trajectory]) -> list[float | None]:
+        pending = partial(_result_of, partial(self.reward, list(trajectories)))
+        return self.waiter.run(partial(_checked, self.waiter.label, pending, trajectories))
+
+
+class FunctionReward(Reward):
+    """A reward function, which is called as TRL calls it. `columns` are the other columns of the data."""
+
     def __init__(
-        self,
-        function: Callable[..., Any],
-        label: str,
-        columns: Iterable[str],
-        context: RewardContext,
-        timeout: float | None = None,
+        self, function: Callable[..., Any], columns: Iterable[str], context: RewardContext, waiter: Waiter
     ) -> None:
-        """`label` names the function in messages. `columns` are those of the data."""
-        super().__init__(label, context.world, timeout)
-        columns = sorted(set(columns) - {*_LISTS, *_OF_THE_RUN})
+        self.function, self.context, self.waiter, self.label = function, context, waiter, waiter.label
+        columns = sorted(set(columns) - {*_TRAJECTORY_ARGUMENTS, *_RUN_ARGUMENTS})
         if function in CHECKS.values():
             require_inputs(function.__name__, columns)
-        self.function, self.context = function, context
-        self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-        self.names, self.positional = self._parameters([*columns, *["environments"] * context.has_environments])
+        if context.has_environments:
+            columns.append("environments")
+        self.positional, self.keywords = self._parameters(columns)
 
-    def __call__(self, completions: Sequence[Trajectory]) -> list[float | None]:
-        return self.start(completions)()
-
-    def start(self, completions: Sequence[Trajectory]) -> Pending[list[float | None]]:
-        if not completions:
-            return partial(self.waiter.run, list)
+    def start_scores(self, trajectories: Sequence[Trajectory]) -> Pending[list[Score]]:
         extras: Extras = {}
-        return partial(self._finish, self._begin(completions, extras), completions, extras)
+        pending = self._start(trajectories, extras) if trajectories else list
 
-    def _parameters(self, columns: list[str]) -> tuple[list[str], bool]:
-        """What the function takes by name, and whether the prompts and completions go before that, by position."""
-        signature = inspect.signature(self.function)
+        def scores() -> list[Score]:
+            values = self.waiter.run(partial(_checked, self.label, pending, trajectories, self._fails_alone))
+            for column, cells in extras.items():
+                if len(cells) == len(trajectories):
+                    self.context.extras[column] = cells
+                else:
+                    counts = f"{len(cells)} values for {len(trajectories)} completions"
+                    log.warning("%s gave log_extra %s, so %r is not logged.", self.label, counts, column)
+            return list(map(Score.of, values))
+
+        return scores
+
+    def _parameters(self, columns: list[str]) -> tuple[list[str], list[str]]:
+        """Find the arguments that the function takes by position, and those that it takes by name."""
+        signature, texts = inspect.signature(self.function), ["prompts", "completions"]
         named = signature.parameters
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in named.values())
-        names = [name for name in (*_LISTS, *columns, *_OF_THE_RUN) if takes_all or name in named]
-        others = [name for name in names if name not in ("prompts", "completions")]
+        names = [name for name in (*_TRAJECTORY_ARGUMENTS, *columns, *_RUN_ARGUMENTS) if takes_all or name in named]
+        others = [name for name in names if name not in texts]
         # A function may call its first two parameters what it likes.
-        if not {"prompts", "completions"} & named.keys() and not _mismatch(signature, 2, others):
-            return others, True
-        if problem := _mismatch(signature, 0, names) if names else "it takes none of these":
+        if named.keys().isdisjoint(texts) and not _mismatch(signature, texts, others):
+            return texts, others
+        if problem := _mismatch(signature, [], names) if names else "it takes none of these":
             found = ", ".join(columns) or "none"
             raise UserError(f"{self.label} must be {SIGNATURE}: {problem}. The data's other columns: {found}.")
-        return names, False
+        return [], names
 
-    def _argument(self, name: str, completions: Sequence[Trajectory], extras: Extras) -> Any:
+    def _argument(self, name: str, trajectories: Sequence[Trajectory], extras: Extras) -> Any:
         context = self.context
-        if name == "completions" and self.function in CHECKS.values():  # the text alone may not show what is a thought
-            return [[{"role": "assistant", "content": completion.answer}] for completion in completions]
-        if name in _LISTS:
-            return list(map(_LISTS[name], completions))
+        if name == "completions" and self.function in CHECKS.values():  # the text may not show what is reasoning
+            return [[{"role": "assistant", "content": trajectory.answer}] for trajectory in trajectories]
+        if name in _TRAJECTORY_ARGUMENTS:
+            return list(map(_TRAJECTORY_ARGUMENTS[name], trajectories))
         if name == "environments" and context.has_environments:
-            return [completion.environment for completion in completions]
+            return [trajectory.environment for trajectory in trajectories]
         if name == "log_metric":
             return lambda name, value: context.metrics.setdefault(name, []).append(float(value))
         if name == "log_extra":
@@ -89,43 +105,79 @@ class FunctionReward(UserReward):
             state = TrainerState(epoch=context.epoch, global_step=context.step, max_steps=context.total_steps)
             state.is_world_process_zero = context.world.is_main
             return state
-        return [completion.columns.get(name) for completion in completions]
+        return [trajectory.columns.get(name) for trajectory in trajectories]
 
-    def _begin(self, completions: Sequence[Trajectory], extras: Extras) -> Pending[Any]:
-        """An async function starts now. Any other runs when its result is asked for, on the thread that asks."""
-        first = [self._argument(name, completions, extras) for name in ("prompts", "completions") if self.positional]
-        named = {name: self._argument(name, completions, extras) for name in self.names}
-        call: Callable[[], Any] = partial(self.function, *first, **named)
-        return in_background(call) if self.is_async else partial(result_of, call)
+    def _start(self, trajectories: Sequence[Trajectory], extras: Extras) -> Pending[Any]:
+        """Start an async function now. Any other runs when its result is asked for, on the thread that asks."""
+        positional = [self._argument(name, trajectories, extras) for name in self.positional]
+        keywords = {name: self._argument(name, trajectories, extras) for name in self.keywords}
+        call = partial(self.function, *positional, **keywords)
+        if any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__))):
+            future = in_event_loop(call)
+            return lambda: Deadline().wait(future).result()
+        return partial(_result_of, call)
 
-    def _finish(self, pending: Pending[Any], completions: Sequence[Trajectory], extras: Extras) -> list[float | None]:
-        rewards = self.wait_for(pending, completions)
-        for column, values in extras.items():
-            if len(values) == len(completions):
-                self.context.extras[column] = values
-            else:
-                counts = f"{len(values)} values for {len(completions)} completions"
-                log.warning("%s gave log_extra %s, so %r is not logged.", self.label, counts, column)
-        return rewards
-
-    def culprit(self, completions: Sequence[Trajectory], error: BaseException) -> Trajectory | None:
-        return next((item for item in completions if self._fails_alone(item, error)), None)
-
-    def _fails_alone(self, completion: Trajectory, error: BaseException) -> bool:
+    def _fails_alone(self, trajectory: Trajectory, error: BaseException) -> bool:
+        """Tell whether this one trajectory is enough to make the function raise `error`."""
         try:
-            self._begin([completion], {})()
+            self._start([trajectory], {})()
         except (Exception, SystemExit) as again:
             return located(again) == located(error)
         return False
 
 
-def _is_text(sample: Trajectory) -> bool:
-    return isinstance(sample.prompt, str) and not sample.is_multi_turn
+def _result_of(call: Callable[[], Any]) -> Any:
+    result = awaited(call(), Deadline())  # a plain function may wrap an async one
+    return list(result) if isinstance(result, Iterator) else result  # a generator fails only when it is read
 
 
-def _mismatch(signature: inspect.Signature, positional: int, names: list[str]) -> str | None:
+def _checked(
+    label: str,
+    pending: Pending[Any],
+    trajectories: Sequence[Trajectory],
+    is_to_blame: Callable[[Trajectory, BaseException], bool] = lambda *_: False,
+) -> list[float | None]:
+    """Wait for the user's rewards. Unless each trajectory gets a number or None, raise a `RewardError`."""
     try:
-        signature.bind(*[None] * positional, **dict.fromkeys(names))
+        result = pending()
+    except (Exception, SystemExit) as error:
+        culprit = next((trajectory for trajectory in trajectories if is_to_blame(trajectory, error)), None)
+        where = f"for {_described(culprit)}" if culprit else _in_batch(trajectories)
+        raise RewardError(f"{label} raised {located(error)}, {where}. Fix the function.") from error
+    try:
+        values = list(result)
+    except TypeError:
+        values = None
+    if values is None or isinstance(result, str | Mapping):
+        raise RewardError(f"{label} must return a list of numbers, not {result!r:.80}, {_in_batch(trajectories)}.")
+    if len(values) != len(trajectories):
+        counts = f"{len(values)} rewards for {len(trajectories)} completions, {_in_batch(trajectories)}"
+        raise RewardError(f"{label} returned {counts}. Return one number for each.")
+    for index, value in enumerate(values):
+        try:
+            values[index] = None if value is None else float(value)
+        except (TypeError, ValueError, OverflowError, RuntimeError):
+            problem = f"{label} must return a list of numbers, but gave {value!r:.80}"
+            raise RewardError(f"{problem} for {_described(trajectories[index])}. Fix the function.") from None
+    return values
+
+
+def _described(trajectory: Trajectory) -> str:
+    return f"the prompt {trajectory.prompt!r:.200} and the completion {trajectory.text!r:.200}"
+
+
+def _in_batch(trajectories: Sequence[Trajectory]) -> str:
+    return f"in the batch that starts with {_described(trajectories[0])}" if trajectories else "in an empty batch"
+
+
+def _is_text(trajectory: Trajectory) -> bool:
+    return isinstance(trajectory.prompt, str) and not trajectory.is_multi_turn
+
+
+def _mismatch(signature: inspect.Signature, positional: list[str], keywords: list[str]) -> str | None:
+    """Say why a function with this signature cannot take these arguments. None if it can."""
+    try:
+        signature.bind(*positional, **dict.fromkeys(keywords))
     except TypeError as error:
         return str(error)
     return None

@@ -18,26 +18,26 @@ from coati.rewards.checks import gold_of
 from coati.trajectory import Trajectory
 
 PATH = "/get_reward"
-MOST_UNCUT = 10**6  # characters in a conversation that no shortening would take away
+MOST_FIXED_CHARACTERS = 10**6  # in a conversation's tools, roles and calls, which shortening its text leaves whole
 
 
 class Malformed(ValueError):
-    """The message says what is wrong, and quotes nothing."""
+    """A request or a reply breaks the protocol. The message quotes nothing of it, because it may hold a secret."""
 
 
-def write_request(completions: Sequence[Trajectory], tokenizer: PreTrainedTokenizerBase) -> bytes:
+def write_request(trajectories: Sequence[Trajectory], tokenizer: PreTrainedTokenizerBase) -> bytes:
     templated = bool(tokenizer.chat_template)
 
     def text(tokens: list[int]) -> str:
         return tokenizer.decode(tokens, skip_special_tokens=not templated, clean_up_tokenization_spaces=False)
 
-    prompts = [text(completion.source.tokens) for completion in completions]
-    replies = [text(completion.completion_ids) if templated else completion.text for completion in completions]
+    prompts = [text(trajectory.source.tokens) for trajectory in trajectories]
+    replies = [text(trajectory.completion_ids) if templated else trajectory.text for trajectory in trajectories]
     request = {
         "query": [prompt + reply for prompt, reply in zip(prompts, replies, strict=True)],
         "prompts": prompts,
-        "labels": ["" if gold is None else gold for gold in (gold_of(item.columns) for item in completions)],
-        "conversations": [_written(conversation_of(completion)) for completion in completions],
+        "labels": ["" if gold is None else gold for gold in (gold_of(item.columns) for item in trajectories)],
+        "conversations": [_written(conversation_of(trajectory)) for trajectory in trajectories],
     }
     return json.dumps(request, default=str).encode()
 
@@ -56,7 +56,7 @@ def read_request(body: bytes) -> list[Conversation]:
 
 def write_reply(rewards: Sequence[float]) -> dict[str, Any]:
     values = [reward if math.isfinite(reward) else None for reward in rewards]
-    # To other clients, null means no opinion. coati's own leaves these samples out, as it would with the model at hand.
+    # A null alone means no opinion. `failed` tells coati's client to leave the trajectory out, as --rm_path would.
     failed = [index for index, value in enumerate(values) if value is None]
     return {"rewards": values, "scores": values, "extra_logs": {}} | ({"failed": failed} if failed else {})
 
@@ -109,8 +109,8 @@ def _conversation(item: Any) -> Conversation:
         options = template_kwargs(item.get("template_kwargs") or {})
     except ValueError:
         raise Malformed('"template_kwargs" must be an object of the template\'s own variables') from None
-    if len(json.dumps([tools, options, [(turn.role, turn.extra) for turn in turns]])) > MOST_UNCUT:
-        raise Malformed(f"a conversation has more than {MOST_UNCUT:,} characters beside its messages' text")
+    if len(json.dumps([tools, options, [(turn.role, turn.extra) for turn in turns]])) > MOST_FIXED_CHARACTERS:
+        raise Malformed(f"a conversation has more than {MOST_FIXED_CHARACTERS:,} characters beside its messages' text")
     return Conversation(turns, style, tuple(tools), options)
 
 
@@ -119,5 +119,5 @@ def _is_objects(value: Any) -> bool:
 
 
 def _is_text(value: Any) -> bool:
-    """JSON allows half of a surrogate pair, which no tokenizer takes."""
+    """Whether a tokenizer can take the value. JSON allows half of a surrogate pair, which none takes."""
     return isinstance(value, str) and value.encode(errors="replace").decode() == value

@@ -10,7 +10,6 @@ from email.message import Message
 from email.utils import mktime_tz, parsedate_tz
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException, HTTPSConnection, responses
-from itertools import count
 from urllib.parse import SplitResult, unquote_to_bytes, urlsplit
 
 from transformers import PreTrainedTokenizerBase
@@ -36,7 +35,7 @@ _CURES = {
 
 
 class RemoteReward(Reward):
-    """Any part of a URL but its host may be a secret, and a server may echo it. So messages quote neither."""
+    """A reward server. Messages quote only its host, because the rest of its URL may be a secret that replies echo."""
 
     def __init__(
         self, url: str, tokenizer: PreTrainedTokenizerBase, world: World, timeout: float, retries: int
@@ -46,21 +45,21 @@ class RemoteReward(Reward):
         self.tokenizer, self.timeout, self.retries = tokenizer, timeout, retries
         self.waiter = Waiter(world, self.label)
 
-    def __call__(self, completions: Sequence[Trajectory]) -> list[float | None]:
-        return self.waiter.run(lambda: self._ask(completions) if completions else [])
+    def __call__(self, trajectories: Sequence[Trajectory]) -> list[float | None]:
+        return self.waiter.run(lambda: self._ask(trajectories) if trajectories else [])
 
-    def _ask(self, completions: Sequence[Trajectory]) -> list[float | None]:
-        reply = self._post_patiently(protocol.write_request(completions, self.tokenizer))
+    def _ask(self, trajectories: Sequence[Trajectory]) -> list[float | None]:
+        reply = self._post_with_retries(protocol.write_request(trajectories, self.tokenizer))
         try:
-            return protocol.read_reply(reply, len(completions))
+            return protocol.read_reply(reply, len(trajectories))
         except protocol.Malformed as error:
             cure = 'The server must answer {"rewards": [...]}, with a number for each text in "query"'
             raise RewardError(f"{self.label} gave a bad reply: {error}. {cure}.") from None
 
-    def _post_patiently(self, body: bytes) -> bytes:
-        failures = count(1)
+    def _post_with_retries(self, body: bytes) -> bytes:
+        tries = 0
         while True:
-            asked_pause = 0.0
+            tries, asked_pause = tries + 1, 0.0
             try:
                 status, headers, reply = self._post(body)
             except TimeoutError:
@@ -76,7 +75,7 @@ class RemoteReward(Reward):
                     cure = _CURES.get(status, f"Check the URL's path, which is usually {protocol.PATH}")
                     raise RewardError(f"{self.label} {problem}. {cure}.")
                 asked_pause = _retry_after(headers)
-            if (tries := next(failures)) > self.retries:
+            if tries > self.retries:
                 raise RewardError(f"{self.label} {problem}, on try {tries} of {tries}. {cure}.")
             if asked_pause > max(LONGEST_ASKED_PAUSE, self.timeout):
                 cure = "Go on with --resume after that, or raise --reward_timeout to wait so long"
@@ -86,7 +85,7 @@ class RemoteReward(Reward):
             time.sleep(pause)
 
     def _post(self, body: bytes) -> tuple[int, Message, bytes]:
-        """Straight to the host that was named: through no proxy, and following no redirect."""
+        """Send one request straight to the URL's host, through no proxy. A redirect is not followed."""
         url, headers = self.url, {"Content-Type": "application/json"}
         if url.username is not None:
             credentials = unquote_to_bytes(f"{url.username}:{url.password or ''}")
@@ -103,7 +102,7 @@ class RemoteReward(Reward):
 
 
 def _retry_after(headers: Message) -> float:
-    """The seconds that the server asks us to wait. A date is measured against its own clock, which may not be ours."""
+    """Read how many seconds the server asks us to wait. A date is compared with the server's clock, and not ours."""
     asked = headers.get("Retry-After", "").strip()
     if re.fullmatch(r"[0-9]+(\.[0-9]+)?", asked):
         return float(asked)

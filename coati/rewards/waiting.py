@@ -1,15 +1,24 @@
-"""Wait for a reward that may hang: say what for, and give up at a time limit or after a signal."""
+"""Run the user's code, which may hang, and wait for it. Rewards, tools and environments all wait through `Deadline`.
 
+The code runs in one of three places. A coroutine runs on a shared event loop, and is cancelled when its time is up.
+A plain reward runs on the main thread, where a signal can stop it. Anything else runs on a thread that is left behind.
+"""
+
+import asyncio
+import inspect
 import logging
+import math
 import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
+from contextlib import suppress
+from functools import cache, partial
 from itertools import count
-from typing import TypeVar
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
@@ -19,132 +28,223 @@ from coati.errors import CoatiError, Interrupted
 from coati.rewards.base import RewardError
 
 log = logging.getLogger(__name__)
-log.setLevel(logging.WARNING)  # on every rank: only the one that waits knows what for
+log.setLevel(logging.WARNING)  # on every rank, because only the rank that waits knows what for
 
 T = TypeVar("T")
 
 POLL_SECONDS = 0.25
-NOTICE_SECONDS = 10.0
-GRACE_SECONDS = 3.0  # after a signal; torchrun kills a rank 30 s later, and saving takes time too
+NOTICE_SECONDS = 10.0  # until a slow reward is first named in the log
+GRACE_SECONDS = 3.0  # after a stop signal; torchrun kills a rank 30 s later, and saving takes time too
 
-_waits = count()  # the same on all ranks
+_loop_lock = threading.Lock()  # without it, two tools that start at the same moment would each make an event loop
+_wait_numbers = count()  # in step on all ranks
+
+
+class Fault(Exception):
+    """The user's code has failed. Its `__cause__` is what that code raised."""
+
+
+class TimedOut(Fault):
+    """The user's code has given no result within its time limit."""
 
 
 class _Abandon(BaseException):
-    """Passes through the `except Exception` of the code that is abandoned."""
+    """Stops code on the main thread. It is no `Exception`, so it passes that code's `except Exception`."""
+
+
+class Deadline:
+    """The moment to stop waiting: `timeout` seconds from now, or shortly after `poll` has returned a stop signal."""
+
+    def __init__(self, timeout: float | None = None, poll: Callable[[], int | None] = lambda: None) -> None:
+        self.timeout, self.poll = timeout, poll
+        self.end = time.monotonic() + (timeout or math.inf)
+
+    def wait(self, future: Future[T]) -> Future[T]:
+        """Return `future` once it is done. Otherwise cancel it, and raise `TimedOut` or `Interrupted`."""
+        end_of_grace = math.inf
+        try:
+            while True:
+                is_done = wait([future], min(POLL_SECONDS, self.end - time.monotonic())).done
+                if (now := time.monotonic()) >= self.end:
+                    raise TimedOut(f"No result in {self.timeout:g} s.")
+                if is_done:
+                    return future
+                if number := self.poll():
+                    end_of_grace = min(end_of_grace, now + GRACE_SECONDS)
+                    if now >= end_of_grace:
+                        raise Interrupted(number)
+        finally:
+            future.cancel()
+
+
+class JobThread:
+    """A thread that does jobs in order. Unlike a `ThreadPoolExecutor`, it lets the process end while a job hangs."""
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+        self.last_job: Future[Any] | None = None
+        threading.Thread(target=self._serve, name="coati-jobs", daemon=True).start()
+
+    def submit(self, work: Callable[[], T]) -> Future[T]:
+        self.last_job = future = _running_future()
+        self._jobs.put((work, future))
+        return future
+
+    def close(self) -> None:
+        self._jobs.put(None)
+
+    def _serve(self) -> None:
+        for work, future in iter(self._jobs.get, None):
+            try:
+                future.set_result(work())
+            except BaseException as error:  # `sys.exit` too
+                future.set_exception(error)
+
+
+def in_thread(work: Callable[[], T]) -> Future[T]:
+    """Start `work` on a new thread."""
+    thread = JobThread()
+    future = thread.submit(work)
+    thread.close()
+    return future
+
+
+def in_event_loop(work: Callable[[], Awaitable[T]]) -> Future[T]:
+    """Start async `work` on the one event loop. It is never closed, because the user's clients stay bound to it."""
+
+    async def run() -> T:
+        return await work()
+
+    with _loop_lock:
+        return asyncio.run_coroutine_threadsafe(run(), _event_loop())
+
+
+def awaited(result: Any, deadline: Deadline) -> Any:
+    """Turn what a function has returned into a plain value, in case the function is async."""
+    return deadline.wait(in_event_loop(lambda: result)).result() if inspect.isawaitable(result) else result
+
+
+def call(work: Callable[[], Any], timeout: float | None, submit: Callable[..., Future[Any]] = in_thread) -> Any:
+    """Run `work`, which may be async, on another thread. Whatever it does, this returns in time or raises a `Fault`."""
+    deadline = Deadline(timeout)
+    future = deadline.wait(submit(lambda: awaited(work(), deadline)))
+    if (error := future.exception()) is not None:
+        raise Fault(str(error) if isinstance(error, Exception) and str(error) else repr(error)) from error
+    return future.result()
+
+
+def finished(future: Future[T]) -> T:
+    """Wait for a result on the thread that trains. A stop signal cuts the wait short, so that the run can save."""
+    return Deadline(poll=arrived_signal).wait(future).result()
 
 
 class Waiter:
-    """Work for the main thread stays on it, and SIGALRM stays its own: users' code may need both."""
+    """Runs one reward on all ranks. It says what a slow rank waits for, and a stop signal on any rank ends the wait."""
 
     def __init__(self, world: World, label: str, timeout: float | None = None) -> None:
         self.world, self.label, self.timeout = world, label, timeout
-        self.notice = NOTICE_SECONDS  # only ever grows, so that work that is always slow does not fill the log
-        self.is_working = False
-        self.reason: CoatiError | None = None  # to give up
+        self.who = f"Rank {world.rank}" if world.size > 1 else "The run"
+        self.notice_seconds = NOTICE_SECONDS  # it only grows, so that a reward that is always slow fills no log
 
     def run(self, work: Callable[[], T]) -> T:
-        """All ranks call this together. If one raises a `CoatiError`, or gives up, all raise it."""
-        self.reason = None
-        with self.world.sync_errors(), self._watched():
+        """All ranks call this together. If one raises a `CoatiError`, or stops waiting, all raise that error."""
+        stop_signal = partial(_shared_signal, next(_wait_numbers)) if self.world.size > 1 else arrived_signal
+        watch, failure = partial(self._watch, stop_signal), None
+        with self.world.sync_errors():
             try:
-                result = self._attempt(work)
+                is_main_thread = threading.current_thread() is threading.main_thread()
+                result = _run_watched(work, watch) if is_main_thread else watch(in_thread(work)).result()
             except CoatiError as error:
-                self.reason = self.reason or error
-            self.world.meet()  # a signal may come to this rank while another hangs
-            if self.reason:  # also if the work caught `_Abandon` and made up a result
-                raise self.reason
+                failure = error
+            self.world.meet(lambda: arrived_signal() and stop_signal())  # another rank may hang, and must hear of it
+            if failure:
+                raise failure
         return result
 
-    def _attempt(self, work: Callable[[], T]) -> T:
+    def _watch(self, stop_signal: Callable[[], int | None], future: Future[T]) -> Future[T]:
+        started = time.monotonic()
+
+        def poll() -> int | None:
+            if (waited := time.monotonic() - started) >= self.notice_seconds:
+                log.warning("%s has waited %.0f s for %s.", self.who, waited, self.label)
+                self.notice_seconds *= 2
+            return stop_signal()
+
         try:
-            try:
-                self.is_working = True
-                return work() if _is_on_main_thread() else self._on_another_thread(work)
-            finally:
-                self.is_working = False
-        except _Abandon:
-            raise CoatiError from None  # `reason` says why
+            return Deadline(self.timeout, poll).wait(future)
+        except Interrupted:
+            log.warning("%s waits no longer for %s.", self.who, self.label)
+            raise
+        except TimedOut:
+            problem = f"{self.label} gave no result in {self.timeout:g} s"
+            raise RewardError(f"{problem}. Fix the function, or raise --reward_timeout.") from None
 
-    def _on_another_thread(self, work: Callable[[], T]) -> T:
-        """A signal can interrupt only the main thread. Any other gets away from work that hangs by not doing it."""
-        future = Future[T]()
 
-        def run() -> None:
-            try:
-                future.set_result(work())
-            except BaseException as error:
-                future.set_exception(error)
+def _run_watched(work: Callable[[], T], watch: Callable[[Future[None]], object]) -> T:
+    """Run `work` on the main thread while another thread waits for it. If `watch` raises, stop `work` and raise that.
 
-        threading.Thread(target=run, daemon=True).start()
-        while not wait([future], POLL_SECONDS).done:
-            self._abandon_if_due()
-        return future.result()
+    The work is stopped with SIGVTALRM, because the user's code may need SIGALRM for itself.
+    """
+    main_thread, ended = threading.get_ident(), _running_future()
+    is_working = has_given_up = False
 
-    @contextmanager
-    def _watched(self) -> Iterator[None]:
-        number = next(_waits) if self.world.size > 1 else 0
-        key = f"coati-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/signal-{number}"
-        finished = threading.Event()
-        with _interruptible(self._abandon_if_due) as interrupt:
-            watcher = threading.Thread(target=self._watch, args=(key, finished, interrupt), daemon=True)
-            watcher.start()
-            try:
-                yield
-            finally:
-                finished.set()
-                watcher.join()
-
-    def _abandon_if_due(self) -> None:
-        if self.is_working and self.reason:
+    def abandon_if_due(*_: object) -> None:
+        if is_working and has_given_up:
             raise _Abandon
 
-    def _watch(self, key: str, finished: threading.Event, interrupt: Callable[[], None]) -> None:
-        started = unsignalled = time.monotonic()
-        who = f"Rank {self.world.rank}" if self.world.size > 1 else "The run"
-        while not finished.wait(POLL_SECONDS):
-            now, number = time.monotonic(), self._signal_on_any_rank(key)
-            unsignalled = unsignalled if number else now
-            if not self.is_working:
-                continue
-            if not self.reason and now - unsignalled >= GRACE_SECONDS:
-                log.warning("%s waits no longer for %s.", who, self.label)
-                self.reason = Interrupted(number)
-            if not self.reason and self.timeout and now - started >= self.timeout:
-                problem = f"{self.label} gave no result in {self.timeout:g} s"
-                self.reason = RewardError(f"{problem}. Fix the function, or raise --reward_timeout.")
-            if now - started >= self.notice:
-                log.warning("%s has waited %.0f s for %s.", who, now - started, self.label)
-                self.notice *= 2
-            if self.reason:
-                interrupt()
+    def watch_and_stop() -> None:
+        nonlocal has_given_up
+        try:
+            watch(ended)
+        finally:
+            has_given_up = True
+            while not ended.done():
+                signal.pthread_kill(main_thread, signal.SIGVTALRM)
+                wait([ended], POLL_SECONDS)
 
-    def _signal_on_any_rank(self, key: str) -> int | None:
-        number = arrived_signal()
-        if self.world.size == 1:
-            return number
-        store = dist.distributed_c10d._get_default_store()
-        if number:
-            store.set(key, str(int(number)))
-        return int(store.get(key)) if store.check([key]) else None
-
-
-def _is_on_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
-
-
-@contextmanager
-def _interruptible(handler: Callable[[], None]) -> Iterator[Callable[[], None]]:
-    """Yields a function with which another thread has this one run `handler`, even while it sleeps or reads."""
-    if not _is_on_main_thread():
-        yield lambda: None
-        return
-    thread = threading.get_ident()
-    former = signal.signal(signal.SIGVTALRM, lambda *_: handler())
-    # A runaway regular expression lets other threads run only while it handles a signal.
-    timer = signal.setitimer(signal.ITIMER_VIRTUAL, 1, 1)
+    former_handler = signal.signal(signal.SIGVTALRM, abandon_if_due)
+    # A runaway regular expression lets other threads run only while it handles a signal, so it gets one each second.
+    former_timer = signal.setitimer(signal.ITIMER_VIRTUAL, 1, 1)
+    watcher = in_thread(watch_and_stop)
     try:
-        yield lambda: signal.pthread_kill(thread, signal.SIGVTALRM)
+        try:
+            is_working = True
+            return work()
+        finally:
+            is_working = False
     finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, *timer)
-        signal.signal(signal.SIGVTALRM, former or signal.SIG_IGN)  # by default, a late one would end the process
+        ended.set_result(None)
+        error = watcher.exception()
+        signal.setitimer(signal.ITIMER_VIRTUAL, *former_timer)
+        signal.signal(signal.SIGVTALRM, former_handler or signal.SIG_IGN)  # by default, a late one ends the process
+        if error:  # even if the work has caught `_Abandon` and made up a result
+            raise error from None
+
+
+def _shared_signal(wait_number: int) -> int | None:
+    """Post this rank's stop signal, if it has one, and return the signal that any rank has posted during this wait."""
+    store = dist.distributed_c10d._get_default_store()
+    key = f"coati-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/signal-{wait_number}"
+    if number := arrived_signal():
+        store.set(key, str(int(number)))
+    return int(store.get(key)) if store.check([key]) else None
+
+
+def _running_future() -> Future[Any]:
+    """Make a future for work that cannot be cancelled."""
+    future = Future[Any]()
+    future.set_running_or_notify_cancel()
+    return future
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+
+    def run() -> None:
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # these stop the loop, but reach the task's caller too
+                loop.run_forever()
+
+    threading.Thread(target=run, name="coati-async", daemon=True).start()
+    return loop

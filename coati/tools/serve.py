@@ -1,16 +1,11 @@
-"""A reward model behind HTTP."""
+"""`coati serve`: a reward model behind HTTP."""
 
+import asyncio
 import ipaddress
-import json
 import logging
 import socket
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler
-from socketserver import ThreadingTCPServer
-from typing import Any
+from contextlib import contextmanager
 
 from coati.config.serving import ServeConfig
 from coati.data import Conversation
@@ -19,103 +14,86 @@ from coati.distributed.world import World
 from coati.errors import UserError, brief
 from coati.recipes.builders import open_reward_model, start_strategy
 from coati.rewards import ModelReward, protocol
+from coati.rewards.waiting import JobThread
 from coati.runs.console import console
 from coati.trainer.builders import model_reward, reading_limit
 
+try:
+    from aiohttp import web
+except ImportError:
+    raise UserError('coati serve needs aiohttp. Install it, in coati\'s folder, with: pip install ".[serve]"') from None
+
 log = logging.getLogger(__name__)
+_muted = logging.Logger("aiohttp", logging.CRITICAL)  # aiohttp quotes a bad request, whose URL may hold a secret
 
 
 def serve(config: ServeConfig) -> None:
     """Print the URL once the model is ready, and answer until interrupted."""
     with console(World.alone()), open_server(config) as server:
         print_result(server.url)
-        server.serve_forever()
+        asyncio.run(server.serve_forever())
 
 
 @contextmanager
 def open_server(config: ServeConfig) -> Iterator["RewardServer"]:
-    with RewardServer(config) as server:  # first, so that a port that is taken shows before the weights load
+    with _listen(config.host, config.port) as listener:  # first, so that a taken port shows before the weights load
         strategy = start_strategy(config, World.alone())
         source = open_reward_model(config, config.rm_path, base=config.rm_pretrain)
         limit = reading_limit(config.rm_path, source, config.max_len, "--max_len")
-        server.reward = model_reward(strategy, source, config.rm_label, limit)
-        yield server
+        yield RewardServer(listener, model_reward(strategy, source, config.rm_label, limit), config.max_request_mb)
 
 
-class RewardServer(ThreadingTCPServer):
-    allow_reuse_address = daemon_threads = True
-    request_queue_size = 128  # all ranks ask at the same moment
-    reward: ModelReward
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
+    except (OSError, TypeError, ValueError) as error:  # a TypeError is for a host that cannot be encoded
+        place = f"--host {host} --port {port}"
+        raise UserError(f"Cannot listen on {place}: {brief(error)}. Choose another address or port.") from None
+    if not ipaddress.ip_address(address := listener.getsockname()[0]).is_loopback:
+        log.warning("The server has no password and no encryption: anyone who can reach %s may use it.", address)
+    return listener
 
-    def __init__(self, config: ServeConfig) -> None:
-        self.address_family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
-        try:
-            super().__init__((config.host, config.port), _Handler)
-        except (OSError, TypeError) as error:  # the latter for a host that cannot be encoded
-            place = f"--host {config.host} --port {config.port}"
-            raise UserError(f"Cannot listen on {place}: {brief(error)}. Choose another address or port.") from None
-        host, port = self.socket.getsockname()[:2]
-        if not ipaddress.ip_address(host).is_loopback:
-            log.warning("The server has no password and no encryption: anyone who can reach %s may use it.", host)
+
+class RewardServer:
+    """Answers the requests of `protocol` on a socket. The model scores one request at a time."""
+
+    def __init__(self, listener: socket.socket, reward: ModelReward, max_request_mb: float) -> None:
+        self.listener, self.reward, self.model_thread = listener, reward, JobThread()
+        host, port = listener.getsockname()[:2]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}{protocol.PATH}"
-        self.most_bytes = int(config.max_request_mb * 10**6)
-        self.model_lock = threading.Lock()
+        self.application = web.Application(client_max_size=max(1, int(max_request_mb * 10**6)))
+        self.application.router.add_post(protocol.PATH, self._answer)
 
-    def score(self, conversations: list[Conversation]) -> list[float]:
-        with self.model_lock:
-            return self.reward.score(conversations, self._encode)
+    async def serve_forever(self) -> None:
+        runner = web.AppRunner(
+            self.application, access_log=None, logger=_muted, auto_decompress=False, shutdown_timeout=1
+        )
+        await runner.setup()
+        try:
+            await web.SockSite(runner, self.listener).start()
+            await asyncio.Event().wait()
+        finally:
+            await runner.cleanup()
+
+    async def _answer(self, request: web.Request) -> web.Response:
+        try:
+            conversations = protocol.read_request(await request.read())
+            scoring = self.model_thread.submit(lambda: self.reward.score(conversations, self._encode))
+            return web.json_response(protocol.write_reply(await asyncio.wrap_future(scoring)))
+        except web.HTTPRequestEntityTooLarge:
+            status, reason = 413, "it is larger than --max_request_mb allows"
+        except (protocol.Malformed, UserError) as error:
+            status, reason = 400, brief(error)
+        except Exception as error:  # out of memory, say: the next request may be fine
+            status, reason = 500, f"{type(error).__name__} ({brief(error)})"
+        log.warning("A request from %s failed: %s.", request.remote, reason)
+        return web.json_response({"error": reason}, status=status)
 
     def _encode(self, conversation: Conversation) -> list[int]:
-        """A query that went through a chat template is closed already, even if a newline follows."""
+        """Add no closing token to a query that a chat template has closed already, even if a newline follows."""
         codec, text = self.reward.codec, conversation.turns[-1].content
         tokens, closing = codec.whole(conversation), codec.tokenizer.decode(codec.closing)
         if closing and conversation.is_bare_text and text != text.rstrip() and text.rstrip().endswith(closing):
             return tokens[: -len(codec.closing)]
         return tokens
-
-
-class _Handler(BaseHTTPRequestHandler):
-    server: RewardServer
-    timeout = 60  # seconds that a client may stay silent
-
-    def do_POST(self) -> None:
-        with suppress(ConnectionError):  # the client gave up
-            self._answer()
-
-    def _answer(self) -> None:
-        length = self.headers.get("Content-Length", "")
-        if not (length.isdecimal() and len(length) < 20):
-            return self._refuse(HTTPStatus.LENGTH_REQUIRED, "it has no Content-Length")
-        if (size := int(length)) > self.server.most_bytes:
-            self._refuse(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"{size} bytes are more than --max_request_mb allows")
-            return self._discard(size)
-        body = self.rfile.read(size)
-        if self.path.partition("?")[0] != protocol.PATH:
-            return self._refuse(HTTPStatus.NOT_FOUND, f"the only path is {protocol.PATH}")
-        try:
-            rewards = self.server.score(protocol.read_request(body))
-        except (protocol.Malformed, UserError) as error:
-            return self._refuse(HTTPStatus.BAD_REQUEST, brief(error))
-        except Exception as error:  # out of memory, say: the next request may be fine
-            return self._refuse(HTTPStatus.INTERNAL_SERVER_ERROR, f"{type(error).__name__} ({brief(error)})")
-        return self._send(HTTPStatus.OK, protocol.write_reply(rewards))
-
-    def _discard(self, size: int) -> None:
-        """A client reads the refusal only once it has sent everything."""
-        while size > 0 and (piece := self.rfile.read(min(size, 2**16))):
-            size -= len(piece)
-
-    def _refuse(self, status: HTTPStatus, reason: str) -> None:
-        log.warning("A request from %s failed: %s.", self.client_address[0], reason)
-        self._send(status, {"error": reason})
-
-    def _send(self, status: HTTPStatus, reply: dict[str, Any]) -> None:
-        body = json.dumps(reply).encode()
-        self.send_response(status)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, format: str, *args: Any) -> None:
-        """A request's first line may hold a secret."""

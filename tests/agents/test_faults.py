@@ -12,7 +12,7 @@ from collections import Counter
 import pytest
 
 import coati
-from coati.agents import calls
+from coati.rewards import waiting
 from tests.support.agents import FILE, ROWS, scripted
 from tests.support.runs import read_rows
 from tests.support.tool_file import Game, Tally, add, last_digit
@@ -283,7 +283,7 @@ def test_a_signal_ends_the_wait_for_a_step_and_the_run_is_saved(ppo, counted, ne
                 never()
             return super().step(reply)
 
-    monkeypatch.setattr(calls, "GRACE_SECONDS", 0.1)
+    monkeypatch.setattr(waiting, "GRACE_SECONDS", 0.1)
     with pytest.raises(SystemExit, match=str(128 + signal.SIGTERM)):
         ppo(Hanging, tool_timeout=1000)
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-000001"]

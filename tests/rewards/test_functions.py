@@ -9,6 +9,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -37,10 +38,18 @@ def samples():
     ]
 
 
-def reward(function, timeout=None, context=None):
+def build(function, timeout=None, context=None):
     config = coati.PPOConfig(reward_fn=function, reward_timeout=timeout)
     [(_, built)] = functions_and_servers(config, built_in_tokenizer(), ["solution"], context or RewardContext(World()))
     return built
+
+
+def totals(built, trajectories):
+    return [score.total for score in built.start_scores(trajectories)()]
+
+
+def reward(function, timeout=None, context=None):
+    return partial(totals, build(function, timeout, context))
 
 
 @pytest.fixture
@@ -121,6 +130,8 @@ def test_a_subclass_gets_trajectories_however_it_is_given(ppo, tmp_path):
     for kind in (Lengths, f"{tmp_path}/mine.py:Lengths"):
         with pytest.raises(coati.UserError, match="is a class"):
             reward(kind)
+    with pytest.raises(coati.UserError, match="without a __call__ method"):
+        reward(type("Idle", (Reward,), {})())
 
 
 def test_a_subclass_is_called_once_for_each_batch_and_its_failures_are_explained(impatient):
@@ -149,8 +160,8 @@ def test_async_functions_run_at_the_same_time_on_a_loop_that_lasts():
         pong.put_nowait(await ping.get() + 1)
         return [10, 20]
 
-    both = WeightedSum({"a": reward(first, 30), "b": reward(second, 30)}, [1, 1])
-    assert both(samples()) == both(samples()) == [12, 22]
+    both = WeightedSum({"a": build(first, 30), "b": build(second, 30)}, [1, 1])
+    assert totals(both, samples()) == totals(both, samples()) == [12, 22]
 
 
 def test_an_exit_inside_a_function_or_its_file_is_a_failure(tmp_path):
@@ -203,7 +214,7 @@ def test_a_signal_ends_the_wait_for_a_function_or_a_server(number, impatient):
         for _, hanging in functions_and_servers(config, built_in_tokenizer(), [], RewardContext(World())):
             with noted_signals(), pytest.raises(Interrupted) as error:
                 os.kill(os.getpid(), number)
-                hanging(samples())
+                totals(hanging, samples())
             assert error.value.args == (number,)
     signal.signal(number, former)
 
@@ -251,7 +262,7 @@ def test_a_function_keeps_the_main_thread_and_its_own_alarm(impatient):
 def test_functions_and_servers_have_a_time_limit_by_default():
     config = coati.PPOConfig(reward_url="http://127.0.0.1:1")
     [(_, server)] = functions_and_servers(config, None, [], RewardContext(World()))
-    assert (reward(sleeps).waiter.timeout, server.timeout) == (600, 180)
+    assert (build(sleeps).waiter.timeout, server.timeout) == (600, 180)
 
 
 def test_the_time_limit_holds_when_training_is_not_on_the_main_thread(impatient):

@@ -2,8 +2,12 @@
 
 import base64
 import json
+import logging
 import math
+import signal
 import socket
+import subprocess
+import sys
 import threading
 import traceback
 from contextlib import ExitStack, closing
@@ -25,7 +29,8 @@ from coati.data import Conversation, EncodedPrompt, Prompt, Turn
 from coati.distributed.world import World
 from coati.embedded.tokenizer import built_in_tokenizer
 from coati.rewards import RemoteReward, Trajectory, protocol, remote
-from coati.tools.serve import RewardServer, open_server
+from coati.rewards.waiting import in_event_loop
+from coati.tools.serve import open_server
 from tests.support.models import plain_classifier
 from tests.support.runs import ANSWERS, PROMPTS, read_rows
 
@@ -46,8 +51,24 @@ def running():
 
 
 @pytest.fixture
-def served(running):
-    return lambda folder, **flags: running(open_server(ServeConfig(rm_path=folder, port=0, precision="fp32", **flags)))
+def served():
+    with ExitStack() as stack:
+
+        def start(folder, **flags):
+            server = stack.enter_context(open_server(ServeConfig(rm_path=folder, port=0, precision="fp32", **flags)))
+            stopped = threading.Event()
+
+            async def serve():
+                try:
+                    await server.serve_forever()
+                finally:
+                    stopped.set()
+
+            stack.callback(stopped.wait, 60)
+            stack.callback(in_event_loop(serve).cancel)
+            return server
+
+        yield start
 
 
 @pytest.fixture
@@ -88,10 +109,10 @@ def ask(url, texts=("a", "b"), timeout=60):
 
 
 def post(server, body, path="/get_reward"):
-    with closing(HTTPConnection(*server.server_address)) as connection:
+    with closing(HTTPConnection(*server.listener.getsockname())) as connection:
         connection.request("POST", path, body)
         response = connection.getresponse()
-        return response.status, json.load(response)
+        return response.status, None if response.status == 404 else json.load(response)
 
 
 @pytest.mark.parametrize(("family", "rows"), [("roberta", ANSWERS), ("gpt2", PROMPTS)])
@@ -218,8 +239,27 @@ def test_the_server_refuses_bad_requests_and_goes_on(tiny, served):
     with pytest.raises(coati.UserError, match=r"answered 413.*max_request_mb"):
         ask(server.url, ["long " * 10**6])
     assert len(ask(server.url.removesuffix("/get_reward"))) == 2
-    with pytest.raises(coati.UserError, match="Cannot listen on"):
-        RewardServer(ServeConfig(rm_path="any", port=server.server_address[1]))
+    taken = ServeConfig(rm_path="any", port=server.listener.getsockname()[1])
+    with pytest.raises(coati.UserError, match="Cannot listen on"), open_server(taken):
+        pass
+
+
+def test_the_server_logs_no_url(tiny, served, caplog):
+    caplog.set_level(logging.DEBUG)
+    server = served(tiny.classifier("gpt2"))
+    assert post(server, '{"query": ["a"]}', f"/get_reward?key={SECRET}")[0] == 200
+    with socket.create_connection(server.listener.getsockname()) as client:
+        client.sendall(f"POST /{SECRET} nonsense\r\n\r\n".encode())
+        assert b" 400 " in client.recv(100)
+    assert SECRET not in caplog.text
+
+
+def test_the_server_answers_again_after_its_model_has_failed(tiny, served, monkeypatch):
+    server = served(tiny.classifier("gpt2"))
+    with monkeypatch.context() as patched:
+        patched.setattr(server.reward.engine, "start_infer", lambda rows: 1 / 0)
+        assert post(server, '{"query": ["a"]}') == (500, {"error": "ZeroDivisionError (division by zero)"})
+    assert post(server, '{"query": ["a"]}')[0] == 200
 
 
 def test_reasoning_calls_and_tools_reach_the_server_as_they_are():
@@ -252,11 +292,21 @@ def test_a_huge_text_is_left_out_or_cut_before_it_is_tokenized(tiny, served, mon
     assert reply["rewards"][0] == pytest.approx(reply["rewards"][1], abs=1e-6)  # one borrows the other's prefix
 
 
-def test_coati_serve_listens_on_loopback_and_prints_its_url(tiny, monkeypatch, capsys):
-    def interrupt(server):
-        raise KeyboardInterrupt
+def test_coati_serve_prints_its_url_answers_on_loopback_and_ends_at_ctrl_c(tiny):
+    command = [sys.executable, "-m", "coati", "serve", f"--rm_path={tiny.classifier('gpt2')}", "--port=0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            url = process.stdout.readline().strip()
+            assert url.startswith("http://127.0.0.1:") and len(ask(url)) == 2
+            process.send_signal(signal.SIGINT)
+            assert process.wait(60) == 130
+        finally:
+            process.kill()
 
-    monkeypatch.setattr(RewardServer, "service_actions", interrupt)
-    with pytest.raises(SystemExit, match="130"):
-        main(["serve", f"--rm_path={tiny.classifier('gpt2')}", "--port=0"])
-    assert capsys.readouterr().out.startswith("http://127.0.0.1:")
+
+def test_coati_serve_names_its_extra(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "aiohttp", None)
+    monkeypatch.delitem(sys.modules, "coati.tools.serve")
+    with pytest.raises(SystemExit, match="2"):
+        main(["serve", "--rm_path=any"])
+    assert 'pip install ".[serve]"' in capsys.readouterr().err
