@@ -4,7 +4,7 @@ import psutil
 import pytest
 import torch
 
-from coati.distributed.threads import share_threads
+from coati.distributed.world import share_threads
 
 TORCHRUN = {"TORCHELASTIC_RUN_ID": "a", "OMP_NUM_THREADS": "1"}
 

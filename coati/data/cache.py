@@ -1,8 +1,8 @@
-"""Encoded rows are built once, by whichever process comes first, and shared through a folder, with no collective."""
+"""A cache of encoded rows. The first process to arrive builds them, and other ranks and later runs map its file."""
 
+import fcntl
 import logging
 import os
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -27,7 +27,7 @@ def cache_folder() -> Path:
 
 
 def built_once(key: str | None, build: Callable[[Writer], None]) -> Store:
-    """`key` must stand for everything that `build` depends on. Without one, nothing is shared."""
+    """Return the cached store, or build it. `key` must cover all that `build` depends on; None skips the cache."""
     if key is not None:
         try:
             return _shared(cache_folder() / "rows", key, build)
@@ -71,7 +71,7 @@ def _existing(path: Path) -> Store | None:
 
 
 def _prune(folder: Path) -> None:
-    """Remove what was used longest ago, unless a run is using it."""
+    """Remove old files, and the least recently used while the folder is too large. Files in use stay."""
     entries = []
     for path in (*folder.glob("*.rows"), *folder.glob("*.part")):
         with suppress(FileNotFoundError):
@@ -80,14 +80,11 @@ def _prune(folder: Path) -> None:
     for stat, path in sorted(entries, key=lambda entry: entry[0].st_mtime):
         if total > MOST_BYTES or time.time() - stat.st_mtime > MOST_IDLE_SECONDS:
             with suppress(OSError), open(path, "r+b") as file:
-                _hold(file, alone=True)
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # this fails while a run holds the file
                 path.unlink()
                 total -= stat.st_size
 
 
-def _hold(file: IO[bytes], alone: bool = False) -> None:
-    """The lock lasts as long as a memory map of the file. On NFS, removing a mapped file would crash its reader."""
-    if sys.platform != "win32":
-        import fcntl
-
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if alone else fcntl.LOCK_SH)
+def _hold(file: IO[bytes]) -> None:
+    """Mark a file as in use for as long as it is mapped. On NFS, removing a mapped file would crash its reader."""
+    fcntl.flock(file, fcntl.LOCK_SH)

@@ -1,4 +1,4 @@
-"""Rows in a memory-mapped file: their bytes, a table of where they end, notes, and a hash of all that."""
+"""Keep rows in a memory-mapped file. It holds their bytes, a table of where they end, notes, and a hash of it all."""
 
 import hashlib
 import json
@@ -23,6 +23,8 @@ _FOOTER = struct.Struct(f"<qqq{_DIGEST}s")  # rows, bytes of notes, `longest`, a
 
 
 class Writer:
+    """Writes a store. A row's `origin` is the index of the data set's row that it was made from."""
+
     def __init__(self, file: IO[bytes]) -> None:
         self.file, self.hash = file, hashlib.sha256()
         self.ends, self.origins = array("q", [0]), array("q")
@@ -33,7 +35,7 @@ class Writer:
         self.origins.append(origin)
 
     def finish(self, notes: Sequence[str] = (), longest: int = 0) -> None:
-        """`longest` is the most tokens in a row, if the rows are encoded."""
+        """Write all that follows the rows. `longest` is the most tokens in a row, if the rows are encoded."""
         text = json.dumps(notes).encode()
         footer = _FOOTER.pack(len(self.origins), len(text), longest, self.hash.digest())
         for part in (self.ends.tobytes(), self.origins.tobytes(), text, footer):
@@ -47,7 +49,7 @@ class Writer:
 
 
 class Store:
-    """It outlives `file`. A file that is not what a `Writer` wrote is a `ValueError`."""
+    """The rows that a `Writer` wrote, readable even after `file` is closed. A damaged file raises `ValueError`."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self.data = data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -99,7 +101,7 @@ class Mapped(Sequence[T]):
 
 @contextmanager
 def private_file() -> Iterator[IO[bytes]]:
-    """It has no name, so not even a killed process leaves it behind."""
+    """Open a temporary file that has no name, so that not even a killed process leaves it behind."""
     try:
         with tempfile.TemporaryFile() as file:
             yield file

@@ -54,7 +54,7 @@ class RayWorker:
         return ray.put(bucket.with_bytes())
 
     def signal(self, process: int, number: int) -> None:
-        """By a task on its node, because the worker itself is busy."""
+        """Send a signal to a process on the worker's node. A new task sends it, because the worker itself is busy."""
         import ray
 
         ray.remote(lambda: os.kill(process, number)).options(num_cpus=0, scheduling_strategy=self.place).remote()
@@ -70,7 +70,7 @@ class RayWorker:
 
 @contextmanager
 def connected() -> Iterator[None]:
-    """To the cluster that this program has joined, or that Ray finds; else to a new one on this host."""
+    """Connect to the cluster that this program has joined or that Ray finds, or else start one on this host."""
     require_extra("ray", "--placement")
     import ray
 
@@ -90,7 +90,7 @@ def connected() -> Iterator[None]:
 
 @contextmanager
 def workers_for(groups: Sequence[WorkerGroup], tensor_parallel: int) -> Iterator[list[list[RayWorker]]]:
-    """Each group's workers. Those of a group that trains or scores are set up as a launcher's ranks would be."""
+    """Start each group's workers. Those of a group that trains or scores are set up as a launcher's ranks would be."""
     import ray
 
     bundles = [{"CPU": group.per_node, "GPU": group.gpus} for group in groups for _ in range(group.nodes)]
@@ -113,19 +113,19 @@ def workers_for(groups: Sequence[WorkerGroup], tensor_parallel: int) -> Iterator
                     workers.append(RayWorker(f"Worker {len(workers)} of {group.name}", host.remote(), place))
             placed.append(workers)
         for group, workers in zip(groups, placed, strict=True):
-            _introduce(group, workers)
+            _set_up_ranks(group, workers)
         _share_cores([worker for workers in placed for worker in workers])
         yield placed
 
 
-def _introduce(group: WorkerGroup, workers: list[RayWorker]) -> None:
+def _set_up_ranks(group: WorkerGroup, workers: list[RayWorker]) -> None:
     shared = {} if group.gpus else {"CUDA_VISIBLE_DEVICES": ""}
     if len(workers) > 1 and not group.generates_only:
         # Each worker sees only its own GPU.
         shared |= {"WORLD_SIZE": str(len(workers)), "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
         shared |= workers[0].submit(_free_address).result()
-    own = [shared | ({"RANK": str(rank)} if "WORLD_SIZE" in shared else {}) for rank in range(len(workers))]
-    results(worker.submit(_settle, os.getcwd(), variables) for worker, variables in zip(workers, own, strict=True))
+    variables = [shared | ({"RANK": str(rank)} if "WORLD_SIZE" in shared else {}) for rank in range(len(workers))]
+    results(worker.submit(_set_environment, os.getcwd(), variables[rank]) for rank, worker in enumerate(workers))
 
 
 def _free_address(_: WorkerState) -> dict[str, str]:
@@ -136,7 +136,7 @@ def _free_address(_: WorkerState) -> dict[str, str]:
         return {"MASTER_ADDR": ray.util.get_node_ip_address(), "MASTER_PORT": str(probe.getsockname()[1])}
 
 
-def _settle(_: WorkerState, folder: str, variables: dict[str, str]) -> None:
+def _set_environment(_: WorkerState, folder: str, variables: dict[str, str]) -> None:
     os.environ.pop("SLURM_STEP_NUM_TASKS", None)  # if srun has started Ray, its tasks are not this group's ranks
     os.environ.update(variables)
     with suppress(OSError):  # then only absolute paths work, and the others are named as missing
@@ -144,17 +144,17 @@ def _settle(_: WorkerState, folder: str, variables: dict[str, str]) -> None:
 
 
 def _share_cores(workers: list[RayWorker]) -> None:
-    """Ray gives a worker one thread for each CPU that it has reserved. The launcher's OMP_NUM_THREADS stays."""
+    """Divide each node's cores between its workers, unless OMP_NUM_THREADS is set. Ray gives only the reserved ones."""
     import ray
 
     resources = {node["NodeID"]: node["Resources"] for node in ray.nodes()}
     nodes = results(worker.submit(_node) for worker in workers)
     threads = [os.environ.get("OMP_NUM_THREADS") or threads_on(resources[node], nodes.count(node)) for node in nodes]
-    results(worker.submit(_set_threads, str(own)) for worker, own in zip(workers, threads, strict=True))
+    results(worker.submit(_set_threads, str(count)) for worker, count in zip(workers, threads, strict=True))
 
 
 def threads_on(node: dict[str, float], workers: int) -> int:
-    """Each worker's part of a node's CPUs. A GPU that this run leaves alone keeps its part, for another job."""
+    """Count a worker's share of a node's CPUs. A GPU that this run does not use keeps its share, for another job."""
     return max(1, int(node.get("CPU", 1) // max(workers, node.get("GPU", 0))))
 
 
@@ -170,7 +170,7 @@ def _set_threads(_: WorkerState, threads: str) -> None:
 
 
 def _check_room(groups: Sequence[WorkerGroup], nodes: list[dict[str, float]]) -> None:
-    """Ray itself would wait for ever. The largest parts go first, each on the fullest node that takes it."""
+    """Refuse a placement that cannot fit, for which Ray would wait for ever. It packs the largest groups first."""
     free = [{kind: node.get(kind, 0) for kind in ("GPU", "CPU")} for node in nodes]
     for group in sorted(groups, key=lambda group: (group.gpus, group.per_node), reverse=True):
         need = {"GPU": group.gpus, "CPU": group.per_node}

@@ -1,4 +1,4 @@
-"""Each large tensor on the host is fresh memory, and taking it 4 KiB at a time costs a CPU run a tenth of its time."""
+"""Ask Linux for huge pages. Mapping each large tensor 4 KiB at a time costs a CPU run a tenth of its time."""
 
 import os
 from contextlib import suppress
@@ -8,7 +8,7 @@ _POLICY = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
 
 def ask_for_huge_pages() -> None:
-    """Where Linux gives them only on request. torch reads the variable once, when it makes its first tensor."""
+    """Call this early, because torch reads the variable only once, when it makes its first tensor."""
     with suppress(OSError):
         if "[madvise]" in _POLICY.read_text():
             os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

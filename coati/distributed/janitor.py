@@ -21,8 +21,8 @@ class Janitor:
         reading, self.pipe = os.pipe()
         _pipes.add(self.pipe)
         self.process: subprocess.Popen[bytes] | None = None
-        command = ["/bin/sh", "-c", _SCRIPT, "coati-janitor", *(str(each.absolute()) for each in (path, *folders))]
-        with suppress(OSError):  # the work matters more than its litter, should no process start
+        command = ["/bin/sh", "-c", _SCRIPT, "coati-janitor", *(str(item.absolute()) for item in (path, *folders))]
+        with suppress(OSError):  # if no process can be started, the run goes on without one
             nowhere = subprocess.DEVNULL
             self.process = subprocess.Popen(
                 command, stdin=reading, stdout=nowhere, stderr=nowhere, start_new_session=True
@@ -31,7 +31,7 @@ class Janitor:
         self.is_dismissed = False
 
     def clean_up(self) -> None:
-        """Do its work now, unless it has been dismissed."""
+        """Remove the files now, unless the janitor has been dismissed."""
         if not self.is_dismissed:
             shutil.rmtree(self.path, ignore_errors=True)
             with suppress(OSError):
@@ -41,7 +41,7 @@ class Janitor:
             self.dismiss()
 
     def dismiss(self) -> None:
-        """From now on it removes nothing."""
+        """End the janitor, and keep the files."""
         if not self.is_dismissed:
             self.is_dismissed = True
             if self.process:
@@ -52,7 +52,7 @@ class Janitor:
 
 @contextmanager
 def scratch(path: Path, folders: Sequence[Path] = ()) -> Iterator[Path]:
-    """A file or folder that is gone after the block, unless the block has renamed it. So are `folders`, if empty."""
+    """Remove `path` after the block, unless the block has renamed it. Also remove those `folders` that are empty."""
     janitor = Janitor(path, folders)
     try:
         yield path
@@ -62,7 +62,7 @@ def scratch(path: Path, folders: Sequence[Path] = ()) -> Iterator[Path]:
 
 @contextmanager
 def scratch_folder(prefix: str, parent: Path | None = None) -> Iterator[Path]:
-    """A new folder in `parent`, or else among the system's temporary files."""
+    """Make a folder that is removed after the block, in `parent` or else among the system's temporary files."""
     with scratch(Path(tempfile.mkdtemp(prefix=prefix, dir=parent))) as folder:
         yield folder
 

@@ -2,16 +2,20 @@
 
 import atexit
 import os
+import socket
 import threading
+from collections.abc import Mapping
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
+import psutil
 import torch.distributed as dist
 
-from coati.distributed.interfaces import gloo_interface
 from coati.distributed.terminal import say
 
 QUIET_SECONDS = 15.0  # ranks that start together take up to about this long to import torch
+_NOT_LOCAL = "^lo,docker,virbr"  # in NCCL's syntax: the network interfaces that may reach other hosts
 _timeout: timedelta | None = None
 
 
@@ -41,7 +45,7 @@ def limit_waiting(seconds: float | None = None) -> None:
 
 
 def takes_cpu_tensors() -> bool:
-    """Whether the process group does. One that the user or Accelerate has made may have only NCCL."""
+    """Whether collectives work on CPU tensors. A group that the user or Accelerate has made may have only NCCL."""
     return "cpu:" in dist.get_backend_config()
 
 
@@ -72,3 +76,35 @@ def _say_who_waits() -> None:
         f"Rank {rank} of {size} is waiting for the others at {host}:{port}. Check that they have started and can "
         f"reach that address. If this process should run alone, unset {variables}."
     )
+
+
+def gloo_interface(environment: Mapping[str, str]) -> str | None:
+    """Choose the network interface on which gloo reaches other hosts, or return None to let gloo choose.
+
+    gloo binds whatever the host's name resolves to, which is often the loopback address, and ignores NCCL's setting.
+    """
+    ranks = environment.get("WORLD_SIZE", "1")
+    if "GLOO_SOCKET_IFNAME" in environment or environment.get("LOCAL_WORLD_SIZE", ranks) == ranks:
+        return None
+    pattern, states = environment.get("NCCL_SOCKET_IFNAME") or _NOT_LOCAL, psutil.net_if_stats()
+    names = {
+        entry.address: name
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family == socket.AF_INET and name in states and states[name].isup and _matches(name, pattern)
+    }
+    return names.get(_address_toward(environment["MASTER_ADDR"])) or next(iter(names.values()), None)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """Match a name as NCCL does: by a list of prefixes. A leading `^` excludes them, and `=` asks for whole names."""
+    words = pattern.lstrip("^=").split(",")
+    is_listed = name in words if pattern.lstrip("^").startswith("=") else name.startswith(tuple(words))
+    return is_listed != pattern.startswith("^")
+
+
+def _address_toward(host: str) -> str:
+    with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((host, 9))  # this only looks the route up, and sends nothing
+        return probe.getsockname()[0]
+    return ""

@@ -33,7 +33,7 @@ class Slot:
 
 @dataclass(frozen=True)
 class Bucket:
-    """Iterates over named tensors. Pickled, it is only their address, which any process on this host can map."""
+    """Named tensors in shared memory. Its pickle holds only their address, which any process on this host can map."""
 
     slots: list[Slot]
     source: str | np.ndarray  # the path of the shared memory, or the bytes themselves
@@ -45,7 +45,7 @@ class Bucket:
         return ((slot.name, slot.view(data)) for slot in self.slots)
 
     def with_bytes(self) -> "Bucket":
-        """For another host, where the address means nothing."""
+        """Make a bucket that carries the bytes themselves, for another host, where the address means nothing."""
         return replace(self, source=np.asarray(self._bytes()))
 
     def _bytes(self) -> np.ndarray:
@@ -55,7 +55,7 @@ class Bucket:
 
 
 class SharedMemory:
-    """It grows to its largest bucket, and goes with this object or this process."""
+    """Memory that other processes can map. It grows as needed, and is freed with this object or this process."""
 
     def __init__(self) -> None:
         self.file = _nameless_file() if hasattr(os, "memfd_create") else tempfile.NamedTemporaryFile()  # noqa: SIM115
@@ -87,5 +87,5 @@ class SharedMemory:
 
 
 def _nameless_file() -> IO[bytes]:
-    """Unlike a file in /dev/shm, it is not left behind by a kill, nor limited to a container's 64 MiB."""
+    """Open a file in memory. Unlike one in /dev/shm, no kill leaves it behind, and no container limits it to 64 MiB."""
     return open(os.memfd_create("coati"), "r+b")

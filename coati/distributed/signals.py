@@ -1,4 +1,4 @@
-"""SIGTERM, SIGHUP and Ctrl-C wait for the end of the step."""
+"""Note the stop signals, which are SIGTERM, SIGHUP and Ctrl-C, so that a run can finish its step and save."""
 
 import os
 import signal
@@ -16,7 +16,7 @@ _listeners: list[list[int]] = []
 
 @contextmanager
 def noted_signals(announce: bool = True) -> Iterator[list[int]]:
-    """The signals that have arrived. A second Ctrl-C does not wait. One that is ignored, as under nohup, stays so."""
+    """Collect stop signals in a list. A second Ctrl-C stops at once, and a signal that nohup ignores stays ignored."""
     arrived: list[int] = []
 
     def note(number: int, _: object) -> None:
@@ -44,7 +44,7 @@ def noted_signals(announce: bool = True) -> Iterator[list[int]]:
 
 
 def arrived_signal() -> int | None:
-    """The first signal that an open `noted_signals` holds."""
+    """Return the first stop signal that `noted_signals` has collected, if any."""
     return next((number for arrived in _listeners for number in arrived), None)
 
 

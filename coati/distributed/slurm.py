@@ -15,7 +15,7 @@ def is_one_of_several() -> bool:
 
 
 def as_torchrun(slurm: Mapping[str, str]) -> dict[str, str]:
-    """Nothing, unless this is one of several tasks of a job step, and no other launcher stands in between."""
+    """Translate Slurm's variables, if `srun` has started this process as one of several with no launcher between."""
     if "RANK" in slurm or int(slurm.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
         return {}
     if _is_in_interactive_shell(slurm) or _is_started_by_ray():
@@ -34,12 +34,11 @@ def as_torchrun(slurm: Mapping[str, str]) -> dict[str, str]:
 
 def is_slurm_task() -> bool:
     """Whether `srun` itself started this rank, and so chose the GPUs that it sees."""
-    environment = os.environ
-    return "TORCHELASTIC_RUN_ID" not in environment and int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1
+    return "TORCHELASTIC_RUN_ID" not in os.environ and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
 
 
 def assign_gpus(seen: Sequence[Sequence[str]]) -> list[int] | None:
-    """From the UUIDs that each rank sees, the index of a GPU of its own among them. None if there are too few.
+    """Give each rank a different GPU, as an index into the UUIDs that it sees. None if there are too few.
 
     Slurm's variables do not tell: a rank that sees one GPU may be bound to it, or share it with the others.
     """

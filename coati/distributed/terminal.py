@@ -13,12 +13,12 @@ _results: list[TextIO] = []  # the true stdout, while `only_results_on_stdout` h
 
 
 def harmless(text: str) -> str:
-    """Text from a file, a model or a server must not drive the terminal."""
+    """Replace control characters, so that text from a file, a model or a server cannot drive the terminal."""
     return CONTROL.sub("\ufffd", text.replace("\r", ""))
 
 
 def print_result(text: str) -> None:
-    """A program that reads stdout gets the text as it is."""
+    """Print on the true stdout. A terminal gets the text made harmless, and a program gets it unchanged."""
     stream = _results[-1] if _results else sys.stdout
     print(harmless(text) if stream.isatty() else text, file=stream, flush=True)
 
@@ -39,7 +39,8 @@ def only_results_on_stdout(until_exit: bool) -> Iterator[None]:
         os.dup2(2, 1)
         if not until_exit:
             stack.callback(os.dup2, original, 1)
-            stack.callback(_flush_own_stdout)
+            if sys.__stdout__:
+                stack.callback(sys.__stdout__.flush)
         _results.append(stream)
         stack.callback(_results.pop)
         with redirect_stdout(sys.stderr):
@@ -51,17 +52,12 @@ def _close(stream: TextIO) -> None:
         stream.close()
 
 
-def _flush_own_stdout() -> None:
-    if sys.__stdout__:
-        sys.__stdout__.flush()
-
-
 def say(message: str) -> None:
     print(f"coati: {harmless(message)}", file=sys.stderr, flush=True)
 
 
 def leave_closed_terminal() -> None:
-    """Each write to a terminal that has hung up fails, which would end a run before it has saved."""
+    """Discard output if the terminal has hung up. A write would fail, and end the run before it has saved."""
     for descriptor in (1, 2):
         try:
             os.write(descriptor, b"")

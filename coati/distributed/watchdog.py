@@ -18,10 +18,11 @@ from coati.distributed.world import World
 from coati.errors import CoatiError, brief
 
 POLL_SECONDS = 0.5
+_exit_lock = threading.Lock()  # so that only one thread prints an error
 
 
 class Watchdog(threading.Thread):
-    """Each rank posts a heartbeat in the launcher's store, and watches the next rank's and the notice of a failure."""
+    """A thread that posts this rank's heartbeat. It ends the process if the next rank's stops, or any rank fails."""
 
     def __init__(self, world: World) -> None:
         super().__init__(daemon=True)
@@ -29,8 +30,8 @@ class Watchdog(threading.Thread):
         self.hosts = world.gather(socket.gethostname())
         self.patience = float(os.environ.get("COATI_HEARTBEAT_SECONDS", 120))
         address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        own_connection = dist.TCPStore(*address, is_master=False, timeout=timedelta(seconds=self.patience))
-        self.store = dist.PrefixStore(f"coati-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", own_connection)
+        connection = dist.TCPStore(*address, is_master=False, timeout=timedelta(seconds=self.patience))
+        self.store = dist.PrefixStore(f"coati-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", connection)
         self.finished = threading.Event()
         self.listener = threading.Thread(target=self._listen, daemon=True)
         self.silence = 0.0  # counted in polls, so that a job that was suspended whole can go on
@@ -44,7 +45,7 @@ class Watchdog(threading.Thread):
                 self.fail(f"{self.name_of(self.next)} has been silent for {self.patience:g} s: it died or was cut off")
 
     def stop(self) -> None:
-        """A thread that is still inside the store when Python exits would abort the process."""
+        """End both threads. One that is still inside the store when Python exits would abort the process."""
         self.finished.set()
         self.join()
         self.listener.join(timeout=10)
@@ -53,7 +54,7 @@ class Watchdog(threading.Thread):
         return f"rank {rank} on {self.hosts[rank]}"
 
     def fail(self, cause: str, status: int = 1) -> NoReturn:
-        """The first cause that any rank posts is the one that all report."""
+        """Tell the other ranks of a failure, and exit. All report the cause that was posted first."""
         causes = [cause]
 
         def post() -> None:
@@ -78,12 +79,9 @@ class Watchdog(threading.Thread):
                 self._exit(f"lost {self.name_of(0)} ({brief(error)})", 1)
 
     def _exit(self, cause: str, status: int) -> NoReturn:
-        with _LAST_WORDS:
+        with _exit_lock:
             say(f"error: {cause}.")
             os._exit(status)  # a normal exit would wait for the collective that never ends
-
-
-_LAST_WORDS = threading.Lock()
 
 
 @contextmanager

@@ -26,19 +26,19 @@ _LAUNCHER = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "TORCHELASTIC_", "SLURM_
 
 
 class WorkerDied(TrainingError):
-    """Unlike an error in its work, this need not happen again."""
+    """A worker's process has ended. Unlike an error in its work, this may not happen on a second try."""
 
 
 class Worker(Protocol):
     def submit(self, work: Callable[..., T], *arguments: Any) -> Future[T]:
-        """`work(state, *arguments)` in the worker. If it fails, the future raises a `CoatiError`."""
+        """Start `work(state, *arguments)` in the worker. If it fails, the future raises a `CoatiError`."""
 
     def share(self, bucket: "Bucket") -> object:
-        """An argument of `submit` that arrives as `bucket`, in this worker and in the others of its kind."""
+        """Make an argument for `submit` that arrives as `bucket`, in this worker and in the others of its kind."""
 
 
 def results(futures: Iterable[Future[T]]) -> list[T]:
-    """Raises at the first failure, because the other workers may be waiting for the one that failed."""
+    """Wait for all results, but raise at the first failure: the other workers may be waiting for the failed one."""
     futures = list(futures)
     for future in wait(futures, return_when=FIRST_EXCEPTION).done:
         future.result()
@@ -46,7 +46,7 @@ def results(futures: Iterable[Future[T]]) -> list[T]:
 
 
 def attempt(name: str, work: Callable[..., T], *arguments: Any) -> T | CoatiError:
-    """In a worker. Only coati's own errors travel back, since others may not survive pickling."""
+    """Run work in a worker. A failure is returned as a `CoatiError`, since other errors may not survive pickling."""
     try:
         return work(*arguments)
     except CoatiError as error:
@@ -57,13 +57,13 @@ def attempt(name: str, work: Callable[..., T], *arguments: Any) -> T | CoatiErro
 
 
 def environment_alone() -> dict[str, str]:
-    """For a child process that is no rank of this run, and finds this very coati."""
-    own = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCHER)}
-    return own | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    """Make the environment for a child process that is no rank of this run, but imports the same coati."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCHER)}
+    return inherited | {"PYTHONPATH": os.pathsep.join(sys.path)}
 
 
 def torchrun_here(ranks: int) -> list[str]:
-    """The arguments to Python that start so many ranks on this host."""
+    """Return the arguments to Python that start so many ranks on this host."""
     return ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc_per_node={ranks}"]
 
 

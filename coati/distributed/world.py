@@ -1,19 +1,19 @@
-"""The processes of a run, and the little that they say to each other outside an engine."""
+"""The ranks of a run, and the collectives that they use outside an engine."""
 
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 
 from coati.distributed.process_group import limit_waiting, start_process_group, takes_cpu_tensors
 from coati.distributed.slurm import assign_gpus, is_one_of_several, is_slurm_task
-from coati.distributed.threads import share_threads
 from coati.errors import CoatiError, UserError
 
 T = TypeVar("T")
@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class World:
-    """`World()` is this process alone on the CPU, even under torchrun."""
+    """This process's place among the ranks of a run. `World()` is one process on the CPU, even under torchrun."""
 
     rank: int = 0
     size: int = 1
@@ -37,7 +37,7 @@ class World:
 
     @staticmethod
     def join(timeout: float | None = None) -> "World":
-        """All the processes that the launcher started: one to a GPU, or all on the CPU if there are too few GPUs.
+        """Join the ranks that the launcher has started. Each gets a GPU, or all use the CPU if there are too few.
 
         From now on, a rank waits at most `timeout` seconds for the others. None leaves that limit as it is.
         """
@@ -69,7 +69,7 @@ class World:
         return min(self.size, int(os.environ.get("LOCAL_WORLD_SIZE", self.size)))
 
     def require_process_group(self) -> None:
-        """Engines need a process group even for one process."""
+        """Start a process group if there is none, because engines need one even for a single process."""
         start_process_group(self.device.type == "cuda", store=dist.HashStore(), rank=0, world_size=1)
 
     def gather(self, value: T) -> list[T]:
@@ -89,11 +89,11 @@ class World:
                 time.sleep(0.001)
             work.wait()
 
-    def pooled(self, own: Sequence[T]) -> tuple[list[T], range]:
-        """All ranks' items in rank order, and the places of this rank's among them."""
-        parts = self.gather(list(own))
+    def pooled(self, items: Sequence[T]) -> tuple[list[T], range]:
+        """Join all ranks' items in rank order, and return them with the indices of this rank's."""
+        parts = self.gather(list(items))
         first = sum(map(len, parts[: self.rank]))
-        return [item for part in parts for item in part], range(first, first + len(own))
+        return [item for part in parts for item in part], range(first, first + len(items))
 
     def from_main(self, value: Any) -> Any:
         """The first rank's value, on every rank."""
@@ -111,7 +111,7 @@ class World:
         return tensor
 
     def concatenate(self, shard: torch.Tensor) -> torch.Tensor:
-        """[n] on each rank -> [ranks * n] on this rank's device."""
+        """Join every rank's shard [n] into one tensor [ranks * n] on this rank's device."""
         whole = shard.new_empty(self.size, len(shard), device=self.device)
         dist.all_gather(list(whole), shard.detach().to(self.device))
         return whole.flatten()
@@ -121,7 +121,7 @@ class World:
         return torch.nn.functional.pad(whole.flatten(), (0, -whole.numel() % self.size)).chunk(self.size)[self.rank]
 
     def share(self, items: Sequence[T], cost: Callable[[T], int]) -> list[T]:
-        """This rank's part of `items`, which all ranks hold. Dealt costliest first, to and fro, so that it is even."""
+        """Pick this rank's part of `items`, which all ranks hold. They are dealt costliest first, in snake order."""
         turns = (self.rank, 2 * self.size - 1 - self.rank)
         return [item for i, item in enumerate(sorted(items, key=cost, reverse=True)) if i % (2 * self.size) in turns]
 
@@ -139,8 +139,24 @@ class World:
                 raise other
 
 
+def share_threads(ranks: int) -> None:
+    """Divide a host's cores between its ranks, unless the user has chosen. Launchers give each one core, or all."""
+    if not _set_by_user("OMP_NUM_THREADS"):
+        cores = psutil.cpu_count(logical=False) or 1
+        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
+        is_bound = "SLURM_CPUS_PER_TASK" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ  # to its own cores
+        torch.set_num_threads(max(1, min(cores // ranks, allowed if is_bound else allowed // ranks)))
+
+
+def _set_by_user(name: str) -> bool:
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get(name) == "1":
+        with suppress(psutil.Error):
+            return name in psutil.Process(os.getppid()).environ()  # as the launcher itself was started
+    return name in os.environ
+
+
 def _must_use_cpu() -> bool:
-    """`use_cpu` in the config of `accelerate launch`."""
+    """Whether the config of `accelerate launch` says `use_cpu`."""
     return os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("true", "1", "yes")
 
 
@@ -150,7 +166,7 @@ def _gpu_count() -> int:
 
 @cache
 def _all_ranks() -> World:
-    """Collective, on its first call. If any rank lacks a GPU, all go on the CPU, so that they agree."""
+    """Start the process group and choose devices, on all ranks together. If any lacks a GPU, all use the CPU."""
     gpu = _gpu_under_slurm() if is_slurm_task() else _gpu_under_torchrun()
     if gpu is not None:
         torch.cuda.set_device(gpu)

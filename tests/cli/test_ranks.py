@@ -15,8 +15,8 @@ import torch
 import coati
 from coati.cli.commands import COMMANDS
 from coati.cli.parser import parse
-from coati.distributed import interfaces, world
-from coati.distributed.cluster import _settle
+from coati.distributed import process_group, world
+from coati.distributed.cluster import _set_environment
 from coati.distributed.slurm import as_torchrun, is_one_of_several
 from tests.support.forks import on_ranks
 from tests.support.runs import ANSWERS, free_port, run, torchrun, write_rows
@@ -53,7 +53,7 @@ def test_the_command_of_rays_symmetric_run_is_no_rank():
 
 def test_a_ray_worker_is_no_task_of_the_step_that_started_ray():
     os.environ.update(TASK)
-    _settle({}, os.getcwd(), {})
+    _set_environment({}, os.getcwd(), {})
     assert not is_one_of_several()
 
 
@@ -76,9 +76,9 @@ def test_gloo_binds_an_interface_that_other_hosts_reach(monkeypatch, variables, 
     entries = {name: [SimpleNamespace(family=socket.AF_INET, address=own)] for name, own in addresses.items()}
     monkeypatch.setattr(psutil, "net_if_addrs", lambda: entries)
     monkeypatch.setattr(psutil, "net_if_stats", lambda: {n: SimpleNamespace(isup=n != "down0") for n in addresses})
-    monkeypatch.setattr(interfaces, "_own_address_toward", lambda host: toward_first_host)
+    monkeypatch.setattr(process_group, "_address_toward", lambda host: toward_first_host)
     two_hosts = {"WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "first"}
-    assert interfaces.gloo_interface(two_hosts | variables) == chosen
+    assert process_group.gloo_interface(two_hosts | variables) == chosen
 
 
 @pytest.mark.parametrize(("backends", "device"), [("cuda:nccl", "meta"), ("cpu:gloo,cuda:nccl", "cpu")])

@@ -1,4 +1,4 @@
-"""One file -> its rows, as a stream. The content decides the format where the name does not."""
+"""Read the rows of one file as a stream. Where the file's name does not tell its format, its content does."""
 
 import logging
 import re
@@ -12,7 +12,6 @@ from coati.data.formats import decoding
 from coati.data.formats.json_rows import json_rows
 from coati.data.formats.parquet import parquet_rows
 from coati.data.formats.tables import csv_rows, may_be_prose, starts_with_header
-from coati.data.formats.text import text_rows, unfenced
 from coati.data.formats.xlsx import xlsx_rows
 from coati.data.record import RawRows
 from coati.errors import UserError
@@ -28,7 +27,7 @@ def suffix_of(path: Path) -> str:
 
 
 def file_rows(path: Path, label: str, mapped: Set[str], sheet: str | None, options: DataOptions) -> RawRows:
-    """`mapped` has the columns that --columns names. Like coati's own, they mark a table's header."""
+    """Yield each row with its place. `mapped` has the columns that --columns names, which help to find a header."""
     suffix, names = suffix_of(path), CONTENT | mapped
     if suffix == ".parquet":
         return parquet_rows(path, label, options.data_version)
@@ -46,12 +45,12 @@ def file_rows(path: Path, label: str, mapped: Set[str], sheet: str | None, optio
     if suffix not in SUFFIXES and re.search("[\0-\6]", head):
         raise _unknown_kind(label)
     if suffix in JSON or re.match(r'\s*(\[\s*)?\{\s*"', head):
-        return json_rows(unfenced(blocks), label, mapped, options.data_version)
+        return json_rows(decoding.unfenced(blocks), label, mapped, options.data_version)
     if suffix in TABLES or _is_table(head, label, mapped, options.data_version):
-        return csv_rows(unfenced(blocks), label, names)
+        return csv_rows(decoding.unfenced(blocks), label, names)
     if suffix not in TEXT:
         log.warning("%s: its name does not tell its format, so it is read as a text on each line.", label)
-    return text_rows(blocks, label)
+    return decoding.text_rows(blocks, label)
 
 
 def _is_table(head: str, label: str, mapped: Set[str], version: int) -> bool:

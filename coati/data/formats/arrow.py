@@ -1,4 +1,4 @@
-"""Values that went through Arrow -> the values that were saved.
+"""Undo what Arrow does to the values that are saved in it.
 
 Arrow gives all objects of a column the same keys, and fills in null where one lacked a key. The Json type of `datasets`
 avoids that, by keeping each value as JSON text.
@@ -15,7 +15,7 @@ Restore = Callable[[Any], Any]
 
 
 def restorer(schema: Iterable[Any], json_is_text: bool) -> Restore:
-    """A function that restores one row of a table with these fields. `datasets` has parsed its JSON already."""
+    """Make a function that restores one row of a table. JSON is text in Parquet, but `datasets` has parsed it."""
     columns = {field.name: restore for field in schema if (restore := _restorer(field, json_is_text))}
 
     def restored(row: Any) -> Any:
@@ -30,18 +30,17 @@ def restorer(schema: Iterable[Any], json_is_text: bool) -> Restore:
 
 
 def restored_rows(rows: Iterable[Any]) -> Iterator[Any]:
-    """The rows of a data set of the `datasets` library. Any other rows stay as they are."""
+    """Restore the rows of a data set of the `datasets` library. Any other rows stay as they are."""
     schema = getattr(getattr(rows, "features", None), "arrow_schema", ())
     return map(restorer(schema, json_is_text=False), rows)
 
 
 def _restorer(field: Any, json_is_text: bool) -> Restore | None:
-    """None for a field whose values need nothing."""
+    """Make a function that restores one field's values, or return None if they need no change."""
     from pyarrow import types
 
     kind = field.type
-    unregistered = (field.metadata or {}).get(b"ARROW:extension:name", b"").decode()  # before pyarrow 18
-    if getattr(kind, "extension_name", unregistered) == "arrow.json":
+    if getattr(kind, "extension_name", None) == "arrow.json":
         return _parsed if json_is_text else None
     if types.is_struct(kind):
         inner = {part.name: restore for part in kind if (restore := _restorer(part, json_is_text))}
@@ -54,7 +53,7 @@ def _restorer(field: Any, json_is_text: bool) -> Restore | None:
 
 
 def _object(inner: Mapping[str, Restore], always_null: set[str], value: Any) -> Any:
-    """A key that is null in all rows cannot have come from another row, so it stays."""
+    """Drop an object's null keys. One that is null in all rows cannot have come from another row, so it stays."""
     if not isinstance(value, dict) or not (inner or any(item is None for item in value.values())):
         return value
     kept = ((key, item) for key, item in value.items() if item is not None or key in always_null)

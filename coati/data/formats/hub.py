@@ -1,4 +1,4 @@
-"""Hub names, and the folders that only the `datasets` library understands."""
+"""Load data sets through the `datasets` library: names on the hub, and folders that only it understands."""
 
 import re
 from pathlib import Path
@@ -10,7 +10,7 @@ _LOG_IN = "If it is gated or private, ask for access on its page, and log in wit
 
 
 def is_datasets_folder(folder: Path) -> bool:
-    """One that the library saved, or a copy of a hub repository whose card says which files belong together."""
+    """Whether `datasets` saved the folder, or it is a hub repository whose card says which files belong together."""
     card = folder / "README.md"
     return _is_saved(folder) or (card.is_file() and re.search(rb"(?m)^configs:", card.read_bytes()) is not None)
 
@@ -40,7 +40,7 @@ def hub_splits(name: str, label: str, subset: str | None, revision: str | None =
 
 
 def _subset_option(name: str, subset: str | None, revision: str | None) -> dict[str, Any]:
-    """A configuration if there is one of that name, else a sub-folder. Offline, they cannot be listed, only tried."""
+    """Take --subset as a configuration, or else as a sub-folder. It is tried, since no list can be had offline."""
     import datasets
 
     if not subset:
@@ -53,7 +53,7 @@ def _subset_option(name: str, subset: str | None, revision: str | None) -> dict[
 
 
 def _is_other_revision(builder: Any, name: str, revision: str) -> bool:
-    """Without the hub, `datasets` takes the newest copy in its cache, whichever revision was asked for."""
+    """Whether `datasets` would load the wrong revision. Offline, it takes the newest copy in its cache."""
     from huggingface_hub import try_to_load_from_cache
 
     if type(builder).__name__ != "Cache":

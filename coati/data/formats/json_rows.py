@@ -1,4 +1,7 @@
-"""JSON, whatever the file is called: a list of rows, an object around one list, or one row after another."""
+"""Read JSON: a list of rows, one row after another, or a wrapper, which is an object around one list of rows.
+
+The standard library parses each row. This module finds where rows begin, counts lines, and limits a row's size.
+"""
 
 import json
 import logging
@@ -40,7 +43,7 @@ class _Cursor:
         return f"{self.label}, line {self.line}"
 
     def next_character(self) -> str:
-        """After any white space and comments; "" at the end."""
+        """Skip white space and comments, and return the next character without taking it. At the end it is ""."""
         while True:
             blank = _BLANK.match(self.text, self.at)
             self.move_to(blank.end() if blank else self.at)
@@ -68,7 +71,7 @@ class _Cursor:
         return value
 
     def look(self) -> tuple[Any, int]:
-        """The next value and its end, without moving past it."""
+        """Parse the next value without moving past it, and return it with the index of its end."""
         self.next_character()
         while True:
             self.repeated = None
@@ -102,7 +105,7 @@ class _Cursor:
         self.at, self.line = end, self.line + self.text.count("\n", self.at, end)
 
     def _read_more(self) -> bool:
-        """Twice what is left, so that a long value is parsed only a few times."""
+        """Double the text that is left, so that a long value is parsed only a few times. False at the file's end."""
         parts, left, added = [], len(self.text) - self.at, 0
         if left > limits.ROW_CHARACTERS + _LONGEST_TOKEN:
             raise limits.TooLarge.at(self.where)
@@ -141,6 +144,7 @@ def json_rows(blocks: Iterator[str], label: str, mapped: Set[str], version: int)
 
 
 def _row_on_its_own(cursor: _Cursor) -> Any:
+    """Read a row that is in no list. A bad one that fills one line is returned as `Broken`, so it can be skipped."""
     try:
         row = cursor.value()
     except _Invalid as error:
@@ -166,13 +170,13 @@ def _list(cursor: _Cursor) -> RawRows:
 
 
 def _rows_inside(cursor: _Cursor, mapped: Set[str], version: int) -> RawRows:
-    """Those of the file's first object, if that only wraps a list of rows. Otherwise the cursor stays before it."""
+    """Yield the rows inside the file's first object, if that is a wrapper. Otherwise the cursor stays before it."""
     try:
-        is_wrapper, as_a_row = _is_wrapper(cursor, mapped, version), limits.TooLarge.at(cursor.where)
-    except limits.TooLarge as error:  # it is no row, at least
-        is_wrapper, as_a_row = True, error
+        is_wrapper, too_large = _is_wrapper(cursor, mapped, version), limits.TooLarge.at(cursor.where)
+    except limits.TooLarge as error:  # it is too large for a row, so it is either a wrapper or refused
+        is_wrapper, too_large = True, error
     if is_wrapper:
-        yield from _wrapped_list(cursor, as_a_row)
+        yield from _wrapped_list(cursor, too_large)
 
 
 def _is_wrapper(cursor: _Cursor, mapped: Set[str], version: int) -> bool:

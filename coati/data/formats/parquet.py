@@ -1,4 +1,4 @@
-"""Parquet files. A small one can stand for gigabytes, so sizes are estimated before anything is unpacked."""
+"""Read Parquet files. A small one can stand for gigabytes, so sizes are estimated before anything is unpacked."""
 
 import os
 from collections.abc import Iterator
@@ -60,12 +60,12 @@ def _least_bytes(chunk: Any) -> int:
 
 
 def _is_inflated(chunk: Any) -> bool:
-    """A page is unpacked whole, and may be as large as its column's chunk."""
+    """Whether a column's chunk unpacks to too much. It may be a single page, which is unpacked whole."""
     return chunk.total_uncompressed_size > max(limits.UNPACKED_BYTES // 2, limits.PACKING * chunk.total_compressed_size)
 
 
 def _row_bytes(file: IO[bytes], metadata: Any, index: int) -> int:
-    """Of a row group's mean row, if each text in it were its column's longest repeated one."""
+    """Estimate the bytes of a row group's mean row, as if each text in it were its column's longest repeated one."""
     group, total = metadata.row_group(index), 0
     for column in range(group.num_columns):
         chunk = group.column(column)
@@ -77,7 +77,7 @@ def _row_bytes(file: IO[bytes], metadata: Any, index: int) -> int:
 
 
 def _longest_entry(file: IO[bytes], metadata: Any, index: int, column: int) -> int:
-    """Repeated texts are stored once, in a dictionary that comes with the first row that has a text."""
+    """Measure a column's longest repeated text. Those are in a dictionary, which comes with the first text read."""
     import pyarrow
     from pyarrow import compute, parquet
 

@@ -1,4 +1,4 @@
-"""CSV and TSV, and what any table shares with them: a header that may stand below a title, and rows of text."""
+"""Read CSV and TSV. Finding the header, which may stand below a title, and naming the cells serve workbooks too."""
 
 import csv
 import logging
@@ -8,8 +8,7 @@ from itertools import chain, islice
 
 from coati.data import limits
 from coati.data.columns import canonical, folded
-from coati.data.formats.decoding import UNDECODED, is_undecoded
-from coati.data.formats.text import lines_of
+from coati.data.formats.decoding import UNDECODED, is_undecoded, lines_of
 from coati.data.record import Broken, RawRows
 from coati.errors import UserError
 
@@ -22,7 +21,7 @@ _LONGEST_HEADER = 100_000
 
 
 def find_header(top: Sequence[Sequence[str]], names: Set[str]) -> int | None:
-    """The first row with one of `names`, unless that is a one-word title just above the header."""
+    """Find the first row with one of the column `names`, but skip a one-word title just above the header."""
     counts = [_count(cells, names) for cells in top]
     for index, cells in enumerate(top):
         is_title = sum(bool(cell.strip()) for cell in cells) == 1 and max(counts[index : index + 3]) > 1
@@ -37,7 +36,7 @@ def report_title(title: Iterable[Sequence[str]], header: str) -> None:
 
 
 def table_rows(rows: Iterable[tuple[str, Sequence[str] | Broken]], cure: str) -> RawRows:
-    """The first row that is not empty is the header."""
+    """Turn lists of cells into rows with named columns. The first list that is not empty is the header."""
     header: list[str] = []
     for where, cells in rows:
         if isinstance(cells, Broken):
@@ -59,7 +58,7 @@ def starts_with_header(text: str, names: Set[str]) -> bool:
 
 
 def may_be_prose(text: str, names: Set[str]) -> bool:
-    """The first line has spaces after its commas, as a sentence does, and more than column names between them."""
+    """Whether the first line has spaces after its commas, as a sentence does, and other words than column names."""
     line = text.lstrip().partition("\n")[0]
     mark, cells = _split(line, names)
     return mark in ",;" and f"{mark} " in line and _count(cells, names) < len(cells)
@@ -113,7 +112,7 @@ def _cells(
 
 
 def _split(line: str, names: Set[str]) -> tuple[str, list[str]]:
-    """A line read as a header: its likeliest delimiter, and its cells."""
+    """Read a line as a header, and return its likeliest delimiter and its cells."""
     line = line[:_LONGEST_HEADER]
     readings = {mark: [cell.strip(' "') for cell in line.split(mark)] for mark in (_NO_DELIMITER, *_DELIMITERS)}
     return max(readings.items(), key=lambda reading: (_count(reading[1], names), len(reading[1])))

@@ -1,4 +1,4 @@
-"""Excel workbooks. Every cell becomes text, as in the CSV that Excel would save."""
+"""Read Excel workbooks. Every cell becomes text, as in the CSV that Excel would save."""
 
 import re
 import warnings
@@ -42,7 +42,7 @@ def _open(path: Path, results: bool) -> Any:
 
 
 def _refuse_inflated(path: Path, label: str) -> None:
-    """openpyxl holds a workbook's strings in memory, before any row can be measured."""
+    """Refuse a workbook that unpacks to too much, since openpyxl loads all its strings before it gives a row."""
     with zipfile.ZipFile(path) as archive:
         for part in archive.infolist():
             if part.file_size > max(limits.ROW_CHARACTERS, limits.PACKING * part.compress_size):
