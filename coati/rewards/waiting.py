@@ -63,16 +63,14 @@ class Deadline:
         """Return `future` once it is done. Otherwise cancel it, and raise `TimedOut` or `Interrupted`."""
         end_of_grace = math.inf
         try:
-            while True:
-                is_done = wait([future], min(POLL_SECONDS, self.end - time.monotonic())).done
-                if (now := time.monotonic()) >= self.end:
-                    raise TimedOut(f"No result in {self.timeout:g} s.")
-                if is_done:
+            while (seconds_left := self.end - time.monotonic()) > 0:
+                if wait([future], min(POLL_SECONDS, seconds_left)).done and time.monotonic() < self.end:
                     return future
                 if number := self.poll():
-                    end_of_grace = min(end_of_grace, now + GRACE_SECONDS)
-                    if now >= end_of_grace:
+                    end_of_grace = min(end_of_grace, time.monotonic() + GRACE_SECONDS)
+                    if time.monotonic() >= end_of_grace:
                         raise Interrupted(number)
+            raise TimedOut(f"No result in {self.timeout:g} s.")
         finally:
             future.cancel()
 
