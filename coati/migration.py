@@ -31,9 +31,8 @@ def check_format(stored: Mapping[str, Any], path: object) -> None:
     """Refuse a file that a later coati wrote. A `ValueError` says that coati did not write it at all."""
     if not has_format(stored):
         raise ValueError("its format is not stated")
-    found, known = stored["format_version"], FORMAT["format_version"]
-    if found > known:
-        raise UserError(f"{path} has format {found}, from a later coati. This one reads format {known}: upgrade it.")
+    if (found := stored["format_version"]) > FORMAT["format_version"]:
+        raise UserError(f"{path} has format {found}, from a later coati. Upgrade coati to read it.")
 
 
 # How runs behaved.

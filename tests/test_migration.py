@@ -1,6 +1,9 @@
 """Stored data is brought up to date in one module. Whole runs of each release are resumed in the files beside this."""
 
 import json
+import runpy
+import shutil
+import zlib
 from dataclasses import fields
 
 import pytest
@@ -42,6 +45,27 @@ def test_a_stored_run_gets_only_settings_that_its_trainer_has():
 def test_a_run_keeps_its_kind_of_models_through_later_checkpoints(release, is_bare):
     state = migration.upgraded_checkpoint(stored_state(release))
     assert state["bare_models"] is is_bare and migration.upgraded_checkpoint(state) == state
+
+
+@pytest.mark.parametrize("release", ["first-release", "second-release"])
+def test_a_run_that_held_a_reference_without_a_penalty_keeps_it(release, tmp_path, monkeypatch):
+    for name in ("format-1", release) if release == "first-release" else (release,):
+        shutil.copytree(FIXTURES / name, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    state, folder = stored_state(release), tmp_path / "grpo-run/checkpoints/step-000002"
+    state["settings"]["kl_coef"] = state["trainer"]["kl_coef"] = 0.0
+    (folder / "state.json").write_text(json.dumps(state))
+    manifest = json.loads((folder / "manifest.json").read_text())
+    manifest["crc32"]["state.json"] = zlib.crc32((folder / "state.json").read_bytes())
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+
+    train = runpy.run_path("program.py")["train"]
+    with pytest.raises(coati.UserError, match="algorithm is cispo, but was grpo"):
+        train("grpo", kl_coef=0.0, algorithm="cispo")
+    with pytest.raises(coati.UserError, match=r"kl_coef is 0\.05, but was 0\.0"):
+        train("grpo")
+    result = train("grpo", kl_coef=0.0)
+    assert read_record(result.path)["settings"]["reference"] is True and result.metrics[-1]["kl"] != 0
 
 
 def test_an_ending_that_is_left_out_is_the_default_that_was_stored():

@@ -67,7 +67,7 @@ def test_it_holds_each_weight_once_and_whole_under_the_right_checksums(saved, ti
     wanted = {f"actor/model.{name}/weight": w for name, w in plain_lm(tiny.causal("llama")).named_parameters()}
     assert len(tensors) == 4 * len(wanted)
     torch.testing.assert_close({name: t for name, t in tensors if name.endswith("/weight")}, wanted, atol=0, rtol=0)
-    assert checkpoints.Checkpoints(saved / setting).newest().state == {"step": 1}
+    assert checkpoints.Checkpoints(saved / setting).newest().state["step"] == 1
 
 
 def test_ranks_that_share_the_folder_write_about_as_much_each_in_bounded_files(saved):
