@@ -1,7 +1,7 @@
-"""The one record of an episode, from its prompt to its advantages."""
+"""The record of what the policy did with one prompt, from its tokens to its advantages."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
@@ -35,8 +35,10 @@ class Trajectory:
     """
 
     source: EncodedPrompt
-    rows: list[Row]  # `trained` marks the policy's tokens; there are several rows only where history was rewritten
-    text: str  # the policy's last reply
+    rows: list[Row] = field(default_factory=list)  # one, unless the chat template rewrote earlier turns
+    text: str = ""  # the policy's last reply
+    task: str = "default"  # the name of the task that the prompt came from
+    policy_version: int = 0  # how many episodes the policy had been trained on when it wrote this
     messages: list[dict[str, Any]] = field(default_factory=list)  # all that follows the prompt
     index: int = 0  # among the episode's samples, over all ranks
     ended: bool = True  # as opposed to being cut off
@@ -66,7 +68,7 @@ class Trajectory:
 
     @property
     def prompt(self) -> str | list[dict[str, Any]]:
-        """As the data has it."""
+        """The prompt as the data has it: a text or a list of messages."""
         return self.source.prompt.original
 
     @property
@@ -87,7 +89,7 @@ class Trajectory:
 
     @property
     def length(self) -> int:
-        """N"""
+        """N, the number of tokens that the policy wrote."""
         return sum(len(row.trained) for row in self.rows)
 
     @property
@@ -99,9 +101,15 @@ class Trajectory:
 
     @property
     def sampler_gaps(self) -> Tensor:
-        """The policy's log-probs less the sampler's."""
+        """The policy's log-probs minus those of the engine that drew the tokens [N]."""
         return self.log_probs - (self.log_probs if self.sampler_log_probs is None else self.sampler_log_probs)
 
     @property
     def is_finite(self) -> bool:
         return math.isfinite(self.reward + self.kl + self.sampler_gaps.sum().item())
+
+
+def by_trajectory(outputs: Sequence[Tensor], trajectories: Sequence[Trajectory]) -> list[Tensor]:
+    """Join a tensor for each row into one for each trajectory."""
+    rows = iter(outputs)
+    return [torch.cat([next(rows) for _ in trajectory.rows]) for trajectory in trajectories]

@@ -1,4 +1,4 @@
-"""Play many samples side by side, with the tools and environments that the settings name."""
+"""Begin and finish trajectories of several turns, with the tools and environments that the settings name."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -21,6 +21,7 @@ from coati.config.agents import ToolOptions
 from coati.config.lengths import Lengths
 from coati.data import Codec, Conversation, EncodedPrompt, Turn
 from coati.data.splits import PromptData, encoded_prompts
+from coati.distributed.world import World
 from coati.errors import TrainingError, UserError
 from coati.rewards import Reward
 from coati.rollout import Rollout, Sampling
@@ -34,15 +35,18 @@ MOST_DROPPED_IN_A_ROW = 16  # samples; and more than two prompts' worth, so that
 
 
 class Player:
+    """A task's tools and environments. It gives each trajectory an `Interaction`, which answers the policy's turns."""
+
     def __init__(
         self, config: ToolOptions, codec: Codec, max_seq_len: int, resources: ExitStack, imported: Imported
     ) -> None:
-        """It may give the tokenizer a template, so make it before prompts are encoded. It holds no collective.
+        """This may give the tokenizer a chat template, so call it before prompts are encoded.
 
         The environments are closed with `resources`.
         """
         self.config, self.max_seq_len = config, max_seq_len
         self._dropped_in_a_row = 0
+        self._playing: dict[Trajectory, Environment] = {}  # between `begin` and `finish`
         self.has_steps = getattr(config, "environment", None) is not None
         setting = "environment" if self.has_steps else "environment_factory"
         factories = load_factories(getattr(config, setting, None), f"--{setting}", imported)
@@ -68,12 +72,8 @@ class Player:
         for schemas in self.schemas.values():
             self._require_room(schemas)
 
-    def require_reward(self, others: Sequence[object]) -> None:
-        if not others and not self.reward:
-            raise UserError("--environment_factory has no get_reward method. Add one, or give --reward_fn.")
-
     def prompts(self, config: RLConfig, lengths: Lengths) -> PromptData:
-        """The config's data. A row that names no environment is refused now, before any time is spent."""
+        """Read the config's prompts. A row that names no environment is refused now, before any time is spent."""
         codec, names = self.builder.codec, list(self.environments.factories)
         if not names:
             return encoded_prompts(config, codec, lengths)
@@ -82,38 +82,54 @@ class Player:
             self.environments.name_for(item.prompt.columns)
         return data
 
-    def play(
-        self, rollout: Rollout, sampling: Sampling, prompts: Mapping[int, EncodedPrompt], seed: int, group_size: int = 1
-    ) -> list[Trajectory]:
-        """This rank's prompts, by their samples' numbers -> trajectories with no reward yet. All ranks call this.
+    def begin(
+        self, trajectories: Sequence[Trajectory], seed: int, max_new_tokens: int, group_size: int = 1
+    ) -> list[tuple[Request, Interaction]]:
+        """Reset an environment for each of this rank's new trajectories, and give their first turns.
 
-        Each keeps its `environment` as it ended, until the next call.
+        The samples of a group get the same seed for `reset`. A trajectory whose environment breaks gets no turn.
         """
-        limits = Limits(sampling.max_new_tokens, self.max_seq_len, self.config.max_turns)
-        trajectories = [Trajectory(prompt, [], "", index=i, is_multi_turn=True) for i, prompt in prompts.items()]
-        interactions: list[Interaction] = []
-        requests: list[Request] = []
-        with rollout.world.sync_errors():
-            environments = self._environments_for(trajectories)
-            resets = {
-                own: in_thread(partial(each.reset, self._row(own), derive(seed, "reset", own.index // group_size)))
-                for own, each in environments.items()
-            }
-            for own in trajectories:
-                environment = environments.get(own)
-                game = environment if self.has_steps else None
-                interaction = Interaction(own, seed, self.builder, limits, self._toolbox(environment), game)
-                try:
-                    requests.append(interaction.begin(finished(resets[own]) if resets else ""))
-                    interactions.append(interaction)
-                except Broken as error:
-                    own.fault = str(error)
-        rollout.interact(requests, sampling, lambda row, reply: interactions[row].respond(reply))
-        with rollout.world.sync_errors():
-            _finish({own: each for own, each in environments.items() if not own.fault})
-        outcomes = sorted(rollout.world.pooled([(own.index, own.fault) for own in trajectories])[0])
+        limits = Limits(max_new_tokens, self.max_seq_len, self.config.max_turns)
+        self._playing = self._environments_for(trajectories)
+        resets = {}
+        for trajectory, environment in self._playing.items():
+            reset_seed = derive(seed, "reset", trajectory.index // group_size)
+            resets[trajectory] = in_thread(partial(environment.reset, self._row(trajectory), reset_seed))
+        first_turns = []
+        for trajectory in trajectories:
+            trajectory.is_multi_turn = True
+            toolbox = self.toolbox(self._playing.get(trajectory))
+            game = self._playing[trajectory] if self.has_steps else None
+            interaction = Interaction(trajectory, seed, self.builder, limits, toolbox, game)
+            try:
+                first_turns.append((interaction.begin(finished(resets[trajectory]) if resets else ""), interaction))
+            except Broken as error:
+                trajectory.fault = str(error)
+        return first_turns
+
+    def finish(self, trajectories: Sequence[Trajectory], world: World, group_size: int = 1) -> None:
+        """Collect the environments' last rewards, and stop a run in which they keep breaking. All ranks call this.
+
+        Each trajectory keeps its `environment` as it ended, until the next `begin`.
+        """
+        with world.sync_errors():
+            _add_final_rewards({trajectory: env for trajectory, env in self._playing.items() if not trajectory.fault})
+        outcomes = sorted(world.pooled([(trajectory.index, trajectory.fault) for trajectory in trajectories])[0])
         self._count_faults([fault for _, fault in outcomes], max(MOST_DROPPED_IN_A_ROW, 2 * group_size + 1))
+
+    def play(
+        self, rollout: Rollout, sampling: Sampling, prompts: Mapping[int, EncodedPrompt], seed: int
+    ) -> list[Trajectory]:
+        trajectories = [Trajectory(prompt, index=index) for index, prompt in prompts.items()]
+        turns = self.begin(trajectories, seed, sampling.max_new_tokens)
+        rollout.interact([request for request, _ in turns], sampling, lambda row, reply: turns[row][1].respond(reply))
+        self.finish(trajectories, rollout.world)
         return trajectories
+
+    def toolbox(self, environment: Environment | None) -> Toolbox:
+        """The tools of one trajectory: the run's functions, and the methods of its environment."""
+        name, call_method = (environment.name, environment.call) if environment else ("", None)
+        return Toolbox(self.schemas[name], self.functions, self.config.tool_timeout, call_method)
 
     def _require_room(self, schemas: Sequence[Mapping[str, Any]]) -> None:
         with suppress(TemplateError):  # it may ask for more than a lone question, which the rows then show
@@ -123,7 +139,7 @@ class Player:
                 raise UserError(f"{problem}, which leaves no room in --max_seq_len {self.max_seq_len}. Raise it.")
 
     def _count_faults(self, faults: Sequence[str | None], most: int) -> None:
-        """Those of all ranks, in the samples' order."""
+        """`faults` has an entry for each sample of all ranks, in their order."""
         for fault in faults:
             self._dropped_in_a_row = self._dropped_in_a_row + 1 if fault else 0
             if self._dropped_in_a_row >= most:
@@ -131,33 +147,32 @@ class Player:
         if found := list(filter(None, faults)):
             log.warning("Dropped %d of %d samples. The first: %s.", len(found), len(faults), found[0])
 
-    def _environments_for(self, trajectories: list[Trajectory]) -> dict[Trajectory, Environment]:
+    def _environments_for(self, trajectories: Sequence[Trajectory]) -> dict[Trajectory, Environment]:
         if not self.environments.factories:
             return {}
-        names = [self.environments.name_for(own.columns) for own in trajectories]
+        names = [self.environments.name_for(trajectory.columns) for trajectory in trajectories]
         return dict(zip(trajectories, self.environments.deal(names), strict=True))
 
     def _row(self, trajectory: Trajectory) -> dict[str, Any]:
+        """The arguments of `reset`: the prompt's row, without the column that chose the environment."""
         row = {"prompt": trajectory.prompt, **trajectory.columns}
         chooses = isinstance(name := row.get("environment"), str) and name in self.environments.factories
         return {key: value for key, value in row.items() if not (chooses and key == "environment")}
 
-    def _toolbox(self, environment: Environment | None) -> Toolbox:
-        name, call_method = (environment.name, environment.call) if environment else ("", None)
-        return Toolbox(self.schemas[name], self.functions, self.config.tool_timeout, call_method)
 
-
-def _finish(environments: Mapping[Trajectory, Environment]) -> None:
-    """What `get_reward` gives is a reward for the last turn."""
-    rewards = {own: in_thread(each.final_reward) for own, each in environments.items() if each.has("get_reward")}
-    for own, environment in environments.items():
-        own.environment = environment.instance
+def _add_final_rewards(environments: Mapping[Trajectory, Environment]) -> None:
+    """What `get_reward` gives counts as a reward for the last turn."""
+    rewards = {
+        trajectory: in_thread(env.final_reward) for trajectory, env in environments.items() if env.has("get_reward")
+    }
+    for trajectory, environment in environments.items():
+        trajectory.environment = environment.instance
         try:
-            if own in rewards and (reward := finished(rewards[own])) is not None:
-                own.turn_rewards = own.turn_rewards or [0.0] * len(own.turn_lengths)
-                own.turn_rewards[-1] += reward
+            if trajectory in rewards and (reward := finished(rewards[trajectory])) is not None:
+                trajectory.turn_rewards = trajectory.turn_rewards or [0.0] * len(trajectory.turn_lengths)
+                trajectory.turn_rewards[-1] += reward
         except Broken as error:
-            own.fault = str(error)
+            trajectory.fault = str(error)
 
 
 def check_template(config: object) -> None:

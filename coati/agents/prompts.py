@@ -14,13 +14,11 @@ _STAND_IN = Turn("user", "(the environment's first observation)")  # while rows 
 
 
 def environment_prompts(config: RLConfig, codec: Codec, lengths: Lengths, names: Sequence[str]) -> PromptData:
-    """`names` are the environments'."""
+    """Read the config's prompts. If it has none, each of the environments in `names` gets one blank prompt."""
     data = encoded_prompts(config, codec, lengths, needs_prompts=False, recognise=_as_task)
     if not data.prompts:
-        columns = [{"environment": name} for name in names] if len(names) > 1 else [{}]
-        data = replace(
-            data, prompts=[EncodedPrompt(Prompt(_BLANK, _BLANK.messages, own), _BLANK, []) for own in columns]
-        )
+        rows = [{"environment": name} for name in names] if len(names) > 1 else [{}]
+        data = replace(data, prompts=[EncodedPrompt(Prompt(_BLANK, _BLANK.messages, row), _BLANK, []) for row in rows])
     return replace(data, prompts=_restored(data.prompts), held_out=_restored(data.held_out))
 
 

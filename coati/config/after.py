@@ -21,7 +21,7 @@ class RepliesConfig(EnvironmentOptions, RewardOptions, SamplingConfig, TemplateO
     batch_size: int = option(64, "prompts at a time, over all ranks; with --seed, it decides the sampling", least=1)
     seed: int = option(0, "decides the sampling")
     max_datasets_size: int | None = option(
-        None, "use only this many prompts, from the start; an environment without data sets so many tasks", least=1
+        None, "use only this many prompts, from the start; without data, reset the environment so often", least=1
     )
     max_input_len: int | None = option(None, "a longer prompt loses its oldest text (default: cut none)", least=1)
     max_seq_len: int | None = option(None, "most tokens in a prompt and its reply, or all its turns, together", least=2)
@@ -73,10 +73,10 @@ class ExportConfig(Options):
 
     source: Location = positional("a run's folder, its best/, or one of its checkpoints/step-N", "DIR")
     output: Location = required("a new or empty folder")
-    dtype: str = option("bf16", "of the weights", choices=EXPORT_DTYPES)
+    dtype: str = option("bf16", "the type of the exported weights", choices=EXPORT_DTYPES)
     pretrain: Location | LoadedModel | None = option(None, "for a checkpoint: the starting model, if it has moved")
     push_to_hub: str | None = option(None, "upload the export to this OWNER/NAME, a private repository")
-    public: bool = option(False, "let that repository be public")
+    public: bool = option(False, "let the repository of --push_to_hub be public")
     trust_remote_code: bool = option(False, "let a model folder run its own Python code")
     plugin: Location | None = option(None, "a Python file to import first, which registers families")
 

@@ -95,12 +95,12 @@ class TrainConfig(TemplateOptions, LoraOptions, DataOptions, RunConfig):
     eval_dataset: Dataset | None = option(None, "held-out rows, evaluated at the end")
     eval_every: int | None = option(None, "also evaluate every so many steps (RL: episodes)", least=1)
     eval_start: bool = option(True, "also evaluate the starting model, for run.json and the report")
-    export_dtype: str = option("fp32", "of the model that the run saves; half is half the size", choices=EXPORT_DTYPES)
+    export_dtype: str = option("fp32", "the type of the weights that the run saves", choices=EXPORT_DTYPES)
     save_minutes: float = option(
         15.0, "write a checkpoint at least this often, and keep the last until the run ends; 0 turns that off", least=0
     )
     save_every: int | None = option(None, "also write a checkpoint every so many steps (RL: episodes)", least=1)
-    keep_checkpoints: int = option(2, "how many of the newest are kept, beside that of --save_minutes", least=1)
+    keep_checkpoints: int = option(2, "how many checkpoints are kept, beside that of --save_minutes", least=1)
     need_optim_ckpt: bool = option(False, "write a checkpoint at the end too, so that the run can be taken further")
     resume: bool = option(False, "go on from the newest checkpoint in --save_path, or start afresh if there is none")
     log_interval: int = option(1, "steps between reports to the bar, wandb and TensorBoard", least=1)

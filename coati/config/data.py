@@ -20,7 +20,9 @@ class DataOptions(Options):
     subset: str | None = option(None, "the configuration or sub-folder of a data set, or the sheet of a workbook")
     split: str | None = option(None, "the split of a data set or folder (default: train; for score, test)")
     columns: str | None = option(None, "coati's column names and yours, as in prompt=title,answer=meta.gold")
-    encoding: str | None = option(None, "of text files without a byte-order mark, such as cp1252 (default: UTF-8)")
+    encoding: str | None = option(
+        None, "how text files without a byte-order mark are read, such as cp1252 (default: UTF-8)"
+    )
     min_score: float | None = option(None, "for SFT, drop a ranked row whose best answer scores below this")
     skip_bad_rows: bool = option(False, "go on without rows that cannot be read, and count them")
     data_version: int = option(

@@ -1,12 +1,9 @@
 """The choices that make up an RL algorithm, and the names for common sets of them."""
 
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any
 
-from coati.config.left_out import fill_in, left_out
 from coati.config.options import Options, option
-
-OptionsT = TypeVar("OptionsT", bound="ObjectiveOptions")
 
 CLIP_RANGE = 0.2
 
@@ -26,11 +23,15 @@ class ObjectiveOptions(Options):
     policy_loss: str | None = option(
         None, "PPO's clipped loss (the default), or log-probs weighed by a capped ratio", choices=("clip", "cispo")
     )
-    clip_range: float = option(left_out(CLIP_RANGE), "how far the probability ratio may move from 1", above=0)
-    clip_range_high: float | None = option(None, "how far it may rise (default: --clip_range)", above=0)
+    clip_range: float | None = option(None, "how far the probability ratio may move from 1 (default: 0.2)", above=0)
+    clip_range_high: float | None = option(
+        None, "how far the probability ratio may rise (default: --clip_range)", above=0
+    )
     ratio_cap: float = option(5.0, "the largest ratio under --policy_loss cispo", least=1)
     ratio: str | None = option(
-        None, "one for each token (the default), or their geometric mean in a reply", choices=("token", "reply")
+        None,
+        "a probability ratio for each token (the default), or their geometric mean in a reply",
+        choices=("token", "reply"),
     )
     loss_weighting: str | None = option(
         None,
@@ -49,23 +50,15 @@ class ObjectiveOptions(Options):
         choices=("token_truncate", "token_mask", "reply_truncate", "reply_mask"),
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        fill_in(self, clip_range=self.preset().get("clip_range", CLIP_RANGE))
-
-    def preset(self) -> dict[str, Any]:
-        """What the algorithm's name sets, where no flag does."""
-        return {}
-
     def defaults(self) -> dict[str, Any]:
-        """For the choices that neither a flag nor the preset makes."""
-        choices = {"policy_loss": "clip", "clip_range_high": float(self.clip_range), "ratio": "token"}
-        return choices | {"loss_weighting": "token", "soft_length_penalty": 0.0}
-
-    def with_objective(self: OptionsT) -> OptionsT:
-        """With every choice made."""
-        chosen = self.defaults() | self.preset()
-        return replace(self, **{name: value for name, value in chosen.items() if getattr(self, name) is None})
+        return super().defaults() | {
+            "policy_loss": "clip",
+            "clip_range": CLIP_RANGE,
+            "clip_range_high": float(self.clip_range or CLIP_RANGE),
+            "ratio": "token",
+            "loss_weighting": "token",
+            "soft_length_penalty": 0.0,
+        }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,10 +69,12 @@ class GroupOptions(ObjectiveOptions):
     )
     advantage_scale: str | None = option(
         None,
-        "then divide by the rewards' deviation in the group or the episode (default: group, but none for RLOO)",
+        "divide advantages by the rewards' deviation in the group or the episode (default: group; RLOO: none)",
         choices=("group", "batch", "none"),
     )
-    whiten_advantages: bool | None = option(None, "then standardize the advantages over the episode's tokens")
+    whiten_advantages: bool | None = option(
+        None, "standardize the advantages over the episode's tokens, as a last step"
+    )
 
     def defaults(self) -> dict[str, Any]:
         scale = "none" if self.advantage == "leave_one_out" else "batch" if self.normalize_each_reward else "group"

@@ -5,13 +5,15 @@ import math
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import MISSING, Field, dataclass, field, fields
+from dataclasses import MISSING, Field, dataclass, field, fields, replace
 from pathlib import Path
 from types import UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
 from coati.config.trl_names import UnknownArgument, hint
 from coati.errors import SETTINGS, UserError
+
+OptionsT = TypeVar("OptionsT", bound="Options")
 
 
 def option(
@@ -76,6 +78,8 @@ def name_of(setting: Field[Any]) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """The base of every config. It holds exactly what the user gave, so `dataclasses.replace` is always safe."""
+
     def __init_subclass__(cls) -> None:
         SETTINGS.update(name for name, value in vars(cls).items() if isinstance(value, Field))
 
@@ -97,6 +101,14 @@ class Options:
             elif value is not None or setting.default is not None:
                 value = _checked(setting, value)
             object.__setattr__(self, setting.name, value)
+
+    def defaults(self) -> dict[str, Any]:
+        """The defaults that depend on other settings, such as those that `--algorithm` chooses."""
+        return {}
+
+    def with_defaults(self: OptionsT) -> OptionsT:
+        """A copy in which `defaults` fill the settings that were left out."""
+        return replace(self, **{name: value for name, value in self.defaults().items() if getattr(self, name) is None})
 
 
 def _takes(kind: type, name: str) -> bool:

@@ -11,8 +11,8 @@ from coati.config.supervised import DPOConfig, KTOConfig, RewardConfig, SFTConfi
 @dataclass(frozen=True, kw_only=True)
 class PlanOptions:
     gpus: int | None = option(None, "how many GPUs, over all hosts (default: those of this one, or 1)", least=1)
-    gpu_memory: float | None = option(None, "GiB on each (default: that of this host's first GPU)", above=0)
-    gpus_per_host: int = option(8, "how many of them share a host's memory", least=1)
+    gpu_memory: float | None = option(None, "GiB on each GPU (default: that of this host's first)", above=0)
+    gpus_per_host: int = option(8, "how many GPUs share a host's memory", least=1)
     host_memory: float | None = option(None, "GiB on each host (default: this one's, if it has a GPU)", above=0)
     json: bool = option(False, "print JSON, with sizes in bytes")
 

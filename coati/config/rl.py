@@ -6,7 +6,6 @@ from typing import Any
 from coati.config.agents import EnvironmentOptions
 from coati.config.common import SCHEDULES, LoadedModel, Location, TrainConfig
 from coati.config.data import BUILT_IN, DATA, Dataset
-from coati.config.left_out import fill_in, left_out
 from coati.config.objectives import ALGORITHMS, GroupOptions, ObjectiveOptions
 from coati.config.options import option
 from coati.config.placement import PlacementOptions
@@ -17,7 +16,8 @@ from coati.errors import UserError
 
 KL_COEF = 0.05
 MAX_KL = 100.0
-_KL_HELP = "the penalty for each nat of KL; 0 also turns --max_kl off"
+NUM_EPISODES = 40
+_KL_HELP = "the penalty for each nat of KL from the starting policy; 0 also turns --max_kl off"
 _PASSES = "passes over an episode's samples"
 
 
@@ -37,43 +37,52 @@ class RLConfig(ObjectiveOptions, PlacementOptions, SamplingConfig, EnvironmentOp
     )
 
     normalize_rewards: bool = option(False, "standardize rewards by their running mean and deviation")
-    reward_scale: float = option(1.0, "then multiply them by this", above=0)
-    reward_clip: float | None = option(None, "then clip them to plus or minus this", above=0)
-    missing_eos_penalty: float = option(0.0, "then subtract this from replies that never end", least=0)
+    reward_scale: float = option(1.0, "multiply rewards by this, after --normalize_rewards", above=0)
+    reward_clip: float | None = option(None, "clip rewards to plus or minus this, after --reward_scale", above=0)
+    missing_eos_penalty: float = option(0.0, "subtract this from the score of a reply that was cut off", least=0)
 
-    num_episodes: int = option(left_out(40), "collect-and-update cycles", least=1)
-    max_epochs: int | None = option(None, "passes over the prompts, instead; with both, the shorter counts", least=1)
+    num_episodes: int | None = option(None, "cycles of sampling and updating (default: 40, or --max_epochs)", least=1)
+    max_epochs: int | None = option(
+        None, "passes over the prompts; with --num_episodes too, the shorter counts", least=1
+    )
     num_collect_steps: int = option(1, "experience batches in an episode", least=1)
     experience_batch_size: int = option(32, "samples in an experience batch, for each rank", least=1)
     num_update_steps: int = option(2, _PASSES, least=1)
     train_batch_size: int = option(16, "samples in an optimizer step, for each rank", least=1)
 
-    kl_coef: float = option(left_out(KL_COEF), _KL_HELP, least=0)
-    reference: bool = option(
-        None, "hold the starting policy and log the KL from it (default: if the algorithm or --kl_coef has a KL term)"
+    kl_coef: float | None = option(None, f"{_KL_HELP} (default: 0.05, or 0 in GRPO's variants)", least=0)
+    reference: bool | None = option(
+        None, "hold the starting policy and log the KL from it (default: if --kl_coef is above 0)"
     )
     kl_target: float | None = option(None, "adapt the penalty toward this KL, in nats a sequence", above=0)
     kl_horizon: int = option(2000, "the penalty adapts by about a fifth over this many samples", least=1)
-    max_kl: float = option(
-        left_out(MAX_KL), "stop once KL is above this, in nats a sequence; the default grows past 128 tokens", above=0
+    max_kl: float | None = option(
+        None, "stop once KL is above this, in nats a sequence (default: 100, and more past 128 tokens)", above=0
     )
 
     pretrain_dataset: Dataset | None = option(None, "text or SFT rows whose loss is mixed into the policy's")
-    ptx_coef: float = option(0.1, "c in (1 - c) * policy + c * ptx", least=0, most=1)
-    ptx_batch_size: int = option(4, "such rows in an optimizer step, for each rank", least=1)
+    ptx_coef: float = option(0.1, "the share of the loss that comes from --pretrain_dataset", least=0, most=1)
+    ptx_batch_size: int = option(4, "rows of --pretrain_dataset in an optimizer step, for each rank", least=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        usual_kl_coef = self.preset().get("kl_coef", KL_COEF)
-        fill_in(self, kl_coef=usual_kl_coef)
-        if self.reference is None:
-            object.__setattr__(self, "reference", bool(usual_kl_coef or self.kl_coef))
-        if self.kl_coef and not self.reference:
+        if self.reference is False and self.defaults()["reference"]:
             raise UserError(
                 "--reference False leaves nothing to measure KL from. Set --kl_coef 0 too, or leave it out."
             )
         if self.overlap and self.is_multi_turn:
             raise UserError("--overlap generates single replies only. With tools or an environment, leave it out.")
+
+    def preset(self) -> dict[str, Any]:
+        """The defaults in which this algorithm differs from the others."""
+        return {}
+
+    def defaults(self) -> dict[str, Any]:
+        defaults = super().defaults() | {"kl_coef": KL_COEF, "max_kl": MAX_KL} | self.preset()
+        defaults["reference"] = (defaults["kl_coef"] if self.kl_coef is None else self.kl_coef) > 0
+        if self.max_epochs is None:  # otherwise the number of prompts decides
+            defaults["num_episodes"] = NUM_EPISODES
+        return defaults
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,14 +104,13 @@ class GRPOConfig(GroupOptions, RLConfig):
 
     algorithm: str = option("grpo", "sets several choices at once; a flag of your own wins", choices=tuple(ALGORITHMS))
     dynamic_sampling: bool | None = option(None, "replace groups with equal rewards by those of new prompts")
-    max_resamples: int = option(4, "how often in an episode that is tried; groups that are still tied stay", least=1)
+    max_resamples: int = option(
+        4, "rounds of --dynamic_sampling in an episode; groups that are still tied stay", least=1
+    )
     num_update_steps: int = option(1, _PASSES, least=1)
 
     def preset(self) -> dict[str, Any]:
-        return ALGORITHMS[self.algorithm]
-
-    def defaults(self) -> dict[str, Any]:
-        return super().defaults() | {"dynamic_sampling": False}
+        return {"dynamic_sampling": False} | ALGORITHMS[self.algorithm]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,8 +128,8 @@ class DistillConfig(GroupOptions, RLConfig):
         None, "hold the teacher's weights in fewer bits (default: --quantize)", choices=WIDTHS
     )
     group_size: int = option(1, "samples for each prompt; with 1, a reward is compared with the episode's", least=1)
-    kl_coef: float = option(left_out(0.0), _KL_HELP, least=0)
+    kl_coef: float | None = option(None, f"{_KL_HELP} (default: 0)", least=0)
     num_update_steps: int = option(1, _PASSES, least=1)
 
     def preset(self) -> dict[str, Any]:
-        return {"kl_coef": 0.0}
+        return {"kl_coef": 0.0, "distill_loss": "full"}

@@ -1,10 +1,10 @@
 """Training on fixed rows."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from coati.config.common import STATE_DICT, Location, TrainConfig
 from coati.config.data import BUILT_IN, DATA, Dataset
-from coati.config.left_out import fill_in, left_out
 from coati.config.options import option
 
 
@@ -41,15 +41,14 @@ class DPOConfig(SupervisedConfig):
         "DPO's own loss, IPO's squared one, or SimPO or ORPO, which have no reference",
         choices=("sigmoid", "ipo", "simpo", "orpo"),
     )
-    beta: float = option(
-        left_out(0.1), "how strongly the policy is held; ORPO: the odds ratio's weight; SimPO: 2 if left out", above=0
+    beta: float | None = option(
+        None, "how strongly the policy is held; in ORPO, the odds ratio's weight (default: 0.1; SimPO: 2)", above=0
     )
     label_smoothing: float = option(0.0, "the share of pairs that are taken to be labelled wrong", least=0, most=0.5)
     simpo_gamma: float = option(0.5, "SimPO: by how much the chosen answer's reward should lead", least=0)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        fill_in(self, beta=2.0 if self.loss_fn == "simpo" else 0.1)
+    def defaults(self) -> dict[str, Any]:
+        return {"beta": 2.0 if self.loss_fn == "simpo" else 0.1}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,5 +56,5 @@ class KTOConfig(SupervisedConfig):
     """Tune a language model on answers with a thumbs-up or thumbs-down, with no pairs."""
 
     beta: float = option(0.1, "how strongly the policy is held to the model that it starts from", above=0)
-    desirable_weight: float = option(1.0, "of the loss on answers whose label is true", least=0)
-    undesirable_weight: float = option(1.0, "of the loss on answers whose label is false", least=0)
+    desirable_weight: float = option(1.0, "the weight of the loss on answers whose label is true", least=0)
+    undesirable_weight: float = option(1.0, "the weight of the loss on answers whose label is false", least=0)

@@ -137,7 +137,7 @@ def _reinforcement(
     models: list[PlannedModel], config: RLConfig, world: World, memory: float, longest: int
 ) -> TrainingJob:
     actor = models[0].source
-    reference = [PlannedModel("reference", actor, "actor", trained=False)] * config.reference
+    reference = [PlannedModel("reference", actor, "actor", trained=False)] if config.with_defaults().reference else []
     ordered = [model for model in models if model.trained] + reference + [m for m in models if not m.trained]
     lengths = sample_lengths(config, {model.name: model.source for model in models})
     samples = config.num_collect_steps * config.experience_batch_size

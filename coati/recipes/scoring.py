@@ -1,11 +1,11 @@
 """Score rows with a reward model."""
 
+from coati.assembly.builders import codec_of, model_reward, reading_limit
 from coati.config import ScoreConfig
 from coati.data import DataSource, as_texts, encode_texts, read_rows
 from coati.distributed.world import World
 from coati.recipes.builders import open_reward_model, start_strategy
 from coati.runs.console import console
-from coati.trainer.builders import codec_of, model_reward, reading_limit
 
 
 def score(config: ScoreConfig) -> list[dict[str, float]]:

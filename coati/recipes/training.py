@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, TypeVar
 
+from coati.assembly.arguments import require_type
 from coati.config import (
     DistillConfig,
     DPOConfig,
@@ -36,7 +37,6 @@ from coati.trainer import (
     SFTTrainer,
     Trainer,
 )
-from coati.trainer.arguments import require_type
 
 TrainerT = TypeVar("TrainerT", bound=Trainer)
 

@@ -15,10 +15,10 @@ from coati.recipes.training import build_trainer, train_reward_model, train_sft
 from coati.runs.console import console
 from coati.runs.inputs import open_folder
 from coati.runs.settings import settings_of
+from coati.sampling.metrics import summarize
 from coati.seeding import derive
 from coati.trainer import PPOTrainer
 from coati.trainer.base import running
-from coati.trainer.collector import summarize
 
 SAMPLES_PER_PROMPT = 4
 
@@ -72,13 +72,13 @@ def demo(config: DemoConfig) -> DemoResult:
             after, new = _assess(trainer)
         if folder:
             folder.note(status="finished", before=before, after=after)
-        prompts = [str(item.prompt.original) for item in trainer.data.held_out]
+        prompts = [str(item.prompt.original) for item in trainer.task.data.held_out]
         return DemoResult(path, before, after, list(zip(prompts, old, new, strict=False)))
 
 
 def _assess(trainer: PPOTrainer) -> tuple[dict[str, float], list[str]]:
-    prompts = list(trainer.data.held_out) * SAMPLES_PER_PROMPT
-    samples = trainer.collector.collect(prompts, derive(trainer.config.seed, "demo"))
+    prompts = list(trainer.task.data.held_out) * SAMPLES_PER_PROMPT
+    samples = trainer.sampler.play(trainer.task.draw(prompts, derive(trainer.config.seed, "demo")))
     summary = summarize(samples)
     scores = {
         "helpful": fmean(helpdesk.is_helpful(str(s.prompt), s.text) for s in samples),

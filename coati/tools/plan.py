@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from coati.assembly.rewards import check_rewards, reward_models
 from coati.config import PPOConfig, RLConfig, TrainConfig
 from coati.config.plan import PlanOptions
 from coati.config.plugins import import_file
@@ -19,7 +20,6 @@ from coati.planner.jobs import Machine, check_quantized, device_memory, plans_of
 from coati.planner.plan import GIB, Plan
 from coati.recipes.training import models_and_rewards
 from coati.runs.console import console
-from coati.trainer.rewards import check_rewards, reward_models
 
 MODEL_COLUMNS = ("weights", "gradients", "optimizer", "host")
 

@@ -1,94 +1,85 @@
-"""One optimizer step of the actor, on (1 - c) * (policy loss + kl_coef * KL - entropy_coef * entropy) + c * ptx.
+"""One optimizer step of the actor. It takes an algorithm's loss, and adds the entropy bonus and the ptx loss.
 
-In distillation, the policy loss is joined by teacher_coef * (KL from the teacher).
+The whole is (1 - ptx_coef) * (the algorithm's loss - entropy_coef * entropy) + ptx_coef * (cross-entropy on ptx rows).
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from coati.assembly.settings import Objective
 from coati.batch import Row, TokenBatch
-from coati.config import RLConfig
-from coati.objectives.losses import RATIOS, cispo_loss, clipped_loss, kl_loss
 from coati.strategies import Loss, StepStats, TrainingEngine
-from coati.trainer.arguments import require_shape
 from coati.trainer.batches import TrajectoryBatch, owners_of
 from coati.trainer.teacher import Teacher
 from coati.trajectory import Trajectory
 
 
-def policy_loss(config: RLConfig, log_probs: Tensor, batch: TrajectoryBatch) -> tuple[Tensor, Tensor]:
-    """The one that the config chooses. [N] -> the loss [N], and where it is clipped [N]."""
-    ratios = RATIOS[str(config.ratio)](log_probs, batch.old_log_probs, [own.length for own in batch.trajectories])
-    if config.policy_loss == "cispo":
-        return cispo_loss(ratios, batch.advantages, log_probs, config.ratio_cap)
-    return clipped_loss(ratios, batch.advantages, config.clip_range, config.clip_range_high or config.clip_range)
+class ActorOutputs(NamedTuple):
+    """What the actor's forward pass gives for the N sampled tokens of a micro-batch."""
+
+    log_probs: Tensor  # [N]
+    weights: Tensor  # [N], by which the tokens' losses add up to the mean over all micro-batches and ranks
+    teacher_kl: Tensor | None = None  # [N], over the whole vocabulary
+
+    def total(self, losses: Tensor) -> Tensor:
+        """The weighted sum of the tokens' losses [N], which is this micro-batch's part of the step's loss."""
+        return (self.weights * losses).sum()
 
 
 @dataclass(frozen=True)
 class ActorStep:
-    """All ranks make the same one. Each micro-batch gives its part of the sums over all ranks."""
+    """A step on one minibatch. Every rank builds the same one, and runs its share of the trajectories."""
 
-    config: RLConfig
-    policy_losses: Callable[[Tensor, TrajectoryBatch], Tensor]
-    weights: Mapping[Trajectory, float]  # of each token, for the trajectories that need a pass
-    tokens: int  # that count, also in trajectories that need none
-    kl_coef: float
+    objective: Objective
+    actor_loss: Callable[[ActorOutputs, TrajectoryBatch], Loss]
+    weights: Mapping[Trajectory, float]  # the trajectories that need a pass, each with the weight of its tokens
+    tokens: int  # the trained tokens of the minibatch, also those that need no pass
     ptx: Sequence[Sequence[Row]]
-    teacher: Teacher | None = None
+    teacher: Teacher | None
 
-    def run(self, engine: TrainingEngine) -> StepStats:
-        config = self.config
-        groups = engine.share([own.rows for own in self.weights])
-        taught = self.teacher.distributions([row for rows in groups for row in rows]) if self.teacher else None
+    def run(self, engine: TrainingEngine, temperature: float) -> StepStats:
+        share = engine.share([trajectory.rows for trajectory in self.weights])
+        teacher = self.teacher.distributions([row for rows in share for row in rows]) if self.teacher else None
         batches = [
-            replace(batch, with_entropy=config.entropy_coef > 0 or bool(taught), teacher=taught)
-            for batch in engine.micro_batches(groups, config.temperature)
+            replace(batch, with_entropy=self.objective.entropy_coef > 0 or bool(teacher), teacher=teacher)
+            for batch in engine.micro_batches(share, temperature)
         ]
-        stats = engine.step(batches + engine.micro_batches(engine.share(self.ptx)), self._loss)
-        keys = ["policy_loss", "clip_fraction", "ratio_error"]
-        keys += ["kl_loss"] * bool(self.kl_coef) + ["entropy_bonus"] * bool(config.entropy_coef)
-        keys += ["teacher_loss"] * bool(taught)
-        return replace(stats, metrics=dict.fromkeys(keys, 0.0) | stats.metrics)  # a step may have had no pass
+        return engine.step(batches + engine.micro_batches(engine.share(self.ptx)), self._loss)
 
     @cached_property
     def _owners(self) -> dict[Row, Trajectory]:
         return owners_of(list(self.weights))
 
     def _loss(self, outputs: Tensor, rows: TokenBatch[Row]) -> Loss:
-        config = self.config
+        """`outputs` are the log-probs [N], or with them the entropies and the teacher's KL in columns [N, 2 or 3]."""
+        objective = self.objective
         if rows.rows[0] not in self._owners:
             ptx_loss = -outputs.sum() / sum(len(row.trained) for example in self.ptx for row in example)
-            return Loss(config.ptx_coef * ptx_loss, {"ptx_loss": ptx_loss})
-        log_probs = outputs[:, 0] if rows.with_entropy else outputs
+            return Loss(objective.ptx_coef * ptx_loss, {"ptx_loss": ptx_loss})
+
         batch = TrajectoryBatch.of(rows, self._owners)
-        weights = batch.join([torch.full((own.length,), self.weights[own]) for own in batch.trajectories])
+        log_probs = outputs[:, 0] if rows.with_entropy else outputs
+        weights = [torch.full((trajectory.length,), self.weights[trajectory]) for trajectory in batch.trajectories]
+        teacher_kl = outputs[:, 2] if self.teacher else None
+        loss = self.actor_loss(ActorOutputs(log_probs, batch.join(weights), teacher_kl), batch)
 
-        losses = require_shape(self.policy_losses(log_probs, batch), log_probs, "policy_losses")
-        sums = {"policy_loss": (weights * losses).sum()}
-        total = sums["policy_loss"]
-        if self.kl_coef:
-            sums["kl_loss"] = (weights * kl_loss(log_probs, batch.reference_log_probs)).sum()
-            total = total + self.kl_coef * sums["kl_loss"]
-        if self.teacher:
-            sums["teacher_loss"] = (weights * outputs[:, 2]).sum()
-            total = total + self.teacher.coef * sums["teacher_loss"]
-        if config.entropy_coef:
+        total, sums = loss.value, {**loss.sums, **{key: value / self.tokens for key, value in batch.metrics.items()}}
+        if objective.entropy_coef:
             sums["entropy_bonus"] = outputs[:, 1].sum() / self.tokens
-            total = total - config.entropy_coef * sums["entropy_bonus"]
-
-        sums["clip_fraction"] = policy_loss(config, log_probs.detach(), batch)[1].sum() / self.tokens
+            total = total - objective.entropy_coef * sums["entropy_bonus"]
         ratio_error = (log_probs - batch.old_log_probs).expm1().abs().max()
-        return Loss((1 - config.ptx_coef if self.ptx else 1) * total, sums, peaks={"ratio_error": ratio_error})
+        return Loss((1 - objective.ptx_coef if self.ptx else 1) * total, sums, peaks={"ratio_error": ratio_error})
 
 
 def actor_metrics(steps: Sequence[StepStats]) -> dict[str, float]:
     """Means over an episode's optimizer steps."""
-    keys = [key for key in steps[0].metrics if key not in ("loss", "ratio_error")]
+    keys = {key for stats in steps for key in stats.metrics} - {"loss", "ratio_error"}
     return {
         "lr": steps[0].lr,
         "grad_norm": fmean(stats.grad_norm for stats in steps),

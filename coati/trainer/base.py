@@ -8,24 +8,26 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
+from coati.assembly import Assembly
+from coati.assembly.arguments import check_lora, require_type, with_settings, with_strategy
+from coati.assembly.resolve import Rates, resolve
+from coati.assembly.settings import Settings
+from coati.assembly.unused import warn_of_unused_settings
 from coati.config import TrainConfig
 from coati.config.paths import check_paths
 from coati.config.plugins import import_file
 from coati.data import fingerprint
 from coati.distributed.signals import leave
-from coati.errors import Interrupted, UserError, brief
+from coati.errors import Interrupted, brief
 from coati.models import Model
 from coati.planner.disk import SavedSizes, saved_sizes
 from coati.runs.console import console
 from coati.runs.run import Result, Run, Snapshot, Stop
 from coati.seeding import generators_kept
 from coati.strategies import Handle, StepStats, Strategy
-from coati.trainer.arguments import check_lora, require_type, with_settings, with_strategy
-from coati.trainer.assembly import Assembly, Rates
 from coati.trainer.callbacks import Callback, Callbacks
 from coati.trainer.stages import stage
 from coati.trainer.trl_hints import TRLHints
-from coati.trainer.unused import warn_of_unused_settings
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +43,12 @@ class Report:
 
 
 class Trainer(TRLHints, ABC):
-    """The base of all trainers. Every rank runs the same steps and sees the same metrics, so all stop together."""
+    """The base of all trainers. Every rank runs the same steps and sees the same metrics, so all stop together.
 
+    A *step* is an optimizer step in supervised training, and an episode in RL.
+    """
+
+    settings: Settings  # resolved when the run starts
     command: ClassVar[str]
     config_class: ClassVar[type[TrainConfig]]
     default_rates: ClassVar[Rates]
@@ -62,37 +68,53 @@ class Trainer(TRLHints, ABC):
         model.source.expect_family(config.model, "--model")
         config = with_settings(config, {"pretrain": None, "model_path": None} | model.settings, f"the {role}")
         self.strategy, self.world, self.models = strategy, strategy.world, models
-        self.config: Any = with_strategy(config, strategy)  # during a run, with every automatic choice made
+        self._given_config = self.with_arguments(with_strategy(config, strategy))
+        self.config: Any = self._given_config  # during a run, with every automatic choice made
         self.callbacks = Callbacks(callbacks, self.world)
-        self.step = 0  # finished ones
+        self.step = 0  # how many have been finished
         self.total_steps = 0
         self.longest = 0  # the most tokens in a row or prompt of the data, if `load_data` says
-        self._given_config = self.config
         self._saves = True
 
-    # What each kind of trainer says.
+    # What each kind of trainer defines.
 
     @abstractmethod
     def load_data(self) -> Sequence[Sequence[Any]]:
-        """Read and encode, with no collective, and set `total_steps`. Gives the rows that a resume must find again."""
+        """Read and encode the data, and set `total_steps`. Give the rows that a resumed run must find unchanged.
+
+        It must not talk to other ranks, because it may fail on one alone.
+        """
 
     @abstractmethod
     def load_models(self) -> dict[str, Handle]:
-        """Through `self.assembly`. Gives the engines of the trained ones."""
+        """Load the models through `self.assembly`, and give the engines of those that are trained."""
 
     @abstractmethod
     def train_step(self) -> Report:
-        """Step number `self.step + 1`."""
+        """Make step number `self.step + 1`."""
 
     @abstractmethod
     def evaluate(self) -> Report:
-        """On the held-out rows, if there are any."""
+        """Measure the model on the held-out rows, if there are any."""
+
+    @property
+    @abstractmethod
+    def has_held_out_rows(self) -> bool:
+        """Whether `load_data` found any."""
+
+    def with_arguments(self, config: Any) -> TrainConfig:
+        """A copy of the config that also names what else the constructor was given, such as rewards."""
+        return config
+
+    def chosen_from_data(self) -> dict[str, Any]:
+        """The settings that can be chosen only once the data has been read."""
+        return {"micro_batch_tokens": self.assembly.fit_in_memory(self.config, self.longest)}
 
     def before_training(self) -> None:
-        """Work that needs the starting weights. A resumed run does it after `restore`, and before it loads its own."""
+        """Do what needs the starting weights. A resumed run calls it after `restore`, before it loads its own."""
 
     def after_step(self, report: Report) -> None:
-        """The step has been counted, but not yet evaluated or logged."""
+        """Called when a step has been counted, but not yet evaluated or logged."""
 
     def inputs(self) -> list[tuple[str, Path]]:
         """Files beside the models and data that the run reads, each with its flag."""
@@ -111,7 +133,7 @@ class Trainer(TRLHints, ABC):
     # The loop.
 
     def _fit(self, **datasets: Any) -> Result:
-        """`fit`, with the data by the names of the config's fields."""
+        """Run from start to end. `datasets` go by the names of the config's fields."""
         with self._running(**datasets):
             return self.train_to_the_end()
 
@@ -125,10 +147,11 @@ class Trainer(TRLHints, ABC):
         return self.stop is not None or self.step >= self.total_steps
 
     def advance(self) -> Report:
+        """Make one step, and evaluate if that is due."""
         return self.conclude(self.train_step())
 
     def conclude(self, report: Report) -> Report:
-        """Count a step that has been made."""
+        """Count a step that has been made, and evaluate if that is due."""
         self.step += 1
         if self.stop is None:  # a step that stops the run makes no update, and a resumed run makes it again
             self._note_progress(report)
@@ -169,8 +192,8 @@ class Trainer(TRLHints, ABC):
         self.callbacks.raise_failure()
         return result
 
-    def count(self, *steps: StepStats) -> None:
-        """Note one round of optimizer steps. A round with none in it counts as skipped."""
+    def count_update(self, *steps: StepStats) -> None:
+        """Count one optimizer step of each trained model. It counts as skipped if any was, or if there are none."""
         skipped = not steps or any(step.skipped for step in steps)
         self._updates += not skipped
         self._skips_in_a_row = self._skips_in_a_row + 1 if skipped else 0
@@ -201,34 +224,40 @@ class Trainer(TRLHints, ABC):
         self.callbacks.attach(self)
         with self.world.sync_errors():
             self.assembly = Assembly(self.strategy, self.models, run.config, run.earlier.is_from_first_release)
-            self.config = replace(self.assembly.choose_settings(self.default_rates), save_path=run.path)
+            self.settings = resolve(run.config, self.assembly, self.default_rates, run.ranks)
+            self.config = replace(self.settings.config, save_path=run.path)
             data = self.load_data()
-        warn_of_unused_settings(self.config, self.assembly, self.has_held_out_rows)
-        self.config = self.assembly.fit_in_memory(self.config, self.longest)
+        warn_of_unused_settings(self._given_config, self.assembly, self.has_held_out_rows)
+        self.config = replace(self.config, **self.chosen_from_data())
         self.engines = self.load_models()
         fingerprints = list(map(fingerprint, data)), self.assembly.fingerprints()
         run.describe(self.config, self.engines, *fingerprints, self.assembly.source.tokenizer.chat_template)
         if run.had_finished:
             self.step = self.total_steps
         else:
-            log.info("Training for %d steps (%s).", self.total_steps, self.assembly.summary(self.config))
-            saved = run.saved_progress(self.total_steps)
-            if saved:
-                self.restore(saved["trainer"])
-            if self._saves:
-                run.make_room(self._saved_sizes() if self.world.is_main else None, self.total_steps - self.step)
-            self.before_training()
-            if self.config.eval_start and self.has_held_out_rows:
-                self._evaluate_start()
-            run.load_weights()
-            if self.config.compile:
-                run.settings["compile"] = self.assembly.compile()
+            self._prepare_first_step()
+        # A checkpoint that was rescued after a failure may hold a step that was trained, but never logged.
         unlogged = None if run.had_finished or not run.saved else run.saved.get("unlogged")
         run.open_logs(self.step - bool(unlogged), self.total_steps)
         self._note_progress(unlogged and Report(**unlogged))
         self._held_out_samples: list[dict[str, Any]] = []
         if unlogged:
             self.record(self._evaluated(Report(**unlogged)))
+
+    def _prepare_first_step(self) -> None:
+        """Restore a checkpoint if there is one. Its weights come last, because the rest needs the starting ones."""
+        run = self.run
+        log.info("Training for %d steps (%s).", self.total_steps, self.assembly.summary(self.config))
+        if saved := run.saved_progress(self.total_steps):
+            self.restore(saved["trainer"])
+        if self._saves:
+            run.make_room(self._saved_sizes() if self.world.is_main else None, self.total_steps - self.step)
+        self.before_training()
+        if self.config.eval_start and self.has_held_out_rows:
+            self._evaluate_start()
+        run.load_weights()
+        if self.config.compile:
+            run.settings["compile"] = self.assembly.compile()
 
     def _saved_sizes(self) -> SavedSizes | None:
         try:
@@ -237,12 +266,8 @@ class Trainer(TRLHints, ABC):
             log.warning("It is unknown whether the disk has room for this model (%s).", brief(error))
             return None
 
-    @property
-    def has_held_out_rows(self) -> bool:
-        return self.config.eval_dataset is not None
-
     def _evaluate_start(self) -> None:
-        """A resumed run does so again, before it loads its own weights: its held-out rows may be others."""
+        """Evaluate the starting model. A resumed run does so again, because it may have other held-out rows."""
         with stage("evaluate"), generators_kept():  # a reward function may draw from them
             report = self.evaluate()
         self.run.note_start({f"eval/{key}": value for key, value in report.metrics.items()}, report.samples)
@@ -262,7 +287,7 @@ class Trainer(TRLHints, ABC):
         )
 
     def _note_progress(self, unlogged: Report | None) -> None:
-        """What a checkpoint would hold now. It stays good until the next update begins."""
+        """Note what a checkpoint would hold now. Until the next update begins, a failure can still be saved from it."""
         self._snapshot: Snapshot = self.run.snapshot(self.state(), vars(unlogged) if unlogged else None)
 
     def _save_if_due(self) -> None:
@@ -286,7 +311,7 @@ class Trainer(TRLHints, ABC):
             self.callbacks.call("on_save", self.step, path)
 
     def _save_after(self, error: BaseException) -> None:
-        """A checkpoint takes all ranks, so all must know of the failure. A second Ctrl-C does not wait for one."""
+        """Save after a failure that all ranks know of, since saving takes them all. A second Ctrl-C saves nothing."""
         all_know = self.world.size == 1 or getattr(error, "on_all_ranks", False)
         if all_know and not isinstance(error, KeyboardInterrupt | GeneratorExit) and not self.run.has_ended:
             self._announce(self.run.rescue(self._snapshot))
@@ -300,10 +325,3 @@ def running(trainer: Trainer, saves: bool = True) -> AbstractContextManager[None
     """
     trainer._saves = saves
     return trainer._running()
-
-
-def require_model(value: object, kind: type[Model], name: str) -> None:
-    if not isinstance(value, Model):
-        require_type(value, kind, name, f"Wrap it: coati.models.{kind.__name__}(model, tokenizer).")
-    if not isinstance(value, kind):
-        raise UserError(f"{name} must be a coati.models.{kind.__name__}, not {type(value).__name__}.")

@@ -1,7 +1,7 @@
 """Micro-batches as a loss sees them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -37,6 +37,7 @@ class TrajectoryBatch:
 
     trajectories: Sequence[Trajectory]
     device: torch.device
+    metrics: dict[str, Tensor] = field(default_factory=dict)  # sums over these tokens, to be logged as means
 
     @staticmethod
     def of(batch: TokenBatch[Row], owners: Mapping[Row, Trajectory]) -> "TrajectoryBatch":
@@ -44,12 +45,12 @@ class TrajectoryBatch:
 
     @cached_property
     def old_log_probs(self) -> Tensor:
-        """[N], before the episode's first update."""
+        """The policy's log-probs before the episode's first update [N]."""
         return self.join([trajectory.log_probs for trajectory in self.trajectories])
 
     @cached_property
     def reference_log_probs(self) -> Tensor:
-        """[N]"""
+        """The starting policy's log-probs [N]."""
         parts = [part for trajectory in self.trajectories if (part := trajectory.reference_log_probs) is not None]
         if not parts:
             raise UserError("The loss reads reference_log_probs, but the run holds no reference. Set --reference True.")
@@ -57,28 +58,22 @@ class TrajectoryBatch:
 
     @cached_property
     def advantages(self) -> Tensor:
-        """[N]"""
+        """The advantage of each token [N]."""
         return self.join([trajectory.advantages for trajectory in self.trajectories])
 
     @cached_property
     def lengths(self) -> Tensor:
-        """[B]"""
+        """How many tokens the policy wrote in each trajectory [B]."""
         return torch.tensor([trajectory.length for trajectory in self.trajectories], device=self.device)
 
     def join(self, parts: list[Tensor]) -> Tensor:
-        """A tensor for each trajectory -> [N]."""
+        """Join a tensor for each trajectory into one [N]."""
         return torch.cat(parts).to(self.device)
 
     def split(self, values: Tensor) -> tuple[Tensor, ...]:
-        """[N] -> a tensor for each trajectory."""
+        """Split [N] into a tensor for each trajectory."""
         return values.split([trajectory.length for trajectory in self.trajectories])
 
 
 def owners_of(trajectories: Sequence[Trajectory]) -> dict[Row, Trajectory]:
     return {row: trajectory for trajectory in trajectories for row in trajectory.rows}
-
-
-def by_trajectory(outputs: Sequence[Tensor], trajectories: Sequence[Trajectory]) -> list[Tensor]:
-    """A tensor for each row -> one for each trajectory."""
-    rows = iter(outputs)
-    return [torch.cat([next(rows) for _ in trajectory.rows]) for trajectory in trajectories]

@@ -1,3 +1,5 @@
+"""Let the user's code watch a run."""
+
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +12,7 @@ _HOOKS = ("on_step", "on_episode", "on_save")
 
 
 class Callback:
-    """Subclass it, and override what you need. Every rank is called, with the same arguments.
+    """Hooks into a run. Subclass it, and override what you need. Every rank is called, with the same arguments.
 
     `self.trainer` is the trainer, with its `config`, `step` and models.
     """
@@ -28,7 +30,7 @@ class Callback:
 
 
 class Callbacks:
-    """A callback's exception waits until the step is whole, so that the step can be saved."""
+    """A trainer's callbacks. An exception in one is held back until the step is whole, so that it can be saved."""
 
     def __init__(self, callbacks: Sequence[Callback], world: World) -> None:
         if not isinstance(callbacks, list | tuple) or not all(map(_is_callback, callbacks)):
@@ -50,7 +52,7 @@ class Callbacks:
             self.failure = error
 
     def raise_failure(self) -> None:
-        """On all ranks, if a callback has failed on any."""
+        """Raise on all ranks if a callback has failed on any."""
         failure, self.failure = self.failure, None
         causes = self.world.gather(None if failure is None else brief(failure))
         if (rank := next((rank for rank, cause in enumerate(causes) if cause is not None), None)) is not None:

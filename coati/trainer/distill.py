@@ -1,29 +1,30 @@
 """On-policy distillation: the student writes, and a teacher says what it would have written at each token."""
 
-import copy
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
 from torch import Tensor
 
-from coati.config import DistillConfig
-from coati.data import EncodedPrompt
+from coati.assembly.arguments import require_model, with_settings
+from coati.assembly.builders import spec_of
+from coati.assembly.resolve import Rates
+from coati.config import DistillConfig, RLConfig
 from coati.errors import UserError
 from coati.models import Actor
 from coati.models.lengths import within_context
-from coati.rewards import Reward
-from coati.strategies import Handle, StepStats, Strategy
-from coati.trainer.arguments import with_settings
-from coati.trainer.assembly import Rates
-from coati.trainer.base import require_model
-from coati.trainer.batches import by_trajectory
-from coati.trainer.builders import spec_of
+from coati.objectives.losses import kl_loss
+from coati.sampling import Draw
+from coati.sampling.sampler import TokenScorer
+from coati.strategies import Loss, Strategy
+from coati.trainer.actor_step import ActorOutputs
+from coati.trainer.base import Report
+from coati.trainer.batches import TrajectoryBatch
 from coati.trainer.callbacks import Callback
-from coati.trainer.grpo import standings
+from coati.trainer.grpo import relative_advantages
 from coati.trainer.rl import RLTrainer
+from coati.trainer.stages import Stopwatch
 from coati.trainer.teacher import SampledTeacher, Teacher
 from coati.trajectory import Trajectory
 
@@ -46,83 +47,98 @@ class DistillTrainer(RLTrainer):
         config: DistillConfig | None = None,
         callbacks: Sequence[Callback] = (),
     ) -> None:
-        super().__init__(strategy, actor, reward, config, callbacks)
         require_model(teacher, Actor, "teacher")
+        self.teacher = teacher
+        super().__init__(strategy, actor, reward, config, callbacks)
         if teacher.tokenizer.get_vocab() != actor.tokenizer.get_vocab():
             problem = f"{teacher.source.label} has another vocabulary than the student, whose tokens it must score"
             raise UserError(f"{problem}. Take a teacher of the same family, or run `coati sft` on its replies.")
-        named = {"teacher": teacher.settings.get("pretrain")}
-        self.config = self._given_config = with_settings(self.config, named, "the teacher")
-        self.teacher = self.models["teacher"] = teacher
+        self.models["teacher"] = teacher
 
-    def advantages(self, trajectories: Sequence[Trajectory]) -> list[Tensor]:
-        """The reward's, if there is one. The full KL is a term of the loss, and needs no advantage.
+    def train_step(self) -> Report:
+        """One episode: the student samples, the teacher reads the samples, and the student is updated."""
+        watch = Stopwatch()
+        return self.learn(self.sample(watch), watch)
 
-        The sampled loss adds how much likelier the teacher finds each token, which has that gradient in expectation.
-        """
-        coef = self.config.teacher_coef * (self.config.distill_loss == "sampled")
-        taught = [coef * -_log_ratios(trajectory) for trajectory in trajectories]
-        if not self.has_reward:
-            return taught
-        earned = standings(self.groups(trajectories), self.config)
-        return [first + second for first, second in zip(taught, earned, strict=True)]
-
-    def update_actor(
-        self, minibatch: list[Trajectory], kl_coef: float = 0.0, teacher: Teacher | None = None
-    ) -> StepStats:
-        return super().update_actor(minibatch, kl_coef, self._teacher if isinstance(self._teacher, Teacher) else None)
-
-    def score(self, prompts: Sequence[EncodedPrompt], own: list[Trajectory]) -> list[Trajectory]:
-        intact = [trajectory for trajectory in own if not trajectory.fault]
-        rows = [row for trajectory in intact for row in trajectory.rows]
-        outputs = self._teacher.log_probs(rows)
-        for trajectory, log_probs in zip(intact, by_trajectory(outputs, intact), strict=True):
-            trajectory.teacher_log_probs = log_probs
-        trajectories = super().score(prompts, own)
+    def score(self, draw: Draw, written: list[Trajectory]) -> list[Trajectory]:
+        trajectories = super().score(draw, written)
         for trajectory in (trajectory for trajectory in trajectories if not trajectory.fault):
             kl = _teacher_kl(trajectory)
-            if not (self.has_reward and math.isfinite(kl)):  # a reward that is not finite leaves the sample out
+            if not (self.task.reward and math.isfinite(kl)):  # a reward that is not finite leaves the sample out
                 trajectory.reward = -kl
         return trajectories
+
+    def update(self, trajectories: list[Trajectory], watch: Stopwatch) -> dict[str, float]:
+        with watch("update"):
+            self.set_advantages(trajectories)
+            return self.train_actor(trajectories, self._full_teacher)
+
+    def advantages(self, trajectories: Sequence[Trajectory]) -> list[Tensor]:
+        """GRPO's advantages, if there is a reward.
+
+        The sampled loss adds how much likelier the teacher finds each token. On average, that has the KL's gradient.
+        """
+        coef = 0.0 if self._full_teacher else self.config.teacher_coef
+        from_teacher = [coef * -_log_ratios(trajectory) for trajectory in trajectories]
+        if not self.task.reward:
+            return from_teacher
+        from_reward = relative_advantages(self.groups(trajectories), self.config)
+        return [first + second for first, second in zip(from_teacher, from_reward, strict=True)]
+
+    def actor_loss(self, actor: ActorOutputs, batch: TrajectoryBatch) -> Loss:
+        """The policy loss + kl_coef * KL(student, reference) + teacher_coef * KL(student, teacher), over the tokens."""
+        terms = {}
+        if self._has_policy_loss:
+            terms["policy_loss"] = self.policy_loss(actor, batch)
+        if self.kl.coef:
+            terms["kl_loss"] = actor.total(kl_loss(actor.log_probs, batch.reference_log_probs))
+        if actor.teacher_kl is not None:
+            terms["teacher_loss"] = actor.total(actor.teacher_kl)
+        coefs = {"policy_loss": 1.0, "kl_loss": self.kl.coef, "teacher_loss": self.config.teacher_coef}
+        first, *others = (coefs[name] * term for name, term in terms.items())
+        return Loss(sum(others, first), terms)
+
+    def actor_loss_names(self) -> list[str]:
+        applies = {"policy_loss": self._has_policy_loss, "clip_fraction": self._has_policy_loss}
+        applies |= {"kl_loss": self.kl.coef > 0, "teacher_loss": self._full_teacher is not None}
+        return [name for name in [*super().actor_loss_names(), "kl_loss", "teacher_loss"] if applies.get(name, True)]
+
+    @property
+    def learns_without_advantage(self) -> bool:
+        return super().learns_without_advantage or self.kl.coef > 0 or self._full_teacher is not None
+
+    @property
+    def _has_policy_loss(self) -> bool:
+        """The full KL alone needs none, because every advantage is then 0."""
+        has_custom_advantages = type(self).advantages is not DistillTrainer.advantages
+        return bool(self.task.reward or not self._full_teacher or self.has_custom_loss or has_custom_advantages)
 
     def summarize(self, trajectories: Sequence[Trajectory]) -> dict[str, float]:
         divergences = [_teacher_kl(trajectory) for trajectory in trajectories if trajectory.is_finite]
         return super().summarize(trajectories) | {"teacher_kl": fmean(divergences or [math.nan])}
 
-    @property
-    def group_size(self) -> int:
-        return self.config.group_size
+    def with_arguments(self, config: Any) -> RLConfig:
+        named = {"teacher": self.teacher.settings.get("pretrain")}
+        return with_settings(super().with_arguments(config), named, "the teacher")
 
     def load_data(self) -> Sequence[Sequence[Any]]:
-        if self.config.distill_loss is None:  # a run from before the full loss resumes with the sampled one
-            self.config = replace(self.config, distill_loss="full" if self.config.data_version > 2 else "sampled")
-        length = self.assembly.lengths.total
+        length = self.settings.lengths.total
         within_context(length, "A prompt with its reply (--max_seq_len)", self.assembly.sources["teacher"])
         return super().load_data()
 
-    def load_reward(self) -> Reward:
-        reward = super().load_reward()
-        self.has_reward = reward is not None
-        return _NoReward() if reward is None else reward
-
-    def load_models(self) -> dict[str, Handle]:
-        engines, config, assembly = super().load_models(), self.config, self.assembly
-        strategy = copy.copy(assembly.strategy_for("teacher"))
-        strategy.options = replace(strategy.options, quantize=config.teacher_quantize or config.quantize)
+    def load_teacher(self) -> TokenScorer:
+        config, assembly = self.config, self.assembly
+        strategy = assembly.frozen_strategy_for("teacher", config.teacher_quantize or config.quantize)
         kind, source = Teacher if config.distill_loss == "full" else SampledTeacher, assembly.sources["teacher"]
         engine = strategy.prepare(spec_of(kind.network, source))
-        self._teacher = kind(engine, source, assembly.strategy.compute, config)
         assembly.attach("teacher", engine)
-        return engines
-
-
-class _NoReward(Reward):
-    def __call__(self, completions: Sequence[Trajectory]) -> list[float]:
-        return [0.0] * len(completions)
+        teacher = kind(engine, source, assembly.strategy.compute, config.temperature)
+        self._full_teacher = teacher if isinstance(teacher, Teacher) else None
+        return lambda rows, _: lambda: teacher.log_probs(rows)
 
 
 def _log_ratios(trajectory: Trajectory) -> Tensor:
-    """The student's log-probs less the teacher's."""
+    """The student's log-probs minus the teacher's [length]."""
     assert trajectory.teacher_log_probs is not None
     return trajectory.log_probs - trajectory.teacher_log_probs
 

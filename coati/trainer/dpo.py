@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from coati.assembly.arguments import require_shape
+from coati.assembly.resolve import Rates
 from coati.batch import Row, TokenBatch
 from coati.config import DPOConfig
 from coati.data import Codec, encode_preferences
@@ -17,8 +19,6 @@ from coati.data.splits import pair_rows
 from coati.errors import UserError
 from coati.objectives.preferences import dpo_loss, ipo_loss, orpo_loss, simpo_loss
 from coati.strategies import Loss
-from coati.trainer.arguments import require_shape
-from coati.trainer.assembly import Rates
 from coati.trainer.batches import PairBatch
 from coati.trainer.references import ReferencedTrainer
 from coati.trainer.supervised import Example
@@ -26,6 +26,8 @@ from coati.trainer.supervised import Example
 
 @dataclass(frozen=True, eq=False)
 class Side:
+    """The chosen or the rejected answer of a pair."""
+
     reference: float  # the starting policy's log-probability of all its trained tokens
 
 
@@ -40,7 +42,7 @@ class DPOTrainer(ReferencedTrainer):
     command, config_class, default_rates = "dpo", DPOConfig, Rates(1e-6, 1e-5, 1e-4)
 
     def pair_losses(self, chosen: Tensor, rejected: Tensor, batch: PairBatch) -> Tensor:
-        """The policy's log-probability of each whole answer, each [B] -> the loss of each pair [B]."""
+        """The loss of each pair [B], from the policy's log-probabilities of its two whole answers [B]."""
         config, rewards = self.config, self._rewards(chosen, rejected, batch)
         losses = {
             "sigmoid": partial(dpo_loss, label_smoothing=config.label_smoothing),
@@ -61,12 +63,15 @@ class DPOTrainer(ReferencedTrainer):
         pairs = PairBatch(lengths[0::2], lengths[1::2], *both_references)
         losses = require_shape(self.pair_losses(sums[0::2], sums[1::2], pairs), sums[0::2], "pair_losses")
         chosen, rejected = (self.config.beta * rewards for rewards in self._rewards(sums[0::2], sums[1::2], pairs))
-        each = {"chosen_reward": chosen, "rejected_reward": rejected, "margin": chosen - rejected}
-        each["accuracy"] = (chosen - rejected > 1e-4).double()  # at the start, all differences are rounding
-        return Loss(losses.sum() / total, {key: value.sum() / total for key, value in each.items()})
+        metrics = {"chosen_reward": chosen, "rejected_reward": rejected, "margin": chosen - rejected}
+        metrics["accuracy"] = (chosen - rejected > 1e-4).double()  # at the start, all differences are rounding
+        return Loss(losses.sum() / total, {key: value.sum() / total for key, value in metrics.items()})
 
     def _rewards(self, chosen: Tensor, rejected: Tensor, batch: PairBatch) -> tuple[Tensor, Tensor]:
-        """Before `beta`: log-probs, less the reference's if there is one. All but DPO's own are means over tokens."""
+        """The implicit rewards [B], before `beta`: the log-probs, minus the reference's if there is one.
+
+        DPO sums them over an answer's tokens, and the other losses take their mean.
+        """
         if batch.reference_chosen is not None and batch.reference_rejected is not None:
             chosen, rejected = chosen - batch.reference_chosen, rejected - batch.reference_rejected
         if self.config.loss_fn == "sigmoid":

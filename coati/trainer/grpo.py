@@ -1,4 +1,4 @@
-"""GRPO: no critic. A reply's advantage is how it compares with the other replies to its prompt."""
+"""GRPO: sample several replies to each prompt, and move the policy toward those that beat the others."""
 
 import logging
 from collections.abc import Sequence
@@ -10,8 +10,13 @@ from torch import Tensor
 from coati.config import GRPOConfig
 from coati.config.objectives import GroupOptions
 from coati.objectives.advantages import group_advantages, whiten
+from coati.objectives.losses import kl_loss
+from coati.sampling.metrics import is_tied
 from coati.seeding import derive
+from coati.strategies import Loss
+from coati.trainer.actor_step import ActorOutputs
 from coati.trainer.base import Report
+from coati.trainer.batches import TrajectoryBatch
 from coati.trainer.rl import RLTrainer
 from coati.trainer.stages import Stopwatch
 from coati.trajectory import Trajectory
@@ -20,68 +25,89 @@ log = logging.getLogger(__name__)
 
 
 class GRPOTrainer(RLTrainer):
-    """Group relative policy optimization (Shao et al., 2024), and its variants. The KL term is part of the loss."""
+    """Group relative policy optimization (Shao et al., 2024), and its variants. It needs no critic."""
 
     command, config_class = "grpo", GRPOConfig
 
-    def advantages(self, trajectories: Sequence[Trajectory]) -> list[Tensor]:
-        """Every token of a reply gets the reply's standing in its group."""
-        return standings(self.groups(trajectories), self.config)
+    def train_step(self) -> Report:
+        """One episode: sample a group for each prompt, shape the rewards, and `update`."""
+        watch = Stopwatch()
+        if self.config.dynamic_sampling:
+            sampled, kept = self.sample_until_untied(watch)
+        else:
+            sampled = kept = self.sample(watch)
+        report = self.learn(sampled, watch, kept)
+        report.metrics["tied_groups"] = fmean(map(is_tied, self.groups(kept)))
+        if self.config.dynamic_sampling:
+            report.metrics["replaced_groups"] = (len(sampled) - len(kept)) // self.settings.episodes.group_size
+        return report
 
     def update(self, trajectories: list[Trajectory], watch: Stopwatch) -> dict[str, float]:
-        tied = [len({trajectory.score for trajectory in group}) == 1 for group in self.groups(trajectories)]
-        return super().update(trajectories, watch) | {"tied_groups": fmean(tied)}
+        """Set the `advantages`, and make an optimizer step on `actor_loss` for each minibatch."""
+        with watch("update"):
+            self.set_advantages(trajectories)
+            return self.train_actor(trajectories)
 
-    def collect(self, episode: int, watch: Stopwatch) -> tuple[list[Trajectory], list[Trajectory]]:
-        """Dynamic sampling (Yu et al., 2025): a group with equal rewards gives its place to a new prompt's."""
-        if not self.config.dynamic_sampling:
-            return super().collect(episode, watch)
-        size, prompts, seed = self.group_size, self.prompts_of(episode), self.seed_of(episode)
-        groups: dict[int, list[Trajectory]] = {}
-        sampled, places = [], list(range(len(prompts) // size))
+    def advantages(self, trajectories: Sequence[Trajectory]) -> list[Tensor]:
+        """Every token of a reply gets (the reply's score - its group's mean) / the group's deviation."""
+        return relative_advantages(self.groups(trajectories), self.config)
+
+    def actor_loss(self, actor: ActorOutputs, batch: TrajectoryBatch) -> Loss:
+        """-min(ratio * advantage, clip(ratio) * advantage) + kl_coef * KL(policy, reference), over the tokens."""
+        policy_loss = self.policy_loss(actor, batch)
+        if not self.kl.coef:
+            return Loss(policy_loss, {"policy_loss": policy_loss})
+        kl = actor.total(kl_loss(actor.log_probs, batch.reference_log_probs))
+        return Loss(policy_loss + self.kl.coef * kl, {"policy_loss": policy_loss, "kl_loss": kl})
+
+    def actor_loss_names(self) -> list[str]:
+        return [*super().actor_loss_names(), *(["kl_loss"] if self.kl.coef else [])]
+
+    @property
+    def learns_without_advantage(self) -> bool:
+        return super().learns_without_advantage or self.kl.coef > 0
+
+    def sample_until_untied(self, watch: Stopwatch) -> tuple[list[Trajectory], list[Trajectory]]:
+        """Dynamic sampling (Yu et al., 2025): a tied group teaches nothing, so a new prompt's group takes its place.
+
+        Gives all that was sampled, and the groups that hold a place at the end.
+        """
+        episode = self.step + 1
+        draw = self.order.draw(episode)
+        open_places = list(range(len(draw.prompts) // draw.group_size))
+        sampled, groups = list[Trajectory](), dict[int, list[Trajectory]]()
         for resamples in range(self.config.max_resamples + 1):
             if resamples:
-                prompts, seed, self.ahead = self.order.replacements(episode, len(places)), derive(seed, "again"), None
+                draw, self.started = (
+                    self.order.replacements(episode, len(open_places), derive(draw.seed, "again")),
+                    None,
+                )
             with watch("generate"):
-                own = self.collector.generate(prompts, seed, size, self.ahead)
+                written = self.sampler.write(draw, self.started)
             with watch("score"):
-                trajectories = self.score(prompts, own)
+                trajectories = self.score(draw, written)
             sampled += trajectories
-            groups.update(zip(places, self.groups(trajectories), strict=True))
-            if not (places := [place for place in places if _is_tied(groups[place])]):
+            groups.update(zip(open_places, self.groups(trajectories), strict=True))
+            if not (open_places := [place for place in open_places if is_tied(groups[place])]):
                 break
         with watch("generate"):
-            self.start_next(episode)  # only now is it known which prompts are next
+            self.start_next_episode()  # only now is it known which prompts are next
         kept = [trajectory for group in groups.values() for trajectory in group]
         for index, trajectory in enumerate(kept):
             trajectory.index = index
         return sampled, kept
 
-    def learn(self, sampled: list[Trajectory], watch: Stopwatch, kept: list[Trajectory] | None = None) -> Report:
-        report = super().learn(sampled, watch, kept)
-        if self.config.dynamic_sampling:
-            report.metrics["replaced_groups"] = (len(sampled) - len(kept or sampled)) // self.group_size
-        return report
-
-    @property
-    def group_size(self) -> int:
-        return self.config.group_size
-
     def before_training(self) -> None:
         config = self.config
-        names = dict.fromkeys(["kl_coef", "reference", "clip_range", *config.defaults()])
-        log.info("--algorithm %s: %s.", config.algorithm, ", ".join(f"--{n} {getattr(config, n)}" for n in names))
+        names = [name for name in config.defaults() if name not in ("max_kl", "num_episodes")]
+        choices = ", ".join(f"--{name} {getattr(config, name)}" for name in names)
+        log.info("--algorithm %s: %s.", config.algorithm, choices)
 
 
-def standings(groups: Sequence[Sequence[Trajectory]], config: GroupOptions) -> list[Tensor]:
-    """For each trajectory, how its score compares with its group's, once for each token."""
+def relative_advantages(groups: Sequence[Sequence[Trajectory]], config: GroupOptions) -> list[Tensor]:
+    """How each trajectory's score compares with those of its group, repeated for each of its tokens [length]."""
     scores = [torch.tensor([trajectory.score for trajectory in group], dtype=torch.float64) for group in groups]
-    each = torch.cat(group_advantages(scores, config.advantage == "leave_one_out", str(config.advantage_scale)))
+    by_reply = torch.cat(group_advantages(scores, config.advantage == "leave_one_out", str(config.advantage_scale)))
     lengths = [trajectory.length for group in groups for trajectory in group]
-    advantages = [standing.repeat(length) for standing, length in zip(each, lengths, strict=True)]
+    advantages = [advantage.repeat(length) for advantage, length in zip(by_reply, lengths, strict=True)]
     return whiten(advantages) if config.whiten_advantages else advantages
-
-
-def _is_tied(group: Sequence[Trajectory]) -> bool:
-    """By the rewards as they were given: a difference in length alone says nothing of the task."""
-    return len({trajectory.reward for trajectory in group if trajectory.is_finite}) < 2

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from coati.assembly.arguments import require_shape
+from coati.assembly.resolve import Rates
 from coati.batch import Row, TokenBatch
 from coati.config import KTOConfig
 from coati.data import Codec
@@ -22,8 +24,6 @@ from coati.errors import UserError
 from coati.objectives.preferences import kto_loss
 from coati.seeding import derive
 from coati.strategies import Loss
-from coati.trainer.arguments import require_shape
-from coati.trainer.assembly import Rates
 from coati.trainer.batches import FeedbackBatch
 from coati.trainer.references import ReferencedTrainer
 from coati.trainer.supervised import Example
@@ -35,6 +35,8 @@ MOST_IMBALANCE = 2  # between the total weights of the two labels, before a warn
 
 @dataclass(frozen=True, eq=False)
 class Answer:
+    """What the loss needs to know of an answer besides its tokens."""
+
     desirable: bool
     reference: float  # the starting policy's log-probability
     reference_point: float  # of its batch
@@ -54,7 +56,7 @@ class KTOTrainer(ReferencedTrainer):
     command, config_class, default_rates = "kto", KTOConfig, Rates(1e-6, 1e-5, 1e-4)
 
     def answer_losses(self, log_probs: Tensor, batch: FeedbackBatch) -> Tensor:
-        """The policy's log-probability of each whole answer [B] -> its loss [B]."""
+        """The loss of each answer [B], from the policy's log-probability of the whole answer [B]."""
         config = self.config
         losses = kto_loss(log_probs - batch.reference, batch.desirable, batch.reference_point, config.beta)
         return losses * torch.where(batch.desirable, config.desirable_weight, config.undesirable_weight)
@@ -73,15 +75,15 @@ class KTOTrainer(ReferencedTrainer):
         losses = require_shape(self.answer_losses(sums, answers), sums, "answer_losses")
         gains = self.config.beta * (sums - answers.reference - answers.reference_point)
         margins = torch.where(answers.desirable, gains, -gains)
-        each = {"margin": margins, "accuracy": (margins > 1e-4).double()}  # at the start, all are rounding
-        each["reference_point"] = torch.full_like(sums, answers.reference_point)
-        return Loss(losses.sum() / total, {key: value.sum() / total for key, value in each.items()})
+        metrics = {"margin": margins, "accuracy": (margins > 1e-4).double()}  # at the start, all are rounding
+        metrics["reference_point"] = torch.full_like(sums, answers.reference_point)
+        return Loss(losses.sum() / total, {key: value.sum() / total for key, value in metrics.items()})
 
     def texts_to_score(self, examples: Sequence[Example], index: int) -> tuple[Example, Example]:
         """The answer, and its prompt with the answer of another example, which the seed picks once for the run."""
         other = (index + 1 + derive(self.config.seed, "mismatch", index) % (len(examples) - 1)) % len(examples)
         answered = examples[other] if self.config.data_version > 2 else examples[other][:1]
-        return examples[index], mismatched(examples[index][0], answered, self.limit.tokens)
+        return examples[index], mismatched(examples[index][0], answered, self.settings.row_limit.tokens)
 
     def examples_at(self, indices: Sequence[int]) -> list[Example]:
         return self._labelled(self.examples, self.desirable, self.references, indices)
@@ -93,17 +95,18 @@ class KTOTrainer(ReferencedTrainer):
     def _labelled(
         self, examples: Sequence[Example], desirable: list[bool], references: np.ndarray, indices: Sequence[int]
     ) -> list[Example]:
+        """A batch's examples with their labels and reference point, which costs a pass over mismatched answers."""
         if not indices:
             return []
-        mine = indices[self.world.rank :: self.world.size]
-        log_probs = self.log_probs_of([self.texts_to_score(examples, index)[1] for index in mine])
-        own = [log_prob - references[index, 1].item() for index, log_prob in zip(mine, log_probs, strict=True)]
-        point = max(fmean(log_ratio for part in self.world.gather(own) for log_ratio in part), 0.0)
+        share = indices[self.world.rank :: self.world.size]
+        log_probs = self.log_probs_of([self.texts_to_score(examples, index)[1] for index in share])
+        log_ratios = [log_prob - references[index, 1].item() for index, log_prob in zip(share, log_probs, strict=True)]
+        point = max(fmean(log_ratio for part in self.world.gather(log_ratios) for log_ratio in part), 0.0)
         answers = {index: Answer(desirable[index], references[index, 0].item(), point) for index in indices}
         return [[AnswerRow(row.tokens, row.trained, answers[index]) for row in examples[index]] for index in indices]
 
     def encode(self, codec: Codec) -> tuple[Sequence[Example], Sequence[Example]]:
-        config, (max_len, cut) = self.config, self.limit
+        config, (max_len, cut) = self.config, self.settings.row_limit
         train, held_out = feedback_rows(config)
         codec.choose_template(config.template, map(answer_of, train))
         examples, self.desirable = encode_feedback(train, codec, max_len, "--dataset", cut)
@@ -116,7 +119,7 @@ class KTOTrainer(ReferencedTrainer):
 
     def load_data(self) -> Sequence[Sequence[Any]]:
         data = super().load_data()
-        self.longest = min(2 * self.longest, self.limit.tokens)  # one row's prompt, with another's answer
+        self.longest = min(2 * self.longest, self.settings.row_limit.tokens)  # one row's prompt, with another's answer
         return [*data, [Row(list(map(int, self.desirable)), ())]]  # a resumed run must find the same labels too
 
     def _warn_of_imbalance(self) -> None:

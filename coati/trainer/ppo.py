@@ -1,24 +1,23 @@
-"""PPO: a critic turns rewards into an advantage for each token."""
+"""PPO: a critic learns the value of each state, and so turns a reply's reward into an advantage for each token."""
 
-import math
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
 from torch import Tensor
 
+from coati.assembly.arguments import require_model
 from coati.config import PPOConfig
 from coati.errors import UserError
 from coati.models import Actor, Critic, CriticNetwork
 from coati.models.model import default_critic
 from coati.objectives.advantages import gae, token_rewards, whiten
-from coati.strategies import Engine, Handle, Strategy, TrainingEngine
-from coati.trainer.actor_step import actor_metrics
-from coati.trainer.base import require_model
-from coati.trainer.batches import by_trajectory
+from coati.strategies import Handle, Loss, Strategy
+from coati.trainer.actor_step import ActorOutputs, actor_metrics
+from coati.trainer.base import Report
+from coati.trainer.batches import TrajectoryBatch
 from coati.trainer.callbacks import Callback
-from coati.trainer.collector import portable
-from coati.trainer.critic_step import critic_metrics, critic_steps, first_critic_step
+from coati.trainer.critic_step import CriticUpdate, critic_metrics
 from coati.trainer.rl import RLTrainer
 from coati.trainer.stages import Stopwatch
 from coati.trajectory import Trajectory
@@ -48,63 +47,69 @@ class PPOTrainer(RLTrainer):
             raise UserError(f"{critic.source.label} has another vocabulary than the actor, whose tokens it must read.")
         self.critic = self.models["critic"] = critic
 
+    def train_step(self) -> Report:
+        """One episode: sample a reply to each prompt, shape the rewards, and `update`."""
+        watch = Stopwatch()
+        return self.learn(self.sample(watch), watch)
+
     def update(self, trajectories: list[Trajectory], watch: Stopwatch) -> dict[str, float]:
-        critic, clip = self.critic_engine, self.config.value_clip_range
         minibatches = self.minibatches(trajectories)
+        critic = CriticUpdate(self.critic_engine, minibatches, self.returns, self.config.value_clip_range)
 
-        # 1. The critic's value of each state, and the returns. A critic on these ranks values the first minibatch in
-        #    its first step, which saves a forward pass. One on other workers would make the actor wait for that step.
-        with watch("score"):
-            first = minibatches[0] if isinstance(critic, TrainingEngine) else []
-            others = [trajectory for trajectory in trajectories if trajectory not in first]
-            values = critic.submit(Engine.infer_together, [row for other in others for row in other.rows])()
-            self._set_values(others, by_trajectory(values, others))
-
+        # 1. The critic's value of each state, and the returns that it should have predicted.
+        values = critic.values(trajectories, watch)
         with watch("update"):
-            steps = [critic.submit(first_critic_step, first, clip, self._set_values)()] if first else []
+            for trajectory, value, returns in zip(
+                trajectories, values, self.returns(trajectories, values), strict=True
+            ):
+                trajectory.values, trajectory.returns = value, returns
 
             # 2. The advantages.
             self.set_advantages(trajectories)
 
-            # 3. Several passes in minibatches. A critic on other workers makes its steps beside the actor's.
-            waiting = [list(map(portable, minibatch)) for minibatch in minibatches[len(steps) :]]
-            later_steps = critic.submit(critic_steps, waiting, clip)
+            # 3. A step of each model on each minibatch.
+            finish_critic_steps = critic.start_steps()
             actor_steps = [self.update_actor(minibatch) for minibatch in minibatches]
-            steps += later_steps()
+            critic_steps = finish_critic_steps()
 
-        for both in zip(actor_steps, steps, strict=True):
-            self.count(*both)
-        return actor_metrics(actor_steps) | critic_metrics(steps, trajectories)
-
-    def _set_values(self, trajectories: Sequence[Trajectory], values: Sequence[Tensor]) -> None:
-        """And the returns, by generalized advantage estimation."""
-        rewards = [self.token_rewards(trajectory) for trajectory in trajectories]
-        estimates = gae(rewards, values, self.config.gamma, self.config.gae_lambda) if trajectories else []
-        for trajectory, value, estimate in zip(trajectories, values, estimates, strict=True):
-            trajectory.values, trajectory.returns = value, value + estimate
+        for steps in zip(actor_steps, critic_steps, strict=True):
+            self.count_update(*steps)
+        return actor_metrics(actor_steps) | critic_metrics(critic_steps, trajectories)
 
     def token_rewards(self, trajectory: Trajectory) -> Tensor:
-        """[length]: the KL penalty on each token, a turn's reward on its last, and the rest of the score last."""
+        """The reward of each token [length]: the KL penalty, plus a turn's reward on the token that ends the turn.
+
+        The last token gets what is left of the trajectory's score.
+        """
         log_probs, reference = trajectory.log_probs, trajectory.reference_log_probs
         turn_rewards = [] if self.config.normalize_each_reward else trajectory.turn_rewards  # then only sums count
-        earlier = [self.shape.factor * reward for reward in turn_rewards[:-1]]
-        rest = trajectory.score - sum(earlier)
-        rewards = token_rewards(rest, log_probs, log_probs if reference is None else reference, self.kl.coef)
-        for end, reward in zip(accumulate(trajectory.turn_lengths), earlier, strict=False):
+        earlier_turns = [self.shaper.factor * reward for reward in turn_rewards[:-1]]
+        last = trajectory.score - sum(earlier_turns)
+        rewards = token_rewards(last, log_probs, log_probs if reference is None else reference, self.kl.coef)
+        for end, reward in zip(accumulate(trajectory.turn_lengths), earlier_turns, strict=False):
             rewards[end - 1] += reward
         return rewards
 
+    def returns(self, trajectories: Sequence[Trajectory], values: Sequence[Tensor]) -> list[Tensor]:
+        """The return from each token on [length], by generalized advantage estimation from its value [length]."""
+        rewards = [self.token_rewards(trajectory) for trajectory in trajectories]
+        estimates = gae(rewards, values, self.config.gamma, self.config.gae_lambda)
+        return [value + estimate for value, estimate in zip(values, estimates, strict=True)]
+
     def advantages(self, trajectories: Sequence[Trajectory]) -> list[Tensor]:
-        """Each trajectory has its `values` and `returns` by now."""
+        """How much better each token turned out than the critic expected."""
         advantages = [trajectory.returns - trajectory.values for trajectory in trajectories]
         return whiten(advantages) if self.config.whiten_advantages else advantages
 
-    def metrics_without_update(self) -> dict[str, float]:
-        return super().metrics_without_update() | {"value_loss": math.nan}
+    def actor_loss(self, actor: ActorOutputs, batch: TrajectoryBatch) -> Loss:
+        """-min(ratio * advantage, clip(ratio) * advantage), over the tokens. The KL penalty is in the advantages."""
+        policy_loss = self.policy_loss(actor, batch)
+        return Loss(policy_loss, {"policy_loss": policy_loss})
+
+    def loss_names(self) -> list[str]:
+        return [*super().loss_names(), "value_loss"]
 
     def load_models(self) -> dict[str, Handle]:
-        engines, rate = super().load_models(), self.config.critic_lr
-        self.critic_engine: Handle = self.assembly.prepare(
-            "critic", CriticNetwork, rate, self.optimizer_steps, "critic"
-        )
+        engines = super().load_models()
+        self.critic_engine: Handle = self.load_trained("critic", CriticNetwork)
         return engines | {"critic": self.critic_engine}

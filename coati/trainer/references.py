@@ -14,7 +14,10 @@ EXAMPLES_AT_ONCE = 4096
 
 
 class ReferencedTrainer(SupervisedTrainer):
-    """Each example has two texts to score. `references` and `held_out_references` are [examples, 2]."""
+    """A trainer whose loss needs the starting policy's log-probabilities of two texts for each example.
+
+    It keeps them in `references` and `held_out_references`, each [examples, 2].
+    """
 
     @property
     def has_reference(self) -> bool:
@@ -53,9 +56,9 @@ class ReferencedTrainer(SupervisedTrainer):
         self.references[:] = np.frombuffer(b64decode(state["references"]), "<f8").reshape(-1, 2)
 
     def _score(self, examples: Sequence[Any], needed: Sequence[int], totals: np.ndarray) -> None:
-        """Fill in `totals` where `needed`."""
+        """Score the examples whose indices are `needed`, and write the results into `totals` on every rank."""
         for start in range(0, len(needed), EXAMPLES_AT_ONCE):
-            mine = needed[start : start + EXAMPLES_AT_ONCE][self.world.rank :: self.world.size]
-            own = self.log_probs_of([text for index in mine for text in self.texts_to_score(examples, index)])
-            for indices, part in self.world.gather((list(mine), own)):
+            share = needed[start : start + EXAMPLES_AT_ONCE][self.world.rank :: self.world.size]
+            log_probs = self.log_probs_of([text for index in share for text in self.texts_to_score(examples, index)])
+            for indices, part in self.world.gather((list(share), log_probs)):
                 totals[indices] = np.reshape(part, (-1, 2))

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from coati.assembly.arguments import require_shape
+from coati.assembly.resolve import Rates
 from coati.batch import Row, TokenBatch
 from coati.config import RewardConfig
 from coati.data import Codec, encode_pairs
@@ -11,8 +13,6 @@ from coati.data.splits import pair_rows
 from coati.models import RewardModel, RewardNetwork
 from coati.objectives.preferences import pairwise_loss
 from coati.strategies import Loss
-from coati.trainer.arguments import require_shape
-from coati.trainer.assembly import Rates
 from coati.trainer.batches import PairBatch
 from coati.trainer.supervised import Example, SupervisedTrainer
 
@@ -24,7 +24,7 @@ class RewardModelTrainer(SupervisedTrainer):
     model_class, network_class = RewardModel, RewardNetwork
 
     def pair_losses(self, chosen: Tensor, rejected: Tensor, batch: PairBatch) -> Tensor:
-        """The two sides' scores, each [B] -> the loss of each pair [B]."""
+        """The loss of each pair [B], from the scores of its two sides [B]."""
         return pairwise_loss(chosen, rejected)
 
     def loss(self, total: int, outputs: Tensor, batch: TokenBatch[Row]) -> Loss:

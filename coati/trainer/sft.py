@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from coati.assembly.arguments import require_shape
+from coati.assembly.resolve import Rates
 from coati.batch import Row, TokenBatch
 from coati.config import SFTConfig
 from coati.data import Codec, encode_answers
 from coati.data.splits import answer_rows
 from coati.strategies import Loss
-from coati.trainer.arguments import require_shape
-from coati.trainer.assembly import Rates
 from coati.trainer.supervised import Example, SupervisedTrainer
 
 
@@ -20,7 +20,7 @@ class SFTTrainer(SupervisedTrainer):
     command, config_class, default_rates = "sft", SFTConfig, Rates(2e-5, 2e-4, 5e-3)
 
     def token_losses(self, log_probs: Tensor, batch: TokenBatch[Row]) -> Tensor:
-        """The log-probability of each trained token [N] -> its loss [N]."""
+        """The loss of each trained token [N], from its log-probability [N]."""
         return -log_probs
 
     def loss(self, total: int, outputs: Tensor, batch: TokenBatch[Row]) -> Loss:

@@ -29,6 +29,7 @@ _FOR_ONE_ROW = (
 
 @contextmanager
 def stage(name: str) -> Iterator[None]:
+    """Turn running out of memory into an error that names the stage, and the flags that would help there."""
     try:
         yield
     except (MemoryError, RuntimeError, OutOfMemory) as error:
@@ -44,6 +45,8 @@ def stage(name: str) -> Iterator[None]:
 
 
 class Stopwatch:
+    """Times the stages of one step: `with watch("update"): ...`."""
+
     def __init__(self) -> None:
         self.start = time.perf_counter()
         self.seconds: dict[str, float] = defaultdict(float)
@@ -57,7 +60,7 @@ class Stopwatch:
         self.seconds[f"time/{name}"] += time.perf_counter() - start
 
     def metrics(self, samples: int, tokens: int) -> dict[str, float]:
-        """The counts are over all ranks."""
+        """The times and rates so far. `samples` and `tokens` count those of all ranks."""
         total = time.perf_counter() - self.start
         rates = {"time/samples_per_second": samples / total, "time/tokens_per_second": tokens / total}
         return {**self.seconds, "time/total": total, **rates}

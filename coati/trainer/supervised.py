@@ -9,17 +9,18 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from coati.assembly.arguments import require_model
+from coati.assembly.builders import codec_of
+from coati.assembly.settings import SupervisedSettings
 from coati.batch import Row, TokenBatch
 from coati.config import Dataset, SupervisedConfig
 from coati.data import Codec, longest
 from coati.data.splits import require_rows
 from coati.models import Actor, ActorNetwork, Model, Network
-from coati.models.lengths import row_limit
 from coati.runs.run import Result
 from coati.seeding import permutation
 from coati.strategies import Handle, Loss, Strategy, TrainingEngine
-from coati.trainer.base import Report, Trainer, require_model
-from coati.trainer.builders import codec_of
+from coati.trainer.base import Report, Trainer
 from coati.trainer.callbacks import Callback
 from coati.trainer.stages import Stopwatch
 
@@ -55,6 +56,9 @@ class Batching:
 
 
 class SupervisedTrainer(Trainer):
+    """The base of the trainers that learn from fixed rows. A subclass gives their encoding and the loss."""
+
+    settings: SupervisedSettings
     model_class: ClassVar[type[Model]] = Actor
     network_class: ClassVar[Callable[..., Network]] = ActorNetwork
 
@@ -82,7 +86,7 @@ class SupervisedTrainer(Trainer):
         """A micro-batch's part of the mean over `total` items, on all ranks."""
 
     def count_items(self, examples: Sequence[Example]) -> int:
-        """What the loss is a mean over."""
+        """The number of items, such as pairs or tokens, that the loss is a mean over."""
         return len(examples)
 
     def examples_at(self, indices: Sequence[int]) -> list[Example]:
@@ -90,17 +94,16 @@ class SupervisedTrainer(Trainer):
         return [self.examples[index] for index in indices]
 
     def held_out_examples(self) -> list[Example]:
-        """The same for an evaluation."""
+        """The held-out examples, as the loss needs them."""
         return list(self.held_out)
 
     def encoded(self, encode: Callable[..., Any], codec: Codec, train: Sequence[Any], held_out: Sequence[Any]) -> Any:
-        """Both sets of rows, through one of the `encode_` functions of `coati.data`."""
-        max_len, cut = self.limit
+        """Encode the training and the held-out rows with one of the `encode_` functions of `coati.data`."""
+        max_len, cut = self.settings.row_limit
         examples = encode(train, codec, max_len, "--dataset", cut=cut)
         return examples, encode(held_out, codec, max_len, "--eval_dataset", cut=cut) if held_out else ()
 
     def load_data(self) -> Sequence[Sequence[Any]]:
-        self.limit = row_limit(self.config, self.assembly.source)
         codec = codec_of(self.assembly.source, self.config)
         require_rows(self.config, "dataset", codec)
         self.examples, self.held_out = self.encode(codec)
@@ -111,17 +114,17 @@ class SupervisedTrainer(Trainer):
         return [self.examples]
 
     def load_models(self) -> dict[str, Handle]:
-        network = type(self).network_class
-        self.engine: TrainingEngine = self.assembly.prepare("model", network, self.config.lr, self.total_steps)
+        network, optimizer = type(self).network_class, self.settings.optimizers["model"]
+        self.engine: TrainingEngine = self.assembly.prepare("model", network, optimizer, self.total_steps)
         return {"model": self.engine}
 
     def train_step(self) -> Report:
         watch, examples = Stopwatch(), self.examples_at(self.batching.indices(self.step + 1))
-        mine, size = self.engine.share(examples), self.config.batch_size
-        batches = [part for i in range(0, len(mine), size) for part in self.engine.micro_batches(mine[i : i + size])]
+        share, size = self.engine.share(examples), self.config.batch_size
+        batches = [part for i in range(0, len(share), size) for part in self.engine.micro_batches(share[i : i + size])]
         with watch("update"):
             stats = self.engine.step(batches, partial(self.loss, self.count_items(examples)))
-        self.count(stats)
+        self.count_update(stats)
         times = watch.metrics(len(examples), sum(len(row.tokens) for rows in examples for row in rows))
         return Report(stats.summary() | {"epoch": (self.step + 1) / self.batching.steps_per_epoch} | times)
 

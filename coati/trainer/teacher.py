@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from coati.batch import Row, TokenBatch
-from coati.config import DistillConfig
 from coati.deferred import read
 from coati.errors import UserError
 from coati.models import ActorNetwork, Source
@@ -18,27 +17,22 @@ from coati.strategies.compute import Compute
 
 
 class SampledTeacher:
-    """It gives only the log-probabilities of the tokens that the student has drawn."""
+    """A teacher that gives only the log-probs of the tokens that the student has drawn."""
 
     network: type[ActorNetwork] = ActorNetwork
 
-    def __init__(self, engine: Handle, source: Source, compute: Compute, config: DistillConfig) -> None:
-        self.engine, self.compute, self.temperature, self.coef = (
-            engine,
-            compute,
-            config.temperature,
-            config.teacher_coef,
-        )
+    def __init__(self, engine: Handle, source: Source, compute: Compute, temperature: float) -> None:
+        self.engine, self.compute, self.temperature = engine, compute, temperature
         self.vocabulary = source.config.get_text_config().vocab_size
 
     def log_probs(self, rows: Sequence[Row]) -> list[Tensor]:
-        """For each of this rank's rows, those of its trained tokens. All ranks call this together."""
+        """The log-probs of the trained tokens, for each of this rank's rows. All ranks call this together."""
         tokens = (torch.tensor([row.tokens[index] for index in row.trained]) for row in rows)
         outputs = zip(tokens, self._outputs(rows), strict=True)
         return [torch.where(drawn < self.vocabulary, log_probs, ABSENT) for drawn, log_probs in outputs]
 
     def _outputs(self, rows: Sequence[Row]) -> list[Tensor]:
-        """The student may have drawn padding ids that the teacher lacks. It reads its last id in their place."""
+        """Run the teacher. Where the student drew a padding id that the teacher lacks, it reads its own last id."""
         readable = [Row([min(token, self.vocabulary - 1) for token in row.tokens], row.trained) for row in rows]
         return self.engine.start_infer(readable, self.temperature)()
 
@@ -52,12 +46,15 @@ class HiddenStates(ActorNetwork):
 
 
 class Teacher(SampledTeacher):
-    """It gives its whole distribution. Only hidden states leave it, and the student's ranks hold its output layer."""
+    """A teacher that gives its whole distribution.
+
+    Logits are too large to send or keep, so it gives hidden states, and the student's ranks hold its output layer.
+    """
 
     network = HiddenStates
 
-    def __init__(self, engine: Handle, source: Source, compute: Compute, config: DistillConfig) -> None:
-        super().__init__(engine, source, compute, config)
+    def __init__(self, engine: Handle, source: Source, compute: Compute, temperature: float) -> None:
+        super().__init__(engine, source, compute, temperature)
         if (transform := engine.submit(_logit_transform)()) is None:
             problem = f"The output layer of {source.label} cannot be run apart from the model"
             raise UserError.on_every_rank(f"{problem}. Set --distill_loss sampled.")
@@ -77,10 +74,13 @@ class Teacher(SampledTeacher):
         drawn = torch.tensor([row.tokens[index] for row in rows for index in row.trained], device=self.weight.device)
         parts = zip(torch.cat(outputs).split(size), drawn.split(size), strict=True)
         log_probs = torch.cat([self._distribution([hidden]).log_probs_of(tokens).cpu() for hidden, tokens in parts])
-        return [own.clone() for own in log_probs.split([len(row.trained) for row in rows])]
+        return [part.clone() for part in log_probs.split([len(row.trained) for row in rows])]
 
     def distributions(self, rows: Sequence[Row]) -> Callable[[TokenBatch[Row]], TeacherDistribution]:
-        """A function for the micro-batches of this rank's rows. Those that another rank scored are read again."""
+        """A function that gives the distribution for a micro-batch of `rows`.
+
+        Rows that another rank scored go through the teacher once more.
+        """
         hidden = {row: self._hidden.get(_key(row)) for row in rows}
         missing = [row for row, states in hidden.items() if states is None]
         found = {row: states for row, states in hidden.items() if states is not None}

@@ -20,7 +20,7 @@ _METHODS = {"train": "Call fit().", "save_model": "fit() saves the model to conf
 
 
 class TRLHints:
-    """A base of `Trainer`."""
+    """A base of `Trainer` that answers TRL's argument and method names with coati's."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, NamedTuple
 
+from coati.assembly.builders import codec_of
 from coati.config import DPOConfig
 from coati.config.bench import BenchConfig
 from coati.data import encode_preferences
@@ -18,7 +19,6 @@ from coati.models.lengths import within_context
 from coati.tools.bench.agent import FIRST_NUMERAL, RESULT_TOKENS, AgentSource
 from coati.tools.bench.numerals import SPECIAL_WORDS, numerals, spelled
 from coati.tools.bench.workload import Workload
-from coati.trainer.builders import codec_of
 
 PAIR_TOKENS = 256  # on a side, of the pairs that are taken from --dataset
 PAIRS_READ = 10  # for each that is needed

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any
 
-from coati.config import DPOConfig, GRPOConfig, PPOConfig, SFTConfig
+from coati.config import DPOConfig, GRPOConfig, PPOConfig, RLConfig, SFTConfig
 from coati.config.bench import BenchConfig
 from coati.config.common import EngineConfig
+from coati.config.lengths import Lengths
 from coati.config.placement import PlacementOptions
 from coati.data import Codec, Conversation, EncodedPrompt, Prompt, Turn
 from coati.data.splits import PromptData
@@ -34,7 +35,7 @@ def rl_config(config: BenchConfig, workload: Workload) -> PPOConfig | GRPOConfig
         "num_episodes": workload.iterations + 2,  # so that with --overlap, the last one that is timed generates too
     }
     if workload.command == "grpo":
-        return GRPOConfig(**settings, group_size=workload.group_size, kl_coef=0, reference=False, lr=LOW_RATE)
+        return GRPOConfig(**settings, group_size=workload.group_size, kl_coef=0, lr=LOW_RATE)
     return PPOConfig(**settings)
 
 
@@ -80,20 +81,20 @@ class _Timed(RLTrainer):
     """Its prompts are tokens already, and only the task's stop tokens end a reply."""
 
     def on(self, task: Task) -> RLTrainer:
-        self.task = task
+        self.timed_task = task
         return self
 
-    def encode(self, codec: Codec) -> PromptData:
+    def read_prompts(self, config: RLConfig, codec: Codec, lengths: Lengths) -> PromptData:
         def encoded(tokens: list[int]) -> EncodedPrompt:
             text = codec.tokenizer.decode(tokens)
             said = Conversation((Turn("user", text),), "plain")
             return EncodedPrompt(Prompt(said, text, {}), said, tokens)
 
-        return PromptData([encoded(item.prompt) for item in self.task.items])
+        return PromptData([encoded(item.prompt) for item in self.timed_task.items])
 
     def load_data(self) -> Sequence[Sequence[Any]]:
         data = super().load_data()
-        self.sampling = Sampling(self.config.max_new_tokens, self.task.stop_tokens)
+        self.setup.sampling = Sampling(self.config.max_new_tokens, self.timed_task.stop_tokens)
         return data
 
 

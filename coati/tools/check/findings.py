@@ -11,6 +11,7 @@ from coati.config.check import CheckConfig
 from coati.config.lengths import Lengths
 from coati.data import Codec
 from coati.runs.findings import advice_on_one_reward, advice_on_ties
+from coati.sampling.metrics import is_tied
 from coati.tools.preview import MARKS, NEXT_SEQUENCE, marked
 from coati.trajectory import Trajectory
 
@@ -117,8 +118,8 @@ def _rewards(samples: Sequence[Trajectory], config: CheckConfig) -> Iterator[Fin
     for name in finite[0].reward_parts:
         if parts := list(filter(math.isfinite, (own.reward_parts[name] for own in finite))):
             yield "", f"{name}: {_spread(parts)}", ""
-    groups = [{own.reward for own in group} for _, group in groupby(finite, lambda own: own.index // config.group_size)]
-    tied = sum(len(group) == 1 for group in groups)
+    groups = [list(group) for _, group in groupby(finite, lambda sample: sample.index // config.group_size)]
+    tied = sum(map(is_tied, groups))
     cure = advice_on_ties((fmean(rewards) - low) / (high - low)) if high > low else "See the advice on the reward."
     cure = "--top_k 1 makes a prompt's replies all the same. Raise it, or use 0." if config.top_k == 1 else cure
     advice = f"GRPO learns nothing from such a group. {cure}"

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from coati.assembly.arguments import require_type
 from coati.batch import Row
 from coati.config.after import EvalConfig
 from coati.config.comparing import is_about
@@ -17,11 +18,10 @@ from coati.config.paths import check_paths
 from coati.distributed.world import World
 from coati.errors import UserError
 from coati.runs.console import console
+from coati.sampling.metrics import report_cut_off
 from coati.tools.evaluate.estimates import Estimate, mean_of, share_of, verdict
 from coati.tools.evaluate.measures import Measures, measure
 from coati.tools.generate.replies import Replies
-from coati.trainer.arguments import require_type
-from coati.trainer.collector import report_cut_off
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ def _assess(config: EvalConfig, replies: Replies, keeps_tokens: bool = False) ->
         if keeps_tokens and (intact := [own for own in group if not own.fault]):
             found.sampled.append([_Sampled(own.rows, math.fsum(own.log_probs.tolist())) for own in intact])
     if rates := [measures["eos_rate"] for measures in found.measures if "eos_rate" in measures]:
-        report_cut_off(1 - fmean(rates), replies.lengths)
+        report_cut_off(1 - fmean(rates), replies.task.lengths)
     if found.unscored:
         log.warning("%d replies have no finite reward. They do not pass, and are not in the mean.", found.unscored)
     return found
@@ -111,7 +111,7 @@ def _check_pairing(model: Replies, baseline: Replies) -> None:
     kept = [[item.prompt.conversation for item in own.prompts] for own in (model, baseline)]
     if kept[0] != kept[1]:
         raise UserError("--baseline and --pretrain have room for different prompts. Set --max_input_len to cut them.")
-    if len(limits := {own.sampling.max_new_tokens for own in (model, baseline)}) > 1:
+    if len(limits := {own.task.lengths.reply for own in (model, baseline)}) > 1:
         problem = f"--baseline and --pretrain would get replies of up to {min(limits)} and {max(limits)} tokens"
         raise UserError(f"{problem}. Give --max_new_tokens.")
 
@@ -121,7 +121,7 @@ def _has_kl(config: EvalConfig, model: Replies, baseline: Replies) -> bool:
         log.info("There is no KL, because the replies are not drawn from the model's whole distribution.")
     elif model.codec.tokenizer.get_vocab() != baseline.codec.tokenizer.get_vocab():
         log.info("There is no KL, because --baseline has another vocabulary.")
-    elif (baseline.assembly.source.context or math.inf) < model.most_tokens:
+    elif (baseline.assembly.source.context or math.inf) < model.task.longest_trajectory:
         log.info("There is no KL, because --baseline has too short a context.")
     else:
         return True

@@ -11,6 +11,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from coati.assembly.arguments import require_type
 from coati.config.after import GenerateConfig
 from coati.config.lengths import Lengths
 from coati.config.paths import check_paths
@@ -18,10 +19,9 @@ from coati.data import Conversation, fingerprint
 from coati.distributed.world import World
 from coati.runs.console import console
 from coati.runs.settings import settings_of
+from coati.sampling.metrics import report_cut_off
 from coati.tools.generate.output import Output, earlier_rules
 from coati.tools.generate.replies import Replies
-from coati.trainer.arguments import require_type
-from coati.trainer.collector import report_cut_off
 from coati.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ def stream(config: GenerateConfig) -> Generator[list[dict[str, Any]], None, None
                 if output:
                     output.append(rows)
             yield rows
-        _log_counts(counts, replies.lengths)
+        _log_counts(counts, replies.task.lengths)
 
 
 def _rows(group: Sequence[Trajectory], replies: Replies, counts: Counter[str]) -> list[dict[str, Any]]:
@@ -85,7 +85,7 @@ def _needs_messages(sample: Trajectory, replies: Replies) -> bool:
 
 def _asked(seen: Conversation, replies: Replies) -> dict[str, Any]:
     """The prompt in the simplest form that is read back to the tokens that the model saw."""
-    reads_alike = replies.had_template or (seen.style == "plain" and not replies.player)
+    reads_alike = replies.had_template or (seen.style == "plain" and not replies.task.player)
     is_text = reads_alike and [(turn.role, *turn.extra) for turn in seen.turns] == [("user",)]
     # As a text, a message that spells a whole turn would pass for a prompt that has been templated.
     is_text = is_text and replies.codec.is_raw_text(seen) == replies.codec.is_raw_text(replace(seen, style="plain"))

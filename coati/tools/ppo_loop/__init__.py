@@ -9,39 +9,38 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from coati.config import PPOConfig
+from coati.assembly.arguments import require_type
+from coati.config import PPOConfig, RLConfig
+from coati.config.lengths import Lengths
 from coati.data import Codec, EncodedPrompt
 from coati.data.splits import PromptData, encoded_prompts
 from coati.distributed.world import World
 from coati.errors import TrainingError, UserError
 from coati.recipes.builders import ModelBuilder, start_strategy
 from coati.recipes.training import models_and_rewards
-from coati.rewards import Score
 from coati.runs.console import console
 from coati.seeding import derive
 from coati.tools.ppo_loop.loop_inputs import Responses, Text, as_list, as_number, as_query, as_range, with_log_probs
 from coati.trainer import Callback, PPOTrainer, Result
-from coati.trainer.arguments import require_type
 from coati.trainer.base import Report, running
 from coati.trainer.stages import Stopwatch
+from coati.trajectory import Trajectory
 
 
 class _SteppedTrainer(PPOTrainer):
-    """It needs neither prompts nor a reward, and gets no embedded ones."""
+    """A trainer for the user's own loop. It needs neither prompts nor a reward, and gets no built-in ones."""
 
     needs_reward = False
 
-    def encode(self, codec: Codec) -> PromptData:
-        config = self.config
+    def read_prompts(self, config: RLConfig, codec: Codec, lengths: Lengths) -> PromptData:
         if config.eval_dataset is not None and not self.rewards:
             raise UserError("eval_dataset needs a reward in the config. Give reward_fn or rm_path, or leave it out.")
-        return encoded_prompts(config, codec, self.assembly.lengths, needs_prompts=False)
+        return encoded_prompts(config, codec, lengths, needs_prompts=False)
 
     @property
-    def longest_sample(self) -> int:
+    def longest_trajectory(self) -> int:
         """The user's queries may be longer than any prompt of the data."""
-        limit = self.assembly.lengths.prompt
-        return self.assembly.lengths.reach(limit.tokens)
+        return self.task.lengths.reach(self.task.lengths.prompt.tokens)
 
 
 class PPOLoop:
@@ -64,7 +63,7 @@ class PPOLoop:
             self._trainer = trainer = _SteppedTrainer(strategy, **models, config=config, callbacks=callbacks)
         self._stack = ExitStack()
         self._stack.enter_context(running(trainer))
-        self.tokenizer = trainer.codec.tokenizer
+        self.tokenizer = trainer.sampler.codec.tokenizer
         self.rank, self.ranks = world.rank, world.size
         self._vocabulary = trainer.actor.config.get_text_config().vocab_size
         self._unlogged: Report | None = None
@@ -83,9 +82,9 @@ class PPOLoop:
 
     def prompts(self) -> list[Tensor]:
         """This rank's part of the `prompt_dataset` rows that `fit` would use next, as tokens."""
-        if not self._trainer.data.prompts:
+        if not self._trainer.task.data.prompts:
             raise UserError("The config has no prompt_dataset. Give one, or bring your own queries to generate().")
-        prompts = self._trainer.prompts_of(self.episode + 1)
+        prompts = [prompt for _, prompt in self._trainer.order.draw(self.episode + 1).prompts]
         start, end = (len(prompts) * rank // self.ranks for rank in (self.rank, self.rank + 1))
         return [torch.tensor(prompt.tokens) for prompt in prompts[start:end]]
 
@@ -97,13 +96,13 @@ class PPOLoop:
         self._begin()
         with self._world.sync_errors():
             queries = as_list(queries, "queries")
-            prompts, lengths = self._queries(queries), as_range(length, self._trainer.sampling.max_new_tokens)
+            prompts, lengths = self._queries(queries), as_range(length, self._trainer.sampler.sampling.max_new_tokens)
         indices, count = self._numbered(len(prompts))
-        seeds = [derive(self._trainer.seed_of(self.episode + 1), self._drawn + index) for index in indices]
+        seeds = [derive(self._trainer.order.seed_of(self.episode + 1), self._drawn + index) for index in indices]
         self._drawn += count
         with self._watch("generate"):
-            sampling = replace(self._trainer.sampling, max_new_tokens=lengths[-1])
-            replies = self._trainer.collector.rollout.generate([p.tokens for p in prompts], seeds, sampling)
+            sampling = replace(self._trainer.sampler.sampling, max_new_tokens=lengths[-1])
+            replies = self._trainer.sampler.rollout.generate([p.tokens for p in prompts], seeds, sampling)
         responses: list[Any] = []
         for query, prompt, seed, reply in zip(queries, prompts, seeds, replies, strict=True):
             reply = reply.cut(lengths[derive(seed, "length") % len(lengths)])
@@ -125,11 +124,14 @@ class PPOLoop:
         if not count:
             raise UserError("step() got no samples on any rank.")
         self._make_room()
-        collector = self._trainer.collector
+        sampler, written = self._trainer.sampler, list[Trajectory]()
         with self._watch("score"):
-            replies = with_log_probs(self._trainer.engine, collector.sampling, prompts, known)
-            own = list(map(collector.trajectory, indices, prompts, replies))
-            samples = collector.complete(own, lambda: [Score(number, {}) for number in numbers])
+            replies = with_log_probs(self._trainer.engine, sampler.sampling, prompts, known)
+            for index, prompt, reply, reward in zip(indices, prompts, replies, numbers, strict=True):
+                written.append(Trajectory(prompt, index=index, reward=reward, policy_version=self.episode))
+                sampler.record_reply(written[-1], reply)
+            sampler.start_log_probs(written)()
+            samples = sampler.gather(written)
         self._unlogged = self._trainer.conclude(self._trainer.learn(samples, self._watch))
         self._start_episode()
         return dict(self._unlogged.metrics)
@@ -147,7 +149,7 @@ class PPOLoop:
 
     def fit(self) -> Result:
         """Run the remaining episodes on the config's prompts and reward, and finish."""
-        if not self._trainer.rewards or not self._trainer.data.prompts:
+        if not self._trainer.rewards or not self._trainer.task.data.prompts:
             raise UserError("fit() needs a prompt_dataset and a reward in the config. Without them, call step().")
         if self._result is None:
             with self._stack:
@@ -174,7 +176,7 @@ class PPOLoop:
 
     def _start_episode(self) -> None:
         self._drawn = 0  # replies, on all ranks
-        self._responses = Responses(self._trainer.codec, self._vocabulary, self._trainer.actor.source.context)
+        self._responses = Responses(self._trainer.sampler.codec, self._vocabulary, self._trainer.actor.source.context)
         self._watch = Stopwatch()
 
     def _begin(self) -> None:
@@ -201,7 +203,7 @@ class PPOLoop:
             trainer.total_steps *= 2
 
     def _queries(self, queries: list[Any]) -> list[EncodedPrompt]:
-        codec, limit = self._trainer.codec, self._trainer.assembly.lengths.prompt
+        codec, limit = self._trainer.sampler.codec, self._trainer.settings.lengths.prompt
         return [as_query(item, f"queries[{i}]", codec, self._vocabulary, limit) for i, item in enumerate(queries)]
 
     def _numbered(self, own: int) -> tuple[range, int]:

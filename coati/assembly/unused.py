@@ -4,9 +4,8 @@ import logging
 from collections.abc import Iterator
 from dataclasses import fields
 
+from coati.assembly import Assembly
 from coati.config import DPOConfig, GRPOConfig, RLConfig, TrainConfig
-from coati.config.left_out import is_left_out
-from coati.trainer.assembly import Assembly
 
 log = logging.getLogger(__name__)
 
@@ -14,7 +13,9 @@ Rule = tuple[bool, tuple[str, ...], str]  # if this holds, these settings do not
 
 
 def warn_of_unused_settings(config: TrainConfig, assembly: Assembly, has_held_out_rows: bool) -> None:
+    """`config` is as the user gave it."""
     given = {setting.name for setting in fields(config) if _is_given(getattr(config, setting.name), setting.default)}
+    config = config.with_defaults()
     for holds, names, reason in _rules(config, assembly, has_held_out_rows):
         for name in given.intersection(names) if holds else ():
             log.warning("--%s has no effect %s.", name, reason)
@@ -45,9 +46,8 @@ def _rules(config: TrainConfig, assembly: Assembly, has_held_out_rows: bool) -> 
     yield is_exact, ("importance_cap", "importance_correction"), "while the actor itself generates"
     yield config.loss_weighting != "constant", ("loss_divisor",), "without --loss_weighting constant"
     yield config.policy_loss != "cispo", ("ratio_cap",), "without --policy_loss cispo"
-    yield config.policy_loss == "cispo" and not is_left_out(config.clip_range), ("clip_range",), "under CISPO's loss"
-    is_high_given = config.clip_range_high not in (config.clip_range, config.preset().get("clip_range_high"))
-    yield config.policy_loss == "cispo" and is_high_given, ("clip_range_high",), "under CISPO's loss. Use --ratio_cap"
+    yield config.policy_loss == "cispo", ("clip_range",), "under CISPO's loss"
+    yield config.policy_loss == "cispo", ("clip_range_high",), "under CISPO's loss. Use --ratio_cap"
     yield not getattr(config, "dynamic_sampling", False), ("max_resamples",), "without --dynamic_sampling"
 
 

@@ -1,0 +1,63 @@
+"""Build from a model's source what a strategy, the data and the rewards need."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from coati.config.data import DataOptions
+from coati.config.lengths import Limit
+from coati.config.options import Options
+from coati.data import Codec
+from coati.models import MeanRewardNetwork, Network, RewardNetwork, Source
+from coati.models.lengths import SHORT_ROW, context_of, within_context
+from coati.rewards import ModelReward
+from coati.runs.folder import read_record
+from coati.strategies import Strategy
+from coati.strategies.remote import RemoteStrategy
+from coati.strategies.spec import ModelSpec
+
+
+def spec_of(kind: Callable[..., Network], source: Source, *arguments: object) -> ModelSpec:
+    return ModelSpec(partial(kind, source, *arguments), may_skip_parameters=source.family.packs is None)
+
+
+def with_own_tokenizer(source: Source) -> Source:
+    """A copy whose templates can be changed without changing the user's model. The vocabulary stays shared."""
+    tokenizer = copy.copy(source.tokenizer)
+    tokenizer.init_kwargs = dict(tokenizer.init_kwargs)
+    return replace(source, tokenizer=tokenizer)
+
+
+def codec_of(source: Source, config: Options | None = None) -> Codec:
+    embeddings = getattr(source.config.get_text_config(), "vocab_size", None)
+    return Codec(source.tokenizer, source.stop_tokens, not source.is_encoder, config, embeddings)
+
+
+def model_reward(
+    strategy: Strategy | RemoteStrategy,
+    source: Source,
+    label: str | None,
+    limit: Limit,
+    options: DataOptions | None = None,
+) -> ModelReward:
+    spec = spec_of(MeanRewardNetwork, source) if source.state_dict else spec_of(RewardNetwork, source, None, label)
+    return ModelReward(strategy.prepare(spec), codec_of(source, options), limit)
+
+
+def reading_limit(location: Any, source: Source, max_len: int | None, flag: str, data_version: int = 3) -> Limit:
+    """How much of a text a reward model reads. `max_len` is the value of `flag`.
+
+    A model that the user trained with --max_len goes on cutting there, so that a text has one score everywhere.
+    """
+    if max_len:
+        return Limit(within_context(max_len, flag, source), cuts=True)
+    record = read_record(location) if isinstance(location, str | Path) else {}
+    settings = record.get("settings", {}) if record.get("command") == "reward" else {}
+    trained, context = settings.get("max_len"), context_of(source)
+    if data_version < 3:
+        return Limit(trained or context, cuts=True)
+    was_default = settings.get("data_version", 1) < 3 and trained == min(SHORT_ROW, context)
+    return Limit(trained, cuts=True) if trained and not was_default else Limit(context, cuts=False)
