@@ -20,7 +20,7 @@ class BenchConfig(PlacementOptions, EngineConfig):
         None, "a trainer, a shape and sizes (default: PPO's gpu-gpt2 on a GPU, else cpu-small)", choices=WORKLOADS
     )
     shape: str | None = option(None, "models of this shape, with random weights", choices=SHAPES)
-    pretrain: Location | None = option(None, "copies of this model instead: a hub name or a folder")
+    pretrain: Location | None = option(None, "time this model instead of a random one: a hub name or a folder")
     dataset: Location | None = option(None, "for DPO and SFT, with --pretrain: preference pairs instead of random rows")
     experience_batch_size: int | None = option(None, "samples, rows or pairs in an iteration, for each rank", least=1)
     train_batch_size: int | None = option(None, "samples in an optimizer step, for each rank (default: all)", least=1)

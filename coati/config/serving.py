@@ -13,5 +13,5 @@ class ServeConfig(ComputeConfig):
     rm_label: str | None = option(None, LABEL)
     max_len: int | None = option(None, "cut texts to this many tokens (default: as in training)", least=2)
     host: str = option("127.0.0.1", "the address to listen on; anyone who can reach it may use the server")
-    port: int = option(5000, "0 takes any free port", least=0, most=65535)
+    port: int = option(5000, "the port to listen on; 0 takes any free one", least=0, most=65535)
     max_request_mb: float = option(16.0, "refuse a request of more megabytes", above=0)

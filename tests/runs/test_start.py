@@ -68,7 +68,7 @@ def test_a_run_notes_its_automatic_rate_and_keeps_it(tiny, tmp_path, monkeypatch
     model = tiny.causal("llama", hidden_size=320, num_hidden_layers=1)
     config = coati.SFTConfig(pretrain=model, lora_rank=2, max_steps=1, save_path=tmp_path, **settings)
     coati.train_sft(config)
-    monkeypatch.setattr("coati.trainer.assembly.AUTO_WIDTH", 1)
+    monkeypatch.setattr("coati.assembly.resolve.AUTO_WIDTH", 1)
     assert [line["lr"] for line in coati.train_sft(replace(config, max_steps=2)).metrics] == [2.1e-3] * 2
     shutil.rmtree(tmp_path / "checkpoints")
     assert [line["lr"] for line in coati.train_sft(replace(config, max_steps=2)).metrics] == [2.1e-3] * 2, "finished"

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import coati
+from coati import assembly
 from coati.strategies import compiling
-from coati.trainer import assembly
 from tests.support.runs import PROMPTS, count_vowels, outcome
 
 

@@ -1,17 +1,22 @@
 """What TRL lacks: the names of algorithms, dynamic sampling, passes over the prompts, and the options under PPO."""
 
 import json
+import pickle
 from dataclasses import asdict, replace
 from statistics import fmean
 
 import pytest
 import torch
 import yaml
+from hypothesis import given
+from hypothesis import strategies as st
 
 import coati
 from coati.cli.parser import parse
-from coati.models import ActorNetwork
-from coati.runs.settings import conflicts, settings_of
+from coati.config.objectives import ALGORITHMS
+from coati.models import Actor, ActorNetwork
+from coati.strategies import create_strategy
+from coati.trainer import GRPOTrainer
 from tests.support.models import plain_lm, plain_log_probs
 from tests.support.runs import PROMPTS, count_vowels, outcome, read_rows
 
@@ -41,17 +46,97 @@ def train(start, tmp_path):
 
 
 def test_a_flag_wins_over_the_algorithm_even_where_it_equals_the_default():
-    usual = coati.GRPOConfig()
+    usual = coati.GRPOConfig().with_defaults()
     assert (usual.kl_coef, usual.clip_range, usual.reference, usual.num_episodes) == (0.05, 0.2, True, 40)
-    assert yaml.safe_load(yaml.safe_dump(asdict(usual)))["kl_coef"] == 0.05
-    for gspo in (parse(["grpo", "--algorithm", "gspo"])[1], replace(usual, algorithm="gspo")):
-        gspo = gspo.with_objective()
-        assert (gspo.kl_coef, gspo.clip_range, gspo.clip_range_high, gspo.ratio) == (0, 3e-4, 4e-4, "reply")
-    assert not coati.GRPOConfig(algorithm="gspo").reference
+    gspo = parse(["grpo", "--algorithm", "gspo"])[1].with_defaults()
+    assert (gspo.kl_coef, gspo.clip_range, gspo.clip_range_high, gspo.ratio) == (0, 3e-4, 4e-4, "reply")
+    assert not gspo.reference
     flags = ["--algorithm", "gspo", "--kl_coef", "0.05", "--clip_range", "0.2", "--ratio", "token"]
-    own = parse(["grpo", *flags])[1].with_objective()
-    assert (own.kl_coef, own.clip_range, own.ratio, own.loss_weighting) == (0.05, 0.2, "token", "reply")
-    assert own.reference
+    chosen = parse(["grpo", *flags])[1].with_defaults()
+    assert (chosen.kl_coef, chosen.clip_range, chosen.ratio, chosen.loss_weighting) == (0.05, 0.2, "token", "reply")
+    assert chosen.reference
+
+
+CHOICES = st.fixed_dictionaries(
+    {},
+    optional={
+        "algorithm": st.sampled_from(list(ALGORITHMS)),
+        "kl_coef": st.sampled_from([0, 0.05, 0.1]),
+        "clip_range": st.sampled_from([0.2, 3e-4]),
+        "max_epochs": st.just(2),
+        "num_episodes": st.sampled_from([3, 40]),
+        "advantage": st.sampled_from(["group", "leave_one_out"]),
+        "chat_template_kwargs": st.just({"enable_thinking": False}),
+    },
+)
+
+
+@given(CHOICES, CHOICES)
+def test_a_config_is_the_same_however_it_is_reached(first, second):
+    direct = coati.GRPOConfig(**first | second)
+    replaced = replace(coati.GRPOConfig(**first), **second)
+    from_yaml = coati.GRPOConfig(**yaml.safe_load(yaml.safe_dump(asdict(replaced))))
+    for config in (replaced, from_yaml, pickle.loads(pickle.dumps(replaced))):
+        assert config == direct and config.with_defaults() == direct.with_defaults()
+
+
+@pytest.mark.parametrize("kind", [coati.GRPOConfig, coati.PPOConfig])
+def test_without_a_kl_term_no_reference_is_loaded_unless_it_is_asked_for(train, monkeypatch, kind):
+    built, build = [], ActorNetwork.__init__
+    monkeypatch.setattr(ActorNetwork, "__init__", lambda *arguments: built.append(1) or build(*arguments))
+    [line] = train(kind, kl_coef=0, num_episodes=1).metrics
+    without = len(built)
+    [asked] = train(kind, name="asked", kl_coef=0, num_episodes=1, reference=True).metrics
+    assert len(built) > 2 * without and not {"kl", "kl_coef"} & line.keys()
+    assert asked["kl"] == pytest.approx(0, abs=1e-4) and asked["grad_norm"] == line["grad_norm"]
+
+
+def test_a_length_penalty_does_not_untie_a_group(train, episodes):
+    easy = {"prompt_dataset": PROMPTS[:4], "soft_length_penalty": 1.0, "num_episodes": 1}
+    [line] = train(**easy).metrics
+    assert any(
+        first.score != second.score for first, second in zip(episodes[0][::2], episodes[0][1::2], strict=True)
+    ), "too easy a case"
+    [dynamic] = train(name="dynamic", dynamic_sampling=True, max_resamples=1, **easy).metrics
+    assert (line["tied_groups"], dynamic["tied_groups"], dynamic["replaced_groups"]) == (1, 1, 3)
+
+
+def test_a_trajectory_of_weight_zero_gets_no_pass_and_a_custom_loss_logs_no_clipping(
+    start, steps, episodes, monkeypatch, tmp_path
+):
+    class FirstOfEachGroup(GRPOTrainer):
+        def token_weights(self, minibatch):
+            return [0.5 * (trajectory.index % 2 == 0) for trajectory in minibatch]
+
+        def policy_losses(self, log_probs, batch):
+            return -log_probs
+
+    trained, forward = [], ActorNetwork.forward
+
+    def spy(self, batch):
+        trained.extend(batch.rows if torch.is_grad_enabled() else ())
+        return forward(self, batch)
+
+    monkeypatch.setattr(ActorNetwork, "forward", spy)
+    sizes = {"experience_batch_size": 6, "train_batch_size": 6, "group_size": 2, "max_new_tokens": 6}
+    config = coati.GRPOConfig(**sizes, num_episodes=1, kl_coef=0, precision="fp32", save_path=tmp_path / "run")
+    [line] = FirstOfEachGroup(create_strategy(), Actor(start), tied_if_easy, config).fit(PROMPTS).metrics
+    rows = [trajectory.rows[0] for trajectory in episodes[0][::2]]
+    assert set(trained) == set(rows) and "clip_fraction" not in line
+    steps[0].assert_is(plain_lm(start), lambda model: -0.5 * sum(plain_log_probs(model, row).sum() for row in rows))
+
+
+@pytest.mark.parametrize(("overlap", "versions"), [(False, [0, 1, 2]), (True, [0, 0, 1])])
+def test_a_trajectory_knows_the_version_of_the_policy_that_wrote_it(train, episodes, overlap, versions):
+    class Crash(coati.Callback):
+        def on_episode(self, episode, metrics, samples):
+            assert episode < 2
+
+    settings = {"num_episodes": 3, "overlap": overlap, "save_every": 1}
+    with pytest.raises(AssertionError):
+        train(callbacks=[Crash()], **settings)
+    train(**settings, resume=True)
+    assert [{trajectory.policy_version for trajectory in episode} for episode in episodes] == [{v} for v in versions]
 
 
 def test_reinforce_pp_equals_its_formula(train, start, steps, episodes, messages):
@@ -149,14 +234,6 @@ def test_dynamic_sampling_resumes_exactly_and_only_with_the_same_options(train, 
     with pytest.raises(coati.UserError, match=r"clip_range_high is 0\.3, but was 0\.28"):
         train(**settings, resume=True, clip_range_high=0.3)
     assert outcome(train(**settings, resume=True).path) == wanted
-
-
-def test_a_checkpoint_from_before_the_options_had_their_defaults():
-    now = settings_of(coati.GRPOConfig(clip_range=0.3, advantage="leave_one_out").with_objective())
-    newer = ("ratio", "clip_range_high", "advantage_scale", "entropy_coef", "dynamic_sampling")
-    before = {name: value for name, value in now.items() if name not in newer}
-    assert not conflicts(now, before, 1, 1)
-    assert conflicts(now | {"entropy_coef": 0.1}, before, 1, 1) == ["--entropy_coef is 0.1, but was 0.0"]
 
 
 def test_a_run_can_be_given_in_passes_over_the_prompts(train):

@@ -19,8 +19,8 @@ def iteration_flops(task: Task, reply: float, lora: bool) -> float:
     for prompt, answers in task.items:
         replies: list[float] = [len(answer) + 1 for answer in answers]
         replies = replies or [reply] * workload.group_size
-        tokens += len(prompt) + sum(own + results for own in replies)
-        squares += len(prompt) ** 2 + sum((len(prompt) + own + results) ** 2 - len(prompt) ** 2 for own in replies)
+        tokens += len(prompt) + sum(reply + results for reply in replies)
+        squares += len(prompt) ** 2 + sum((len(prompt) + reply + results) ** 2 - len(prompt) ** 2 for reply in replies)
         written += sum(replies)
     layers = [part for part in model.base_model.modules() if isinstance(part, nn.Linear | Conv1D)]
     body = 2 * sum(layer.weight.numel() for layer in layers) * tokens

@@ -59,7 +59,9 @@ class Task:
         if workload.is_supervised:
             sides = 2 if workload.command == "dpo" else 1
             made = [[rng.choices(text, k=rng.randint(1, workload.max_new_tokens)) for _ in range(2)] for _ in items]
-            items = [Item(item.prompt, (item.answers or own)[:sides]) for item, own in zip(items, made, strict=True)]
+            items = [
+                Item(item.prompt, (item.answers or answers)[:sides]) for item, answers in zip(items, made, strict=True)
+            ]
 
         stops = frozenset(config.stop_tokens)
         if workload.stop_one_in and not stops:
@@ -88,7 +90,7 @@ class Task:
         columns = ("completion",) if self.workload.command == "sft" else ("chosen", "rejected")
         return [
             {"prompt": spelled(prompt)}
-            | {name: f" {spelled(own)}" for name, own in zip(columns, answers, strict=False)}
+            | {name: f" {spelled(answer)}" for name, answer in zip(columns, answers, strict=False)}
             for prompt, answers in self.items
         ]
 

@@ -42,17 +42,17 @@ def rl_config(config: BenchConfig, workload: Workload) -> PPOConfig | GRPOConfig
 def build_trainer(config: BenchConfig, task: Task, folder: str, workers: RemoteWorkers) -> Trainer:
     """It does not compile, since that is timed with the warm-up."""
     workload, source = task.workload, task.source
-    own: dict[str, Any] = {"pretrain": None, "compile": False, "save_path": folder}
+    settings: dict[str, Any] = {"pretrain": None, "compile": False, "save_path": folder}
     actor = Actor(source).standing_for(pretrain=source.label, model_path=None)
     if workload.is_supervised:
         kind, config_class = (DPOTrainer, DPOConfig) if workload.command == "dpo" else (SFTTrainer, SFTConfig)
-        supervised = config_class(**_settings(config, EngineConfig) | own | supervised_settings(task))
+        supervised = config_class(**_settings(config, EngineConfig) | settings | supervised_settings(task))
         return kind(start_strategy(supervised, World.join()), actor, supervised)
 
     if workload.turns > 1:
-        own |= {"max_input_len": task.max_len - workload.max_new_tokens, "max_seq_len": task.max_len}
-        own |= {"prompt_dataset": task.rows, "tools": look_up, "max_turns": workload.turns}
-    rl = replace(rl_config(config, workload), **own)
+        settings |= {"max_input_len": task.max_len - workload.max_new_tokens, "max_seq_len": task.max_len}
+        settings |= {"prompt_dataset": task.rows, "tools": look_up, "max_turns": workload.turns}
+    rl = replace(rl_config(config, workload), **settings)
     strategy = start_strategy(rl, World.join())
     trainer: RLTrainer
     if workload.turns > 1:

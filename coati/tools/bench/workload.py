@@ -81,7 +81,12 @@ class Workload:
     @property
     def unused_settings(self) -> set[str]:
         if self.is_supervised:
-            return {"train_batch_size", "group_size", "stop_tokens", *(own.name for own in fields(PlacementOptions))}
+            return {
+                "train_batch_size",
+                "group_size",
+                "stop_tokens",
+                *(setting.name for setting in fields(PlacementOptions)),
+            }
         if self.turns > 1:
             return {"dataset", "pretrain", "stop_tokens"}
         return {"dataset", "group_size"} if self.command == "ppo" else {"dataset"}

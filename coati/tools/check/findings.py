@@ -38,17 +38,22 @@ _FOR_CUTS = {
 
 def transcripts(samples: Sequence[Trajectory], codec: Codec, count: int) -> Iterator[str]:
     """Evenly spread from the best sample to the worst."""
-    ranked = sorted((own for own in samples if own.rows), key=lambda own: -own.reward if own.is_finite else math.inf)
+    ranked = sorted(
+        (sample for sample in samples if sample.rows),
+        key=lambda sample: -sample.reward if sample.is_finite else math.inf,
+    )
     count = min(count, len(ranked))
     for place in range(count):
-        own = ranked[place * (len(ranked) - 1) // max(count - 1, 1)]
-        turns = f", by turn {' '.join(f'{reward:g}' for reward in own.turn_rewards)}" * (len(own.turn_rewards) > 1)
-        title = f"--- Sample {own.index + 1}: reward {own.reward:g}{turns}. {'Trained'.join(MARKS)} tokens are marked."
-        yield f"{title}\n{NEXT_SEQUENCE.join(marked(row, codec) for row in own.rows)}"
+        sample = ranked[place * (len(ranked) - 1) // max(count - 1, 1)]
+        turns = f", by turn {' '.join(f'{reward:g}' for reward in sample.turn_rewards)}" * (
+            len(sample.turn_rewards) > 1
+        )
+        title = f"--- Sample {sample.index + 1}: reward {sample.reward:g}{turns}. {'Trained'.join(MARKS)} tokens are marked."
+        yield f"{title}\n{NEXT_SEQUENCE.join(marked(row, codec) for row in sample.rows)}"
 
 
 def findings(samples: Sequence[Trajectory], config: CheckConfig, lengths: Lengths, has_tools: bool) -> str:
-    intact = [own for own in samples if not own.fault]
+    intact = [sample for sample in samples if not sample.fault]
     found = list(_faults(samples))
     if intact:
         found += [*_lengths(intact), *(_calls(intact) if has_tools else ())]
@@ -61,21 +66,24 @@ def findings(samples: Sequence[Trajectory], config: CheckConfig, lengths: Length
 
 
 def _faults(samples: Sequence[Trajectory]) -> Iterator[Finding]:
-    if faults := [own.fault for own in samples if own.fault]:
+    if faults := [sample.fault for sample in samples if sample.fault]:
         yield "dropped", f"{_share(len(faults), len(samples))}, as in: {faults[0]}", "Fix that: these are not trained."
 
 
 def _lengths(samples: Sequence[Trajectory]) -> Iterator[Finding]:
     if samples[0].is_multi_turn:
-        yield "turns", _spread([len(own.turn_lengths) for own in samples]), ""
-    yield "trained tokens", _spread([own.length for own in samples]), ""
-    yield "all tokens", _spread([sum(len(row.tokens) for row in own.rows) for own in samples]), ""
-    if rewritten := sum(len(own.rows) > 1 for own in samples):
+        yield "turns", _spread([len(sample.turn_lengths) for sample in samples]), ""
+    yield "trained tokens", _spread([sample.length for sample in samples]), ""
+    yield "all tokens", _spread([sum(len(row.tokens) for row in sample.rows) for sample in samples]), ""
+    if rewritten := sum(len(sample.rows) > 1 for sample in samples):
         yield "rewritten history", f"{_share(rewritten, len(samples))} are trained as several rows", ""
 
 
 def _calls(samples: Sequence[Trajectory]) -> Iterator[Finding]:
-    calls, calling = [call for own in samples for call in own.calls], sum(bool(own.calls) for own in samples)
+    calls, calling = (
+        [call for sample in samples for call in sample.calls],
+        sum(bool(sample.calls) for sample in samples),
+    )
     advice = "RL can only strengthen what is tried. Ask for the tool in the prompt, or run SFT on a few traces first."
     yield "tool calls", f"{len(calls)}, in {_share(calling, len(samples))} samples", "" if calling else advice
     for error, advice in _FOR_ERRORS.items():
@@ -85,8 +93,8 @@ def _calls(samples: Sequence[Trajectory]) -> Iterator[Finding]:
     if calls and not any(call.error for call in calls):
         yield "errors", "no parse failure and no tool error", ""
     ran = sorted((call for call in calls if call.error not in ("malformed", "unknown tool")), key=lambda c: c.name)
-    for name, own in groupby(ran, lambda call: call.name):
-        seconds = [call.seconds for call in own]
+    for name, its_calls in groupby(ran, lambda call: call.name):
+        seconds = [call.seconds for call in its_calls]
         advice = "Each turn waits for its slowest call. Cache its results, or lower --tool_timeout."
         text = f"{name}: median {median(seconds):.3f} s, longest {max(seconds):.3f} s"
         yield "tool time", text, advice if max(seconds) > SLOW_SECONDS else ""
@@ -106,17 +114,17 @@ def _cuts(samples: Sequence[Trajectory], config: CheckConfig, lengths: Lengths) 
 
 
 def _rewards(samples: Sequence[Trajectory], config: CheckConfig) -> Iterator[Finding]:
-    finite = [own for own in samples if math.isfinite(own.reward)]
+    finite = [sample for sample in samples if math.isfinite(sample.reward)]
     if missing := len(samples) - len(finite):
         yield "no reward", _share(missing, len(samples)), "These are not trained on. Return a finite number for each."
     if not finite:
         return
-    rewards = [own.reward for own in finite]
+    rewards = [sample.reward for sample in finite]
     low, high = min(rewards), max(rewards)
     advice = "" if high > low else f"Nothing can be learnt from one value. {advice_on_one_reward(low)}"
     yield "reward", f"{_spread(rewards)}, deviation {pstdev(rewards):.3g}", advice
     for name in finite[0].reward_parts:
-        if parts := list(filter(math.isfinite, (own.reward_parts[name] for own in finite))):
+        if parts := list(filter(math.isfinite, (sample.reward_parts[name] for sample in finite))):
             yield "", f"{name}: {_spread(parts)}", ""
     groups = [list(group) for _, group in groupby(finite, lambda sample: sample.index // config.group_size)]
     tied = sum(map(is_tied, groups))

@@ -56,20 +56,20 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
         baseline = Replies(config, "baseline", world, second)
         with world.sync_errors():
             _check_pairing(model, baseline)
-        own = _assess(config, model, keeps_tokens=_has_kl(config, model, baseline))
+        assessed = _assess(config, model, keeps_tokens=_has_kl(config, model, baseline))
         first.close()
         del model  # one model at a time is in memory
         gc.collect()
         other = _assess(config, baseline)
-        estimates = {"kl": mean_of(kls)} if (kls := _kls(own.sampled, baseline)) else {}
-        pairs = zip(own.measures, other.measures, strict=True)
+        estimates = {"kl": mean_of(kls)} if (kls := _kls(assessed.sampled, baseline)) else {}
+        pairs = zip(assessed.measures, other.measures, strict=True)
         gaps = [_gap(new["reward"], old["reward"]) for new, old in pairs if "reward" in new and "reward" in old]
         comparison: dict[str, Any] = {"baseline": _summary(config, other)}
         if gaps:
             estimates["reward_difference"] = mean_of(gaps)
             estimates["win_rate"] = share_of([1 if gap > 0 else 0 if gap < 0 else 0.5 for gap in gaps])
             comparison |= {"prompts_that_differ": sum(map(bool, gaps)), "verdict": verdict(gaps)}
-        return _summary(config, own, estimates) | comparison
+        return _summary(config, assessed, estimates) | comparison
 
 
 def _gap(new: float, old: float) -> float:
@@ -80,11 +80,11 @@ def _assess(config: EvalConfig, replies: Replies, keeps_tokens: bool = False) ->
     found = _Assessment()
     for group in (group for batch in replies.batches() for group in batch):
         found.measures.append(measure(group, config.pass_threshold if replies.has_reward else None))
-        rewards = [own.reward for own in group if math.isfinite(own.reward)]
+        rewards = [sample.reward for sample in group if math.isfinite(sample.reward)]
         found.unscored += len(group) - len(rewards) if replies.has_reward else 0
         found.is_bounded &= all(0 <= reward <= 1 for reward in rewards)
-        if keeps_tokens and (intact := [own for own in group if not own.fault]):
-            found.sampled.append([_Sampled(own.rows, math.fsum(own.log_probs.tolist())) for own in intact])
+        if keeps_tokens and (intact := [sample for sample in group if not sample.fault]):
+            found.sampled.append([_Sampled(sample.rows, math.fsum(sample.log_probs.tolist())) for sample in intact])
     if rates := [measures["eos_rate"] for measures in found.measures if "eos_rate" in measures]:
         report_cut_off(1 - fmean(rates), replies.task.lengths)
     if found.unscored:
@@ -103,15 +103,15 @@ def _summary(config: EvalConfig, found: _Assessment, more: Mapping[str, Estimate
         estimates[key] = share_of(values) if is_share else mean_of(values)
     estimates |= more
     counts = {"prompts": len(found.measures), "samples": config.samples, "unscored": found.unscored}
-    intervals = {key: own.interval and list(own.interval) for key, own in estimates.items()}
-    return counts | {key: own.mean for key, own in estimates.items()} | {"intervals": intervals}
+    intervals = {key: estimate.interval and list(estimate.interval) for key, estimate in estimates.items()}
+    return counts | {key: estimate.mean for key, estimate in estimates.items()} | {"intervals": intervals}
 
 
 def _check_pairing(model: Replies, baseline: Replies) -> None:
-    kept = [[item.prompt.conversation for item in own.prompts] for own in (model, baseline)]
+    kept = [[item.prompt.conversation for item in side.prompts] for side in (model, baseline)]
     if kept[0] != kept[1]:
         raise UserError("--baseline and --pretrain have room for different prompts. Set --max_input_len to cut them.")
-    if len(limits := {own.task.lengths.reply for own in (model, baseline)}) > 1:
+    if len(limits := {side.task.lengths.reply for side in (model, baseline)}) > 1:
         problem = f"--baseline and --pretrain would get replies of up to {min(limits)} and {max(limits)} tokens"
         raise UserError(f"{problem}. Give --max_new_tokens.")
 
@@ -134,6 +134,8 @@ def _kls(sampled: Sequence[Sequence[_Sampled]], baseline: Replies) -> list[float
     for start in range(0, len(sampled), baseline.batch_size):
         groups = sampled[start : start + baseline.batch_size]
         rows = [row for group in groups for sample in group for row in sample.rows]
-        totals = dict(zip(rows, (math.fsum(own.tolist()) for own in baseline.log_probs(rows)), strict=True))
-        kls += [fmean(own.log_prob - sum(totals[row] for row in own.rows) for own in group) for group in groups]
+        totals = dict(zip(rows, (math.fsum(log_probs.tolist()) for log_probs in baseline.log_probs(rows)), strict=True))
+        kls += [
+            fmean(sample.log_prob - sum(totals[row] for row in sample.rows) for sample in group) for group in groups
+        ]
     return kls

@@ -65,16 +65,20 @@ def stream(config: GenerateConfig) -> Generator[list[dict[str, Any]], None, None
 
 def _rows(group: Sequence[Trajectory], replies: Replies, counts: Counter[str]) -> list[dict[str, Any]]:
     """One, unless no reply is usable, or an environment has set the prompt's samples different tasks."""
-    usable = [own for own in group if not own.fault and (math.isfinite(own.reward) or not replies.has_reward)]
-    counts.update(replies=len(usable), lost=len(group) - len(usable), cut_off=sum(not own.ended for own in usable))
+    usable = [
+        sample for sample in group if not sample.fault and (math.isfinite(sample.reward) or not replies.has_reward)
+    ]
+    counts.update(
+        replies=len(usable), lost=len(group) - len(usable), cut_off=sum(not sample.ended for sample in usable)
+    )
     rows = []
-    for seen, alike in groupby(usable, lambda own: own.source.seen):
+    for seen, alike in groupby(usable, lambda sample: sample.source.seen):
         samples = list(alike)
         row = _asked(replace(seen, tools=replies.tools_for(samples[0])), replies)
-        needs_messages = any(_needs_messages(own, replies) for own in samples)
-        row["completions"] = [own.messages if needs_messages else own.text for own in samples]
-        row |= {"scores": [own.reward for own in samples]} if replies.has_reward else {}
-        rows.append(row | {"ended": [own.ended for own in samples]})
+        needs_messages = any(_needs_messages(sample, replies) for sample in samples)
+        row["completions"] = [sample.messages if needs_messages else sample.text for sample in samples]
+        row |= {"scores": [sample.reward for sample in samples]} if replies.has_reward else {}
+        rows.append(row | {"ended": [sample.ended for sample in samples]})
     return rows
 
 

@@ -142,8 +142,8 @@ class PPOLoop:
             if (report := self._unlogged) is None:
                 raise UserError("log_stats() has no step to record. Call it once, straight after step().")
             added = [key for key in stats if key not in report.metrics and key != "step"]
-            own = {str(key): as_number(stats[key], f"stats[{key!r}]") for key in added}
-        parts = self._world.gather(own)
+            numbers = {str(key): as_number(stats[key], f"stats[{key!r}]") for key in added}
+        parts = self._world.gather(numbers)
         report.metrics |= {key: fmean(part[key] for part in parts if key in part) for each in parts for key in each}
         self._record()
 
@@ -206,7 +206,7 @@ class PPOLoop:
         codec, limit = self._trainer.sampler.codec, self._trainer.settings.lengths.prompt
         return [as_query(item, f"queries[{i}]", codec, self._vocabulary, limit) for i, item in enumerate(queries)]
 
-    def _numbered(self, own: int) -> tuple[range, int]:
+    def _numbered(self, count: int) -> tuple[range, int]:
         """This rank's places among the samples of all ranks, and how many those are."""
-        counts = self._world.gather(own)
+        counts = self._world.gather(count)
         return range(sum(counts[: self.rank]), sum(counts[: self.rank + 1])), sum(counts)
