@@ -1,6 +1,6 @@
-"""Teach a language model from feedback: supervised fine-tuning, a reward model, then PPO.
+"""Teach a language model from feedback: supervised fine-tuning, reward models, DPO, PPO, GRPO and distillation.
 
-The names in `__all__` are public: here, and in `trainer`, `models`, `strategies`, `rewards` and `extend`.
+The names in `__all__` are public: here, and in `trainer`, `models`, `strategies` and `rewards`.
 """
 
 from importlib import import_module

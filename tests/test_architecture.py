@@ -10,7 +10,7 @@ from tests.support.runs import ROOT, run
 FLOORS = [
     {"errors", "seeding", "prefixes", "deferred"},
     {"batch", "config", "embedded"},
-    {"distributed"},
+    {"distributed", "migration"},
     {"data", "models", "objectives", "strategies"},
     {"trajectory", "planner"},
     {"rewards", "rollout", "runs"},
@@ -19,7 +19,7 @@ FLOORS = [
     {"trainer"},
     {"recipes"},
     {"tools"},
-    {"cli", "extend"},
+    {"cli"},
     {"__main__"},
 ]
 MANUAL = ("python", "trainers", "extending", "rewards")
@@ -80,7 +80,7 @@ def test_optional_packages_are_imported_only_when_used():
     run(sys.executable, "-c", f"import sys, coati.recipes.training; assert not {optional} & set(sys.modules)")
 
 
-@pytest.mark.parametrize("package", ["", ".trainer", ".models", ".strategies", ".rewards", ".extend"])
+@pytest.mark.parametrize("package", ["", ".trainer", ".models", ".strategies", ".rewards"])
 def test_every_public_name_exists_and_is_documented(package):
     manual, module = (
         "".join((ROOT / f"docs/{page}.md").read_text() for page in MANUAL),

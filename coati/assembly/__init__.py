@@ -35,7 +35,7 @@ class Assembly:
     """
 
     def __init__(
-        self, strategy: Strategy, models: Mapping[str, Model], config: TrainConfig, as_first_released: bool
+        self, strategy: Strategy, models: Mapping[str, Model], config: TrainConfig, bare_models: bool = False
     ) -> None:
         """This loads no weights and does not talk to other ranks, so it may fail on one rank alone."""
         options: dict[str, Any] = {setting.name: getattr(config, setting.name) for setting in fields(StrategyOptions)}
@@ -48,8 +48,8 @@ class Assembly:
         elif self.world.lacks_gpus:
             log.warning("There are fewer GPUs than processes, so the built-in task runs on the CPU.")
         self.sources = _copied_sources(models, config.seed)
-        if as_first_released:
-            self.sources = {role: source.as_first_released() for role, source in self.sources.items()}
+        if bare_models:
+            self.sources = {role: source.bare() for role, source in self.sources.items()}
         self.tunings = tunings_of(config, models)
         check_quantized(config, models)
         self.workers: RemoteWorkers = {}  # those of each model that lives elsewhere

@@ -11,8 +11,9 @@ from coati.config.data import DataOptions
 from coati.config.lengths import Limit
 from coati.config.options import Options
 from coati.data import Codec
+from coati.migration import reward_model_cut, rules_of
 from coati.models import MeanRewardNetwork, Network, RewardNetwork, Source
-from coati.models.lengths import SHORT_ROW, context_of, within_context
+from coati.models.lengths import context_of, within_context
 from coati.rewards import ModelReward
 from coati.runs.folder import read_record
 from coati.strategies import Strategy
@@ -47,17 +48,14 @@ def model_reward(
     return ModelReward(strategy.prepare(spec), codec_of(source, options), limit)
 
 
-def reading_limit(location: Any, source: Source, max_len: int | None, flag: str, data_version: int = 3) -> Limit:
-    """How much of a text a reward model reads. `max_len` is the value of `flag`.
-
-    A model that the user trained with --max_len goes on cutting there, so that a text has one score everywhere.
-    """
+def reading_limit(
+    location: Any, source: Source, max_len: int | None, flag: str, config: Options | None = None
+) -> Limit:
+    """How much of a text a reward model reads. `max_len` is the value of `flag`."""
     if max_len:
         return Limit(within_context(max_len, flag, source), cuts=True)
     record = read_record(location) if isinstance(location, str | Path) else {}
     settings = record.get("settings", {}) if record.get("command") == "reward" else {}
-    trained, context = settings.get("max_len"), context_of(source)
-    if data_version < 3:
-        return Limit(trained or context, cuts=True)
-    was_default = settings.get("data_version", 1) < 3 and trained == min(SHORT_ROW, context)
-    return Limit(trained, cuts=True) if trained and not was_default else Limit(context, cuts=False)
+    context = context_of(source)
+    cut = reward_model_cut(settings, context, rules_of(config))
+    return Limit(cut or context, cuts=cut is not None)

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from coati.assembly import Assembly
 from coati.assembly.settings import Episodes, Objective, RLSettings, Settings, SupervisedSettings
-from coati.config import RLConfig, TrainConfig
+from coati.config import DistillConfig, RLConfig, TrainConfig
+from coati.migration import rules_of
 from coati.models import Source
 from coati.models.lengths import SHORT_REPLY, row_limit, sample_lengths
 from coati.rewards.build import time_limit
@@ -59,6 +60,8 @@ def resolve(given: TrainConfig, assembly: Assembly, rates: Rates, ranks: int) ->
     lengths = sample_lengths(config, assembly.sources)
     flags["max_input_len"] = lengths.prompt.tokens if lengths.prompt.cuts else None
     flags |= {"max_new_tokens": lengths.reply, "reward_timeout": time_limit(config)}
+    if isinstance(config, DistillConfig):
+        flags["distill_loss"] = config.distill_loss or rules_of(config).distill_loss
     if config.loss_weighting == "constant" and config.loss_divisor is None:
         # Divided by thousands, the gradient of short replies would sink below Adam's epsilon.
         has_limit = config.max_new_tokens or config.max_seq_len

@@ -16,6 +16,7 @@ from coati.config import RLConfig
 from coati.config.data import DataOptions
 from coati.config.options import each
 from coati.errors import UserError
+from coati.migration import keeping_rules
 from coati.models import Model, RewardModel, Source
 from coati.rewards import Reward, RewardContext, WeightedSum
 from coati.rewards.build import functions_and_servers
@@ -123,9 +124,9 @@ class RewardBuilder:
         location = location.settings.get("pretrain") if isinstance(location, Model) else location
         if location is None and source.new_head and source.tokenizer.get_vocab() == policy.get_vocab():
             source.tokenizer.chat_template = source.tokenizer.chat_template or policy.chat_template
-        rules = DataOptions(data_version=self.config.data_version)
-        limit = reading_limit(location, source, self.config.rm_max_len, "--rm_max_len", rules.data_version)
-        reward = model_reward(strategy, source, self.labels[role], limit, rules)
+        options = keeping_rules(DataOptions(), vars(self.config))  # the policy's template options do not apply
+        limit = reading_limit(location, source, self.config.rm_max_len, "--rm_max_len", options)
+        reward = model_reward(strategy, source, self.labels[role], limit, options)
         self.assembly.attach(role, reward.engine)
         return Path(location).absolute().name if isinstance(location, str | Path) else "model", reward
 

@@ -132,4 +132,4 @@ class DistillConfig(GroupOptions, RLConfig):
     num_update_steps: int = option(1, _PASSES, least=1)
 
     def preset(self) -> dict[str, Any]:
-        return {"kl_coef": 0.0, "distill_loss": "full"}
+        return {"kl_coef": 0.0}

@@ -14,6 +14,7 @@ from coati.config.objectives import GroupOptions
 from coati.config.placement import ROLES, WorkerGroup, read_placement
 from coati.distributed.world import World
 from coati.errors import UserError, brief
+from coati.migration import rules_of
 from coati.models import Critic, Model, RewardModel, Tuning
 from coati.models.lengths import row_limit, sample_lengths
 from coati.planner.advice import changes, fitted, suggestions
@@ -88,7 +89,7 @@ def budget_that_fits(models: Models, config: TrainConfig, world: World, longest:
 def tunings_of(config: TrainConfig, models: Models) -> dict[str, Tuning]:
     """How each trained model is tuned, by its role. If the actor's adapter is trained further, the critic gets one."""
     tunings = {role: Tuning.of(config, models[role].lora) for role in models if role in TRAINED_ROLES}
-    if "critic" in tunings and config.data_version > 2 and not tunings["critic"].adapts(models["critic"].source):
+    if "critic" in tunings and rules_of(config).adapts_critic and not tunings["critic"].adapts(models["critic"].source):
         actor = models["actor"].source
         if actor.adapter and tunings["actor"].continues(actor):
             tunings["critic"] = replace(tunings["critic"], lora_rank=getattr(actor.adapter.config, "r", 8))

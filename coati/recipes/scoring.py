@@ -17,7 +17,7 @@ def score(config: ScoreConfig) -> list[dict[str, float]]:
             data = DataSource.open(config.dataset, "--dataset", config.subset)
             texts = read_rows(data, data.split(config.split, held_out=True), as_texts, config)
             source = open_reward_model(config, config.rm_path, base=config.rm_pretrain)
-            limit = reading_limit(config.rm_path, source, config.max_len, "--max_len", config.data_version)
+            limit = reading_limit(config.rm_path, source, config.max_len, "--max_len", config)
             codec = codec_of(source, config)
             encoded = encode_texts(texts, codec, limit.tokens, "--dataset", config.skip_bad_rows, limit.cuts)
         engine = model_reward(strategy, source, config.rm_label, limit).engine

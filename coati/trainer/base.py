@@ -223,7 +223,7 @@ class Trainer(TRLHints, ABC):
         self.stop: Stop | None = None
         self.callbacks.attach(self)
         with self.world.sync_errors():
-            self.assembly = Assembly(self.strategy, self.models, run.config, run.earlier.is_from_first_release)
+            self.assembly = Assembly(self.strategy, self.models, run.config, run.earlier.has_bare_models)
             self.settings = resolve(run.config, self.assembly, self.default_rates, run.ranks)
             self.config = replace(self.settings.config, save_path=run.path)
             data = self.load_data()

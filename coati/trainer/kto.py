@@ -21,6 +21,7 @@ from coati.data.encode import encode_feedback
 from coati.data.feedback import answer_of
 from coati.data.splits import feedback_rows
 from coati.errors import UserError
+from coati.migration import rules_of
 from coati.objectives.preferences import kto_loss
 from coati.seeding import derive
 from coati.strategies import Loss
@@ -82,7 +83,7 @@ class KTOTrainer(ReferencedTrainer):
     def texts_to_score(self, examples: Sequence[Example], index: int) -> tuple[Example, Example]:
         """The answer, and its prompt with the answer of another example, which the seed picks once for the run."""
         other = (index + 1 + derive(self.config.seed, "mismatch", index) % (len(examples) - 1)) % len(examples)
-        answered = examples[other] if self.config.data_version > 2 else examples[other][:1]
+        answered = examples[other] if rules_of(self.config).trains_every_sequence else examples[other][:1]
         return examples[index], mismatched(examples[index][0], answered, self.settings.row_limit.tokens)
 
     def examples_at(self, indices: Sequence[int]) -> list[Example]:

@@ -19,6 +19,7 @@ from coati.config import Dataset
 from coati.config.options import each
 from coati.config.rl import usual_max_kl
 from coati.errors import UserError
+from coati.migration import rules_of
 from coati.objectives.losses import RATIOS, cispo_loss, clipped_loss, loss_weights, sampler_weights
 from coati.objectives.shaping import length_penalty, standardized_sum
 from coati.runs.run import Result, Stop
@@ -245,7 +246,7 @@ class RLTrainer(RLSetup):
         config, lengths = self.config, self.settings.lengths
         if not (share := config.soft_length_penalty):
             return 0.0
-        starts = trajectory.turn_starts if config.data_version > 2 else [0] * len(trajectory.turn_lengths)
+        starts = trajectory.turn_starts if rules_of(config).fills_context else [0] * len(trajectory.turn_lengths)
         limits = [max(1, min(lengths.reply, lengths.total - start)) for start in starts]
         return max(length_penalty(*turn, share) for turn in zip(trajectory.turn_lengths, limits, strict=True))
 

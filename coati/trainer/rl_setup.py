@@ -170,7 +170,7 @@ class RLSetup(Trainer):
     def restore(self, state: Mapping[str, Any]) -> None:
         super().restore(state)
         self.kl.coef, self.smoothed = state["kl_coef"], state["smoothed"]
-        self.order.replaced = state.get("replaced_prompts", 0)
+        self.order.replaced = state["replaced_prompts"]
         self.shaper = replace(self.shaper, **state["rewards"])
         if self.config.overlap and (replies := [Reply(**reply) for reply in state.get("ahead", ())]):
             self.started = Started(lambda: replies, policy_version=self.step - 1)

@@ -32,7 +32,7 @@ def check(config: CheckConfig) -> str:
         strategy, models = start_strategy(config, world), models_and_rewards(config)
         rewards = models["reward"]
         check_rewards(config, rewards)
-        assembly = Assembly(strategy, {"actor": models["actor"], **reward_models(rewards)}, config, False)
+        assembly = Assembly(strategy, {"actor": models["actor"], **reward_models(rewards)}, config)
         lengths = sample_lengths(config, assembly.sources)
         setup = SamplerSetup(config, assembly, rewards, lengths, resources)
         setup.require_reward()

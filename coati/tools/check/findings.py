@@ -48,8 +48,8 @@ def transcripts(samples: Sequence[Trajectory], codec: Codec, count: int) -> Iter
         turns = f", by turn {' '.join(f'{reward:g}' for reward in sample.turn_rewards)}" * (
             len(sample.turn_rewards) > 1
         )
-        title = f"--- Sample {sample.index + 1}: reward {sample.reward:g}{turns}. {'Trained'.join(MARKS)} tokens are marked."
-        yield f"{title}\n{NEXT_SEQUENCE.join(marked(row, codec) for row in sample.rows)}"
+        title = f"--- Sample {sample.index + 1}: reward {sample.reward:g}{turns}."
+        yield f"{title} {'Trained'.join(MARKS)} tokens are marked.\n{NEXT_SEQUENCE.join(marked(row, codec) for row in sample.rows)}"
 
 
 def findings(samples: Sequence[Trajectory], config: CheckConfig, lengths: Lengths, has_tools: bool) -> str:

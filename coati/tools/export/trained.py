@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
+from coati.assembly import Assembly
+from coati.assembly.builders import codec_of
 from coati.config import DPOConfig, RewardConfig, RLConfig, SFTConfig, TrainConfig
 from coati.config.after import ExportConfig
 from coati.config.data import DataOptions
@@ -21,8 +23,6 @@ from coati.recipes.builders import ModelBuilder
 from coati.runs.checkpoints import Checkpoint
 from coati.runs.folder import read_record
 from coati.strategies import create_strategy
-from coati.trainer.assembly import Assembly
-from coati.trainer.builders import codec_of
 
 # A checkpoint is data: its --plugin, --reward_fn and --trust_remote_code are never followed.
 _SETTINGS = {

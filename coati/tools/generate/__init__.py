@@ -20,7 +20,7 @@ from coati.distributed.world import World
 from coati.runs.console import console
 from coati.runs.settings import settings_of
 from coati.sampling.metrics import report_cut_off
-from coati.tools.generate.output import Output, earlier_rules
+from coati.tools.generate.output import Output, as_resumed
 from coati.tools.generate.replies import Replies
 from coati.trajectory import Trajectory
 
@@ -46,8 +46,7 @@ def stream(config: GenerateConfig) -> Generator[list[dict[str, Any]], None, None
     check_paths(config)
     world, counts = World.join(config.distributed_timeout), Counter[str]()
     with console(world), ExitStack() as resources:
-        day, version = world.from_main(earlier_rules(config) if world.is_main else None)
-        config = replace(config, data_version=min(config.data_version, version))
+        config, day = as_resumed(config, world)
         replies, output = Replies(config, "pretrain", world, resources, day), None
         with world.sync_errors():
             if config.output is not None and world.is_main:

@@ -65,7 +65,7 @@ class Replies:
             if rewards or config.reward_weights is not None:
                 check_rewards(self.config, rewards)
             models: dict[str, Model] = {"policy": Actor(source), **reward_models(rewards)}
-            self.assembly = Assembly(strategy, models, self.config, as_first_released=False)
+            self.assembly = Assembly(strategy, models, self.config)
             lengths = sample_lengths(self.config, self.assembly.sources | _rival(config, flag))
             self._setup = setup = SamplerSetup(self.config, self.assembly, rewards, lengths, resources)
         setup.context.total_steps = 1

@@ -81,6 +81,7 @@ def _check_training(config: TrainConfig) -> None:
 
 def _check_sampling(config: RLConfig, trial: Trial) -> None:
     from coati.agents.player import check_template
+    from coati.assembly.resolve import episodes_of
     from coati.models.lengths import check_room
     from coati.trainer.rl_setup import check_sampling
 
@@ -89,7 +90,7 @@ def _check_sampling(config: RLConfig, trial: Trial) -> None:
         if ranks > 1:
             raise UserError("--placement starts its own ranks. Leave `processes` out.")
         ranks = read_placement(config, has_critic=hasattr(config, "critic_lr"))[0].size
-    check_sampling(config, trial.arguments[0], getattr(config, "group_size", 1), ranks)
+    check_sampling(config, trial.arguments[0], episodes_of(config, ranks))
     check_room(config.max_input_len, config.max_new_tokens, config.max_seq_len, [])
     if config.rollout == "vllm":
         require_extra("vllm", "--rollout vllm")
@@ -101,11 +102,11 @@ def _check_sampling(config: RLConfig, trial: Trial) -> None:
 
 
 def _check_rewards(config: RLConfig) -> None:
+    from coati.assembly.rewards import check_reward_counts
     from coati.recipes.builders import implies_reward_model
     from coati.recipes.training import require_teacher
     from coati.rewards.build import check_addresses
     from coati.rewards.checks import CHECKS, GOLD_COLUMNS, require_inputs
-    from coati.trainer.rewards import check_reward_counts
 
     check_addresses(config)
     for function in each(config.reward_fn):
