@@ -1,4 +1,4 @@
-"""The command line: flags -> a config -> a recipe. It imports torch only once there is work to do."""
+"""The command line. It turns flags into a config, and imports torch only once there is work to do."""
 
 import errno
 import os
@@ -10,10 +10,8 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import NoReturn
 
-from coati.cli.command import Command, Launcher
 from coati.cli.commands import COMMANDS
 from coati.cli.parser import parse
-from coati.config.options import Options
 from coati.distributed.slurm import is_one_of_several
 from coati.distributed.terminal import harmless, only_results_on_stdout, print_result, say
 from coati.errors import CoatiError, UserError, naming_flags
@@ -41,16 +39,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _main(arguments: Sequence[str], owns_process: bool) -> None:
     try:
         try:
-            command, config = parse(arguments)
+            name, config = parse(arguments)
         except CoatiError as error:
             error.on_all_ranks = True
             raise
-        with only_results_on_stdout(owns_process) if _has_a_result(command) else nullcontext():
+        command = COMMANDS[name]
+        parsers = [lambda others: parse(others)[1]] if command.starts_others else []
+        with only_results_on_stdout(owns_process) if command.has_result else nullcontext():
             with _guard(getattr(config, "distributed_timeout", None)):
-                output = _run(COMMANDS[command], config)
-            if output is not None and os.environ.get("RANK", "0") == "0":
+                output = command.run(config, *parsers)
+            if command.has_result and output is not None and os.environ.get("RANK", "0") == "0":
                 with suppress(BrokenPipeError):  # as with `| head`
-                    print_result(output)
+                    print_result(str(output))
     except CoatiError as error:
         _fail(error)
     except OSError as error:
@@ -60,17 +60,6 @@ def _main(arguments: Sequence[str], owns_process: bool) -> None:
     except KeyboardInterrupt:
         say("interrupted.")
         sys.exit(130)
-
-
-def _has_a_result(command: str) -> bool:
-    """Whether it prints one through `print_result`. A trainer has none, and `chat` and `data` write for themselves."""
-    return command not in ("sft", "reward", "ppo", "dpo", "kto", "grpo", "distill", "chat", "data")
-
-
-def _run(command: Command, config: Options) -> str | None:
-    if isinstance(command, Launcher):
-        return command.run(config, lambda arguments: parse(arguments)[1])
-    return command.run(config)
 
 
 def _guard(timeout: float | None) -> AbstractContextManager[None]:

@@ -8,12 +8,11 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from coati.cli.command import Command
 from coati.config.data import PreviewConfig
 from coati.distributed.terminal import CONTROL, harmless
 
 
-def _data(config: PreviewConfig) -> None:
+def print_rows(config: PreviewConfig) -> None:
     from coati.tools.preview import preview
 
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -52,6 +51,3 @@ def _counts_on_stderr(is_main: bool) -> Iterator[None]:
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
-
-
-COMMANDS = {"data": Command(PreviewConfig, _data)}

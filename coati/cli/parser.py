@@ -53,7 +53,7 @@ def _parser(chosen: str | None) -> _Parser:
     parser = _Parser(prog="coati", description=(coati.__doc__ or "").partition("\n")[0])
     parser.add_argument("--version", action="version", version=f"coati {coati.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, (config, _) in COMMANDS.items():
+    for name, (config, *_) in COMMANDS.items():
         about = config.__doc__ or ""
         bare = [setting for setting in fields(config) if "positional" in setting.metadata]
         usage = " ".join(

@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 
 import coati
-from coati.cli.command import Command
-from coati.cli.commands import COMMANDS
+from coati.cli.commands import COMMANDS, Command
 from coati.cli.parser import parse
 from coati.config.options import Options, option, positional
 from tests.support.runs import run

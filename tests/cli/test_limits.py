@@ -15,8 +15,7 @@ import pytest
 
 import coati
 from coati.cli import main
-from coati.cli.command import Command
-from coati.cli.commands import COMMANDS
+from coati.cli.commands import COMMANDS, Command
 from coati.cli.parser import parse
 from coati.config.experiments import ReportConfig
 from coati.config.options import kind_of
@@ -100,7 +99,7 @@ def test_a_path_that_cannot_exist_is_refused_by_every_command(tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     Path("loop").symlink_to("loop")
     named = re.compile(r"\w*(_path|pretrain|dataset)|file|runs|output|plugin|placement|compare|slurm_template")
-    for command, (config, _) in COMMANDS.items():
+    for command, (config, *_) in COMMANDS.items():
         needed = {setting.name: "any" for setting in fields(config) if setting.default is MISSING}
         needed |= {"rm_path": "any"} if command == "chat" else {}
         needed |= {"prompt_dataset": "any"} if command in ("generate", "eval") else {}

@@ -49,7 +49,8 @@ def transcripts(samples: Sequence[Trajectory], codec: Codec, count: int) -> Iter
             len(sample.turn_rewards) > 1
         )
         title = f"--- Sample {sample.index + 1}: reward {sample.reward:g}{turns}."
-        yield f"{title} {'Trained'.join(MARKS)} tokens are marked.\n{NEXT_SEQUENCE.join(marked(row, codec) for row in sample.rows)}"
+        text = NEXT_SEQUENCE.join(marked(row, codec) for row in sample.rows)
+        yield f"{title} {'Trained'.join(MARKS)} tokens are marked.\n{text}"
 
 
 def findings(samples: Sequence[Trajectory], config: CheckConfig, lengths: Lengths, has_tools: bool) -> str:
