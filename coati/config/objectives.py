@@ -78,4 +78,4 @@ class GroupOptions(ObjectiveOptions):
 
     def defaults(self) -> dict[str, Any]:
         scale = "none" if self.advantage == "leave_one_out" else "batch" if self.normalize_each_reward else "group"
-        return super().defaults() | {"advantage_scale": scale, "whiten_advantages": False}
+        return {"advantage_scale": scale, "whiten_advantages": False} | super().defaults()  # --algorithm wins

@@ -14,7 +14,7 @@ def masked_mean(values, mask):
 class TextbookPPO:
     def __init__(self, actor, reward_model, config, stop_tokens):
         self.stop_tokens = stop_tokens
-        self.actor, self.reference, self.config = actor, copy.deepcopy(actor), config
+        self.actor, self.reference, self.config = actor, copy.deepcopy(actor), config.with_defaults()
         self.critic = copy.deepcopy(reward_model.base_model)
         self.head = torch.nn.Linear(reward_model.score.in_features, 1)
         self.head.load_state_dict({"weight": reward_model.score.weight, "bias": torch.zeros(1)})

@@ -57,6 +57,11 @@ def test_a_flag_wins_over_the_algorithm_even_where_it_equals_the_default():
     assert chosen.reference
 
 
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_an_algorithm_sets_all_of_its_choices(algorithm):
+    assert ALGORITHMS[algorithm].items() <= asdict(coati.GRPOConfig(algorithm=algorithm).with_defaults()).items()
+
+
 CHOICES = st.fixed_dictionaries(
     {},
     optional={
