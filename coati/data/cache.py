@@ -32,10 +32,8 @@ def built_once(key: str | None, build: Callable[[Writer], None]) -> Store:
         try:
             return _shared(cache_folder() / "rows", key, build)
         except (OSError, NotImplementedError) as error:  # the latter from a file system without locks
-            cure = "Set COATI_CACHE to another folder"
-            log.warning(
-                "%s cannot be used (%s), so each rank encodes for itself. %s.", cache_folder(), brief(error), cure
-            )
+            problem = f"{cache_folder()} cannot be used ({brief(error)}), so each rank encodes for itself"
+            log.warning("%s. Set COATI_CACHE to another folder.", problem)
     with private_file() as file:
         build(Writer(file))
         return Store(file)

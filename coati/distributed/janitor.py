@@ -2,11 +2,11 @@
 
 import os
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from subprocess import DEVNULL, Popen
 
 # `read` returns when the pipe closes, which the system does for a process that has died.
 _SCRIPT = 'trap "" HUP INT TERM; read -r _; rm -rf -- "$1"; shift; rmdir -- "$@"'
@@ -20,13 +20,10 @@ class Janitor:
         self.path, self.folders = path, folders
         reading, self.pipe = os.pipe()
         _pipes.add(self.pipe)
-        self.process: subprocess.Popen[bytes] | None = None
+        self.process: Popen[bytes] | None = None
         command = ["/bin/sh", "-c", _SCRIPT, "coati-janitor", *(str(item.absolute()) for item in (path, *folders))]
         with suppress(OSError):  # if no process can be started, the run goes on without one
-            nowhere = subprocess.DEVNULL
-            self.process = subprocess.Popen(
-                command, stdin=reading, stdout=nowhere, stderr=nowhere, start_new_session=True
-            )
+            self.process = Popen(command, stdin=reading, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True)
         os.close(reading)
         self.is_dismissed = False
 

@@ -47,9 +47,7 @@ def math_answer(prompts: Sequence[Text], completions: Sequence[Text], **columns:
     return _rewards("math_answer", _math_judge, prompts, completions, columns)
 
 
-CHECKS: dict[str, Callable[..., list[float | None]]] = {
-    check.__name__: check for check in (exact_match, final_number, math_answer)
-}
+CHECKS = {check.__name__: check for check in (exact_match, final_number, math_answer)}
 
 
 def require_inputs(name: str, columns: Iterable[str]) -> None:
@@ -75,10 +73,12 @@ def _rewards(
         reply = _without_reasoning(prompt, completion)
         gold = gold_of(dict(zip(names, cells, strict=True)))
         try:
-            rewards.append(_reward(reply, _judges(gold, judge_for)))
-        except _Unusable as error:
-            rewards.append(None)
+            judges = _judges(gold, judge_for)
+        except Ambiguous as error:
+            judges = []
             skipped.append(f"The answer {gold!r:.200} cannot be used: {error}")
+        try:
+            rewards.append(_reward(reply, judges))
         except Ambiguous as error:
             rewards.append(0.0)
             unpaid.append(f"A reply ends in {reply[-60:]!r}, and the answer is {gold!r:.200}: {error}")
@@ -88,19 +88,12 @@ def _rewards(
     return rewards
 
 
-class _Unusable(Exception):
-    """A row has an answer, but none that a reply can be compared with."""
-
-
 def _judges(gold: Any, judge_for: MakeJudge) -> list[Judge]:
-    """Make a judge for each right answer in a row's cell."""
-    try:
-        answers = _right_answers(gold)
-        judges = [judge for answer in answers if (judge := judge_for(answer))]
-    except Ambiguous as error:
-        raise _Unusable(error) from None
+    """Make a judge for each right answer in a row's cell. Raises `Ambiguous` if its answers cannot be used."""
+    answers = _right_answers(gold)
+    judges = [judge for answer in answers if (judge := judge_for(answer))]
     if answers and not judges:
-        raise _Unusable("it holds no answer of the kind that this check compares. Mend the row, or use another check")
+        raise Ambiguous("it holds no answer of the kind that this check compares. Mend the row, or use another check")
     return judges
 
 

@@ -1,7 +1,14 @@
-"""A reward that an HTTP server computes."""
+"""Rewards over HTTP: the client behind --reward_url, and the messages that it exchanges with a server.
+
+They are OpenRLHF's remote-reward JSON: `query`, `prompts` and `labels` go out, and `rewards` come back. `query` is in
+the actor's template, which a reward model may not share. So coati adds `conversations`, the same texts turn by turn.
+`coati serve` prefers those, and other servers ignore them.
+"""
 
 import base64
+import json
 import logging
+import math
 import re
 import time
 from collections.abc import Sequence
@@ -10,19 +17,24 @@ from email.message import Message
 from email.utils import mktime_tz, parsedate_tz
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException, HTTPSConnection, responses
+from typing import Any
 from urllib.parse import SplitResult, unquote_to_bytes, urlsplit
 
 from transformers import PreTrainedTokenizerBase
 
+from coati.config.templates import template_kwargs
+from coati.data import Conversation, Turn
 from coati.distributed.world import World
 from coati.errors import UserError
-from coati.rewards import protocol
-from coati.rewards.base import Reward, RewardError
+from coati.rewards.base import Reward, RewardError, conversation_of
+from coati.rewards.checks import gold_of
 from coati.rewards.waiting import Waiter
 from coati.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
 
+PATH = "/get_reward"
+MOST_FIXED_CHARACTERS = 10**6  # in a conversation's tools, roles and calls, which shortening its text leaves whole
 LONGEST_REPLY = 2**26  # bytes
 LONGEST_PAUSE = 30  # seconds, unless the server asks for more
 LONGEST_ASKED_PAUSE = 600  # seconds, unless --reward_timeout is longer
@@ -32,6 +44,10 @@ _CURES = {
     403: "Check the credentials in the URL",
     413: "Raise the server's limit (`coati serve --max_request_mb`), or collect fewer samples at a time",
 }
+
+
+class Malformed(ValueError):
+    """A request or a reply breaks the protocol. The message quotes nothing of it, because it may hold a secret."""
 
 
 class RemoteReward(Reward):
@@ -49,10 +65,10 @@ class RemoteReward(Reward):
         return self.waiter.run(lambda: self._ask(trajectories) if trajectories else [])
 
     def _ask(self, trajectories: Sequence[Trajectory]) -> list[float | None]:
-        reply = self._post_with_retries(protocol.write_request(trajectories, self.tokenizer))
+        reply = self._post_with_retries(write_request(trajectories, self.tokenizer))
         try:
-            return protocol.read_reply(reply, len(trajectories))
-        except protocol.Malformed as error:
+            return read_reply(reply, len(trajectories))
+        except Malformed as error:
             cure = 'The server must answer {"rewards": [...]}, with a number for each text in "query"'
             raise RewardError(f"{self.label} gave a bad reply: {error}. {cure}.") from None
 
@@ -72,7 +88,7 @@ class RemoteReward(Reward):
                     return reply
                 problem, cure = f"answered {status} {responses.get(status, '')}".strip(), "See the server's log"
                 if status < 500 and status not in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS):
-                    cure = _CURES.get(status, f"Check the URL's path, which is usually {protocol.PATH}")
+                    cure = _CURES.get(status, f"Check the URL's path, which is usually {PATH}")
                     raise RewardError(f"{self.label} {problem}. {cure}.")
                 asked_pause = _retry_after(headers)
             if tries > self.retries:
@@ -90,7 +106,7 @@ class RemoteReward(Reward):
         if url.username is not None:
             credentials = unquote_to_bytes(f"{url.username}:{url.password or ''}")
             headers["Authorization"] = f"Basic {base64.b64encode(credentials).decode()}"
-        target = (url.path or protocol.PATH) + (url.query and f"?{url.query}")
+        target = (url.path or PATH) + (url.query and f"?{url.query}")
         kind = HTTPSConnection if url.scheme == "https" else HTTPConnection
         with closing(kind(str(url.hostname), url.port or kind.default_port, timeout=self.timeout)) as connection:
             connection.request("POST", target, body, headers)
@@ -124,3 +140,101 @@ def parse_url(url: str) -> SplitResult:
         pass
     form = "http[s]://[USER:PASSWORD@]HOST[:PORT][/PATH]"
     raise UserError(f"--reward_url must have the form {form}. Percent-encode any special characters.")
+
+
+def write_request(trajectories: Sequence[Trajectory], tokenizer: PreTrainedTokenizerBase) -> bytes:
+    templated = bool(tokenizer.chat_template)
+
+    def text(tokens: list[int]) -> str:
+        return tokenizer.decode(tokens, skip_special_tokens=not templated, clean_up_tokenization_spaces=False)
+
+    prompts = [text(trajectory.source.tokens) for trajectory in trajectories]
+    replies = [text(trajectory.completion_ids) if templated else trajectory.text for trajectory in trajectories]
+    request = {
+        "query": [prompt + reply for prompt, reply in zip(prompts, replies, strict=True)],
+        "prompts": prompts,
+        "labels": ["" if gold is None else gold for gold in (gold_of(item.columns) for item in trajectories)],
+        "conversations": [_written(conversation_of(trajectory)) for trajectory in trajectories],
+    }
+    return json.dumps(request, default=str).encode()
+
+
+def read_request(body: bytes) -> list[Conversation]:
+    request = _object(body)
+    queries, conversations = request.get("query"), request.get("conversations")
+    if not isinstance(queries, list) or not all(map(_is_text, queries)):
+        raise Malformed('"query" must be a list of texts')
+    if conversations is None:
+        return [Conversation((Turn("assistant", query),), "plain") for query in queries]
+    if not isinstance(conversations, list) or len(conversations) != len(queries):
+        raise Malformed('"conversations" must be a list as long as "query"')
+    return list(map(_conversation, conversations))
+
+
+def write_reply(rewards: Sequence[float]) -> dict[str, Any]:
+    values = [reward if math.isfinite(reward) else None for reward in rewards]
+    # A null alone means no opinion. `failed` tells coati's client to leave the trajectory out, as --rm_path would.
+    failed = [index for index, value in enumerate(values) if value is None]
+    return {"rewards": values, "scores": values, "extra_logs": {}} | ({"failed": failed} if failed else {})
+
+
+def read_reply(body: bytes, count: int) -> list[float | None]:
+    reply = _object(body, whole_numbers=float)
+    rewards, failed = reply.get("rewards"), reply.get("failed")
+    if count == 1 and isinstance(rewards, float):  # servers that are written for one sample at a time
+        return [rewards]
+    if not isinstance(rewards, list):
+        raise Malformed('it has no list named "rewards"')
+    if len(rewards) != count:
+        raise Malformed(f"it has {len(rewards)} rewards for {count} texts")
+    for index, reward in enumerate(rewards):
+        if not isinstance(reward, float | None):
+            raise Malformed(f"reward {index + 1} is a {type(reward).__name__}, not a number")
+    failed = failed if isinstance(failed, list) else []
+    return [math.nan if reward is None and index in failed else reward for index, reward in enumerate(rewards)]
+
+
+def _object(body: bytes, whole_numbers: type = int) -> dict[str, Any]:
+    try:
+        value = json.loads(body, parse_int=whole_numbers)
+    except (ValueError, RecursionError):
+        raise Malformed("it is not JSON") from None
+    if not isinstance(value, dict):
+        raise Malformed("it is not a JSON object")
+    return value
+
+
+def _written(conversation: Conversation) -> dict[str, Any]:
+    options = {"tools": list(conversation.tools), "template_kwargs": dict(conversation.template_kwargs)}
+    given = {name: value for name, value in options.items() if value}
+    return {"messages": conversation.messages, "style": conversation.style, **given}
+
+
+def _conversation(item: Any) -> Conversation:
+    try:
+        turns, style = tuple(map(Turn.of, item["messages"])), item["style"]
+    except (AttributeError, KeyError, TypeError):
+        raise Malformed('a conversation needs "style", and "messages" with "role" and "content"') from None
+    if not turns or not all(_is_text(text) for turn in turns for text in (turn.role, turn.content, turn.reasoning)):
+        raise Malformed("a conversation needs at least one message, and each must hold text")
+    if style not in ("plain", "dialogue", "transcript"):
+        raise Malformed('"style" must be plain, dialogue or transcript')
+    tools = item.get("tools") or []
+    if not all(_is_objects(value) for value in (tools, *(turn.tool_calls or [] for turn in turns))):
+        raise Malformed('"tools" and "tool_calls" must be lists of objects')
+    try:
+        options = template_kwargs(item.get("template_kwargs") or {})
+    except ValueError:
+        raise Malformed('"template_kwargs" must be an object of the template\'s own variables') from None
+    if len(json.dumps([tools, options, [(turn.role, turn.extra) for turn in turns]])) > MOST_FIXED_CHARACTERS:
+        raise Malformed(f"a conversation has more than {MOST_FIXED_CHARACTERS:,} characters beside its messages' text")
+    return Conversation(turns, style, tuple(tools), options)
+
+
+def _is_objects(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
+
+
+def _is_text(value: Any) -> bool:
+    """Whether a tokenizer can take the value. JSON allows half of a surrogate pair, which none takes."""
+    return isinstance(value, str) and value.encode(errors="replace").decode() == value

@@ -13,7 +13,7 @@ from coati.distributed.terminal import print_result
 from coati.distributed.world import World
 from coati.errors import UserError, brief
 from coati.recipes.builders import open_reward_model, start_strategy
-from coati.rewards import ModelReward, protocol
+from coati.rewards import ModelReward, remote
 from coati.rewards.waiting import JobThread
 from coati.runs.console import console
 from coati.trainer.builders import model_reward, reading_limit
@@ -56,14 +56,14 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 class RewardServer:
-    """Answers the requests of `protocol` on a socket. The model scores one request at a time."""
+    """Answers requests for rewards on a socket. The model scores one request at a time."""
 
     def __init__(self, listener: socket.socket, reward: ModelReward, max_request_mb: float) -> None:
         self.listener, self.reward, self.model_thread = listener, reward, JobThread()
         host, port = listener.getsockname()[:2]
-        self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}{protocol.PATH}"
+        self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}{remote.PATH}"
         self.application = web.Application(client_max_size=max(1, int(max_request_mb * 10**6)))
-        self.application.router.add_post(protocol.PATH, self._answer)
+        self.application.router.add_post(remote.PATH, self._answer)
 
     async def serve_forever(self) -> None:
         runner = web.AppRunner(
@@ -78,12 +78,12 @@ class RewardServer:
 
     async def _answer(self, request: web.Request) -> web.Response:
         try:
-            conversations = protocol.read_request(await request.read())
+            conversations = remote.read_request(await request.read())
             scoring = self.model_thread.submit(lambda: self.reward.score(conversations, self._encode))
-            return web.json_response(protocol.write_reply(await asyncio.wrap_future(scoring)))
+            return web.json_response(remote.write_reply(await asyncio.wrap_future(scoring)))
         except web.HTTPRequestEntityTooLarge:
             status, reason = 413, "it is larger than --max_request_mb allows"
-        except (protocol.Malformed, UserError) as error:
+        except (remote.Malformed, UserError) as error:
             status, reason = 400, brief(error)
         except Exception as error:  # out of memory, say: the next request may be fine
             status, reason = 500, f"{type(error).__name__} ({brief(error)})"

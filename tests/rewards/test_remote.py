@@ -28,7 +28,7 @@ from coati.config.serving import ServeConfig
 from coati.data import Conversation, EncodedPrompt, Prompt, Turn
 from coati.distributed.world import World
 from coati.embedded.tokenizer import built_in_tokenizer
-from coati.rewards import RemoteReward, Trajectory, protocol, remote
+from coati.rewards import RemoteReward, Trajectory, remote
 from coati.rewards.waiting import in_event_loop
 from coati.tools.serve import open_server
 from tests.support.models import plain_classifier
@@ -271,12 +271,12 @@ def test_reasoning_calls_and_tools_reach_the_server_as_they_are():
         {"role": "assistant", "content": "One."},
     ]
     sample = Trajectory(EncodedPrompt(Prompt(asked, [], {}), asked, [5]), [Row.reply([5], [6])], "One.", messages)
-    [got] = protocol.read_request(body := protocol.write_request([sample], built_in_tokenizer()))
+    [got] = remote.read_request(body := remote.write_request([sample], built_in_tokenizer()))
     assert json.dumps(got.messages, sort_keys=True) == json.dumps([*asked.messages, *messages], sort_keys=True)
     assert (got.tools, got.template_kwargs) == (asked.tools, asked.template_kwargs)
     for wrong in (body.replace(b"enable_thinking", b"chat_template"), body.replace(b"add", b"a" * 10**6)):
-        with pytest.raises(protocol.Malformed):
-            protocol.read_request(wrong)
+        with pytest.raises(remote.Malformed):
+            remote.read_request(wrong)
 
 
 def test_a_huge_text_is_left_out_or_cut_before_it_is_tokenized(tiny, served, monkeypatch):
@@ -285,7 +285,7 @@ def test_a_huge_text_is_left_out_or_cut_before_it_is_tokenized(tiny, served, mon
     monkeypatch.setattr(server.reward.codec, "whole", lambda item: sizes.append(item.characters) or whole(item))
     status, reply = post(server, json.dumps({"query": [text, "Thank you."]}))
     assert status == 200 and reply["rewards"][0] is None and reply["rewards"][1] is not None
-    assert math.isnan(protocol.read_reply(json.dumps(reply).encode(), 2)[0])  # which no other reward makes up for
+    assert math.isnan(remote.read_reply(json.dumps(reply).encode(), 2)[0])  # which no other reward makes up for
     server.reward.limit = server.reward.limit._replace(cuts=True)
     status, reply = post(server, json.dumps({"query": [text, text[:5500]]}))
     assert status == 200 and max(sizes) < 10**6

@@ -15,6 +15,7 @@ from coati.data.formats.tables import csv_rows, may_be_prose, starts_with_header
 from coati.data.formats.xlsx import xlsx_rows
 from coati.data.record import RawRows
 from coati.errors import UserError
+from coati.migration import rules_of
 
 log = logging.getLogger(__name__)
 
@@ -28,9 +29,9 @@ def suffix_of(path: Path) -> str:
 
 def file_rows(path: Path, label: str, mapped: Set[str], sheet: str | None, options: DataOptions) -> RawRows:
     """Yield each row with its place. `mapped` has the columns that --columns names, which help to find a header."""
-    suffix, names = suffix_of(path), CONTENT | mapped
+    suffix, names, rules = suffix_of(path), CONTENT | mapped, rules_of(options)
     if suffix == ".parquet":
-        return parquet_rows(path, label, options.data_version)
+        return parquet_rows(path, label, rules.strips_arrow_padding)
     if suffix == ".xlsx":
         return xlsx_rows(path, label, names, sheet)
     raw = decoding.bytes_of(path, label)
@@ -45,18 +46,18 @@ def file_rows(path: Path, label: str, mapped: Set[str], sheet: str | None, optio
     if suffix not in SUFFIXES and re.search("[\0-\6]", head):
         raise _unknown_kind(label)
     if suffix in JSON or re.match(r'\s*(\[\s*)?\{\s*"', head):
-        return json_rows(decoding.unfenced(blocks), label, mapped, options.data_version)
-    if suffix in TABLES or _is_table(head, label, mapped, options.data_version):
+        return json_rows(decoding.unfenced(blocks), label, mapped, rules.checks_guesses)
+    if suffix in TABLES or _is_table(head, label, mapped, rules.checks_guesses):
         return csv_rows(decoding.unfenced(blocks), label, names)
     if suffix not in TEXT:
         log.warning("%s: its name does not tell its format, so it is read as a text on each line.", label)
     return decoding.text_rows(blocks, label)
 
 
-def _is_table(head: str, label: str, mapped: Set[str], version: int) -> bool:
+def _is_table(head: str, label: str, mapped: Set[str], checks_guesses: bool) -> bool:
     if not starts_with_header(head, CONTENT | mapped):
         return False
-    if version > 1 and not mapped and may_be_prose(head, CONTENT):
+    if checks_guesses and not mapped and may_be_prose(head, CONTENT):
         log.warning("%s is read as text, though line 1 has column names. If it is a table, name it .csv.", label)
         return False
     log.info("%s starts with column names, so it is read as a table.", label)

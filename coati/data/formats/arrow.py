@@ -41,14 +41,15 @@ def _restorer(field: Any, json_is_text: bool) -> Restore | None:
 
     kind = field.type
     if getattr(kind, "extension_name", None) == "arrow.json":
-        return _parsed if json_is_text else None
+        return (lambda text: None if text is None else limits.parsed_json(text)) if json_is_text else None
     if types.is_struct(kind):
         inner = {part.name: restore for part in kind if (restore := _restorer(part, json_is_text))}
         return partial(_object, inner, {part.name for part in kind if types.is_null(part.type)})
     if types.is_map(kind):
-        return partial(_map, _restorer(kind.item_field, json_is_text) or _unchanged)
+        restore_item = _restorer(kind.item_field, json_is_text) or _unchanged
+        return lambda pairs: {key: restore_item(item) for key, item in pairs} if isinstance(pairs, list) else pairs
     if hasattr(kind, "value_field") and (restore := _restorer(kind.value_field, json_is_text)):
-        return partial(_list, restore)
+        return lambda items: list(map(restore, items)) if isinstance(items, list) else items
     return None
 
 
@@ -58,18 +59,6 @@ def _object(inner: Mapping[str, Restore], always_null: set[str], value: Any) -> 
         return value
     kept = ((key, item) for key, item in value.items() if item is not None or key in always_null)
     return {key: inner.get(key, _unchanged)(item) for key, item in kept}
-
-
-def _map(restore: Restore, pairs: Any) -> Any:
-    return {key: restore(item) for key, item in pairs} if isinstance(pairs, list) else pairs
-
-
-def _list(restore: Restore, items: Any) -> Any:
-    return list(map(restore, items)) if isinstance(items, list) else items
-
-
-def _parsed(text: str | None) -> Any:
-    return None if text is None else limits.parsed_json(text)
 
 
 def _unchanged(value: Any) -> Any:

@@ -130,13 +130,13 @@ def _cause(error: json.JSONDecodeError) -> str:
     return f"a comma stands just before {found}" if before == "," and found in ("}", "]") else error.msg
 
 
-def json_rows(blocks: Iterator[str], label: str, mapped: Set[str], version: int) -> RawRows:
+def json_rows(blocks: Iterator[str], label: str, mapped: Set[str], checks_guesses: bool) -> RawRows:
     cursor = _Cursor(blocks, label)
     try:
         if cursor.next_character() == "[":
             yield from _list(cursor)
         elif cursor.next_character() == "{":
-            yield from _rows_inside(cursor, mapped, version)
+            yield from _rows_inside(cursor, mapped, checks_guesses)
         while cursor.next_character():
             yield cursor.where, _row_on_its_own(cursor)
     except _Invalid as error:  # nothing tells where such a row ends, so it cannot be skipped
@@ -169,25 +169,19 @@ def _list(cursor: _Cursor) -> RawRows:
             cursor.expect(",")
 
 
-def _rows_inside(cursor: _Cursor, mapped: Set[str], version: int) -> RawRows:
-    """Yield the rows inside the file's first object, if that is a wrapper. Otherwise the cursor stays before it."""
-    try:
-        is_wrapper, too_large = _is_wrapper(cursor, mapped, version), limits.TooLarge.at(cursor.where)
-    except limits.TooLarge as error:  # it is too large for a row, so it is either a wrapper or refused
-        is_wrapper, too_large = True, error
-    if is_wrapper:
-        yield from _wrapped_list(cursor, too_large)
-
-
-def _is_wrapper(cursor: _Cursor, mapped: Set[str], version: int) -> bool:
+def _rows_inside(cursor: _Cursor, mapped: Set[str], checks_guesses: bool) -> RawRows:
+    """Return the rows inside the file's first object, if that is a wrapper. Otherwise the cursor stays before it."""
     try:
         value, end = cursor.look()
     except _Invalid:
-        return False
+        return iter(())
+    except limits.TooLarge as error:  # it is too large for a row, so it is either a wrapper or refused
+        return _wrapped_list(cursor, error)
     lists = [key for key, item in value.items() if isinstance(item, list)]
-    if len(lists) != 1 or not MAIN.isdisjoint(map(folded, value)) or cursor.text[end:].strip():
-        return False
-    return version == 1 or not _is_one_row(value, lists[0], mapped)
+    is_wrapper = len(lists) == 1 and MAIN.isdisjoint(map(folded, value)) and not cursor.text[end:].strip()
+    if not is_wrapper or (checks_guesses and _is_one_row(value, lists[0], mapped)):
+        return iter(())
+    return _wrapped_list(cursor, limits.TooLarge.at(cursor.where))
 
 
 def _is_one_row(value: dict[str, Any], key: str, mapped: Set[str]) -> bool:

@@ -16,14 +16,14 @@ _SMALL_ROW = 10_000
 _VALUE_BYTES = 64  # about what a value costs in Python, besides its text
 
 
-def parquet_rows(path: Path, label: str, version: int = 3) -> RawRows:
+def parquet_rows(path: Path, label: str, strips_padding: bool = True) -> RawRows:
     numbers = count(1)
     try:
         # An open file, because Arrow would take some names for URLs.
         with open(path, "rb") as file:
             for batch in _batches(file, label):
                 rows = batch.to_pylist()
-                for row in map(restorer(batch.schema, json_is_text=True), rows) if version > 2 else rows:
+                for row in map(restorer(batch.schema, json_is_text=True), rows) if strips_padding else rows:
                     yield f"{label}, row {next(numbers)}", row
     except CoatiError:
         raise

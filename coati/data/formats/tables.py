@@ -46,7 +46,9 @@ def table_rows(rows: Iterable[tuple[str, Sequence[str] | Broken]], cure: str) ->
         elif not any(map(str.strip, cells)):
             continue
         elif not header:
-            header = _header(cells, where)
+            header = _trimmed(cells)
+            if twice := [name for name, count in Counter(header).items() if name and count > 1]:
+                raise UserError(f"{where}: two columns are called {twice[0]!r}. Rename one.")
         elif any(map(str.strip, cells[len(header) :])):
             yield where, Broken(f"there are {len(cells)} cells under {len(header)} columns. {cure}.")
         elif canonical(cells[0]) != header[0] or _trimmed(cells) != header:  # joined files repeat their header
@@ -120,13 +122,6 @@ def _split(line: str, names: Set[str]) -> tuple[str, list[str]]:
 
 def _count(cells: Sequence[str], names: Set[str]) -> int:
     return len(names & {folded(cell) for cell in cells if len(cell) < 200})
-
-
-def _header(cells: Sequence[str], where: str) -> list[str]:
-    header = _trimmed(cells)
-    if twice := [name for name, count in Counter(header).items() if name and count > 1]:
-        raise UserError(f"{where}: two columns are called {twice[0]!r}. Rename one.")
-    return header
 
 
 def _trimmed(cells: Sequence[str]) -> list[str]:
