@@ -42,9 +42,8 @@ from coati.models import ActorNetwork, Source, Tuning
 from coati.models.families import Llama
 from coati.planner import footprints
 from coati.planner.shape import PlannedModel
-from coati.runs.checkpoints import Checkpoints
+from coati.runs.checkpoints import Checkpoints, export_model, load_checkpoint, save_checkpoint
 from coati.runs.console import console
-from coati.runs.saving import export_model, load_checkpoint, save_checkpoint
 from coati.strategies import Loss, Strategy, StrategyOptions, TrainingEngine, create_strategy
 from coati.strategies.colossalai import Zero2Strategy
 from coati.strategies.registry import STRATEGIES

@@ -1,5 +1,8 @@
 """Open a source, recognise its rows, and encode them."""
 
+# mypy: implicit-reexport
+# ruff: noqa: F401
+
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -23,34 +26,9 @@ if TYPE_CHECKING:
         longest,
     )
 
-__all__ = [
-    "Codec",
-    "Conversation",
-    "DataSource",
-    "EncodedPrompt",
-    "Mapped",
-    "Pair",
-    "Prompt",
-    "Record",
-    "Turn",
-    "as_answer",
-    "as_pair",
-    "as_pairs",
-    "as_prompt",
-    "as_texts",
-    "encode_answers",
-    "encode_pairs",
-    "encode_preferences",
-    "encode_prompts",
-    "encode_texts",
-    "fingerprint",
-    "longest",
-    "read_rows",
-]
-
 
 def __getattr__(name: str) -> Any:
     # Encoding imports torch, which `coati data` without --pretrain need not wait for.
-    if name not in __all__:
+    if name not in ("Codec", "EncodedPrompt", "fingerprint", "longest") and not name.startswith("encode_"):
         raise AttributeError(f"module 'coati.data' has no attribute {name!r}")
     return getattr(import_module("coati.data.encode"), name)

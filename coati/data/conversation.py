@@ -1,10 +1,12 @@
-"""What every row shape becomes."""
+"""What every row shape becomes, and why such a row may teach nothing."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+IDENTICAL = "chosen and rejected are identical"
 
 
 class Turn(NamedTuple):
@@ -147,3 +149,20 @@ def common_start(first: Sequence[object], second: Sequence[object]) -> int:
     """How many items both begin with."""
     differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))
+
+
+def drop_reason(item: object) -> str | None:
+    match item:
+        case Conversation(turns) if not any(turn.is_trained for turn in turns):
+            return "no answer"
+        case Pair(chosen, rejected) if not (chosen.turns and rejected.turns):
+            return "no messages"
+        case Pair(chosen, rejected) if chosen.turns == rejected.turns:
+            return IDENTICAL
+        case Prompt(conversation) if all(turn.is_empty for turn in conversation.turns):
+            return "the prompt is empty"
+    return None
+
+
+def drop_notes(dropped: Counter[str]) -> list[str]:
+    return [f"{count} dropped ({reason})" for reason, count in dropped.items()]

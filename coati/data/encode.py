@@ -19,9 +19,18 @@ from coati import migration
 from coati.batch import Row
 from coati.data.cache import built_once
 from coati.data.codec import Codec, Use
-from coati.data.conversation import Conversation, Pair, Prompt, Texts, Turn, common_start
+from coati.data.conversation import (
+    IDENTICAL,
+    Conversation,
+    Pair,
+    Prompt,
+    Texts,
+    Turn,
+    common_start,
+    drop_notes,
+    drop_reason,
+)
 from coati.data.feedback import answer_of
-from coati.data.filters import IDENTICAL, drop_notes, drop_reason
 from coati.data.fitting import Encode, excess, fit, uncut
 from coati.data.packing import pack_integers, unpack_integers
 from coati.data.store import Mapped, Store, Writer

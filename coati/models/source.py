@@ -189,8 +189,6 @@ class Source:
         bare = replace(self, config=with_vocabulary(self.config, self.resized_from), resized_from=None, text_only=True)
         return bare.as_classifier(new_head=True) if self.new_head else bare  # its pad token must have an embedding
 
-    as_first_released = bare
-
     def load(self, merged: bool = True) -> PreTrainedModel:
         """The model in fp32 on the CPU, the same on every call. Unless `merged`, its adapter is left off.
 

@@ -51,8 +51,6 @@ class EarlierRun:
         """Whether the checkpoint's weights belong to models that are built with `Source.bare`."""
         return self.state is not None and self.state["bare_models"]
 
-    is_from_first_release = has_bare_models
-
     def has_finished(self, facts: Mapping[str, Any]) -> bool:
         """Whether the run with these `facts` has finished already. --resume never overwrites another finished run."""
         if not self._is_complete():

@@ -22,13 +22,12 @@ from coati.errors import Interrupted, TrainingError, UserError, brief, spelled, 
 from coati.models import Source
 from coati.models.architectures import classifier_class, language_model_class
 from coati.planner.disk import SavedSizes
-from coati.runs.checkpoints import Checkpoints
+from coati.runs.checkpoints import Checkpoints, can_save, export_model, load_checkpoint, save_checkpoint
 from coati.runs.disk import rebase_adapters, replace_folder, staged
 from coati.runs.folder import run_to_resume
 from coati.runs.inputs import open_folder
 from coati.runs.resuming import EarlierRun
 from coati.runs.room import Room
-from coati.runs.saving import can_save, export_model, load_checkpoint, save_checkpoint
 from coati.runs.settings import settings_of
 from coati.runs.tracker import Rows, Tracker, dashboard_names, json_line
 from coati.strategies import Handle

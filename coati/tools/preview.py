@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from coati.config.data import PreviewConfig
 from coati.data import Conversation, DataSource, Mapped, Pair, Prompt, as_answer, as_pairs, as_prompt, read_rows
-from coati.data.filters import drop_notes, drop_reason
+from coati.data.conversation import drop_notes, drop_reason
 from coati.errors import UserError
 
 if TYPE_CHECKING:

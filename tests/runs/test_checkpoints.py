@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from coati.distributed.world import World
 from coati.models import ActorNetwork, Source
 from coati.runs import checkpoints
-from coati.runs.saving import save_checkpoint
+from coati.runs.checkpoints import save_checkpoint
 from coati.strategies import StrategyOptions, create_strategy
 from coati.strategies.spec import OptimizerConfig
 from coati.trainer.builders import spec_of

@@ -46,7 +46,11 @@ def killed_after(function, line, folder):
         ("coati.tools.generate._rows", "generate --pretrain MODEL --prompt_dataset ROWS --output new/rows.jsonl", []),
         ("coati.trainer.base.saved_sizes", "sft --pretrain MODEL --dataset ROWS", []),
         ("coati.tools.bench.build_trainer", "bench --pretrain MODEL --max_input_len 8 --max_new_tokens 4", []),
-        ("coati.runs.saving.write_tensors", "sft --pretrain MODEL --dataset ROWS --need_optim_ckpt", ["checkpoints"]),
+        (
+            "coati.runs.checkpoints.write_tensors",
+            "sft --pretrain MODEL --dataset ROWS --need_optim_ckpt",
+            ["checkpoints"],
+        ),
         ("coati.runs.run.export_model", "sft --pretrain MODEL --dataset ROWS", ["metrics.jsonl"]),
     ],
 )

@@ -3,17 +3,21 @@
 import importlib
 import importlib.util
 import inspect
+import math
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
 from types import ModuleType
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from coati.strategies.compute import require
+from coati.strategies.precision import sharded_norm
+from coati.strategies.training import TrainingEngine
 
 VERSION = "0.5.0"
 INSTALL = f"pip install einops && pip install --no-deps colossalai=={VERSION}"
@@ -97,3 +101,24 @@ def mend_gemini(device_type: str) -> None:
 
     Chunk.close_chunk = close_in_place
     ChunkManager.move_chunk = lambda *arguments, **options: None
+
+
+class Scaling:
+    """Takes the place of ColossalAI's mixed-precision mixin, so that all strategies scale, clip and skip alike."""
+
+    def __init__(self, engine: TrainingEngine, gradient_shards: Callable[[], Iterable[Tensor]]) -> None:
+        self.engine = engine
+        self.gradient_shards = gradient_shards
+        self.norm = math.nan
+
+    def should_skip_step(self) -> bool:
+        self.norm = sharded_norm(self.gradient_shards(), self.engine.world)
+        return not math.isfinite(self.norm)
+
+    def get_grad_div_scale(self) -> float:
+        return self.engine.divisor(self.norm)
+
+    def pre_backward(self, loss: Tensor) -> Tensor:
+        return loss
+
+    def pre_zero_grad(self) -> None: ...

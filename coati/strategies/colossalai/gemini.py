@@ -13,8 +13,7 @@ from coati.deferred import load
 from coati.distributed.world import World
 from coati.errors import UserError
 from coati.strategies.base import Strategy
-from coati.strategies.colossalai.compat import import_zero, mend_gemini
-from coati.strategies.colossalai.scaling import Scaling
+from coati.strategies.colossalai.compat import Scaling, import_zero, mend_gemini
 from coati.strategies.compute import StrategyOptions
 from coati.strategies.loading import Skeleton
 from coati.strategies.precision import bucket_size, buffers_kept, has_instructions

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from coati.distributed.world import World
 from coati.strategies.base import Strategy
-from coati.strategies.colossalai.compat import import_zero
-from coati.strategies.colossalai.scaling import Scaling
+from coati.strategies.colossalai.compat import Scaling, import_zero
 from coati.strategies.compute import StrategyOptions
 from coati.strategies.precision import bucket_size
 from coati.strategies.spec import ModelSpec, OptimizerConfig

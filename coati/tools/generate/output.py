@@ -138,16 +138,6 @@ def _stored_header(config: GenerateConfig) -> Any:
     return {}
 
 
-def earlier_rules(config: GenerateConfig) -> tuple[str | None, int]:
-    """The template's date and the --data_version of the run that is resumed, so that its prompts stay the same."""
-    with suppress(OSError, ValueError, LookupError, TypeError):  # `Output` says what is wrong with the file
-        if config.resume and config.output is not None and Path(config.output).stat().st_size:
-            header = json.loads(_progress_of(Path(config.output)).read_bytes().partition(b"\n")[0])
-            day = header["day"] and date.fromisoformat(header["day"]).isoformat()
-            return day, int(header["settings"]["data_version"])
-    return None, config.data_version
-
-
 def _progress_of(path: Path) -> Path:
     return path.parent / f".{path.name}.progress"
 
