@@ -1,4 +1,4 @@
-"""Short runs at multiples of the default learning rate: a line for each. docs/supervised.md has the figures.
+"""Short runs at multiples of the default learning rate: a line for each. docs/results.md has the figures.
 
 python benchmarks/rates.py sft HuggingFaceTB/SmolLM2-135M-Instruct --dataset answers.jsonl --lora_rank 8
 python benchmarks/rates.py sums HuggingFaceTB/SmolLM2-135M-Instruct --multiples 1 3

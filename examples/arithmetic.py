@@ -1,4 +1,4 @@
-"""GRPO on a task that a CPU can teach: add two numbers, within twelve tokens. docs/results.md has the figures."""
+"""GRPO on a task that a CPU can teach: add two numbers, within twelve tokens. See docs/first-grpo.md."""
 
 import argparse
 import random

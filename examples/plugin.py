@@ -8,7 +8,8 @@ import math
 import torch
 import torch.distributed as dist
 
-from coati.extend import Family, Strategy, TrainingEngine, register_family, register_strategy
+from coati.models import Family, register_family
+from coati.strategies import Strategy, TrainingEngine, register_strategy
 
 
 @register_family

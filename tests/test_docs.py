@@ -1,6 +1,7 @@
 """The commands, flags and links that the manual shows are true."""
 
 import re
+import runpy
 import shlex
 from dataclasses import fields
 
@@ -8,7 +9,8 @@ import pytest
 
 from coati.cli.commands import COMMANDS
 from coati.cli.parser import parse
-from tests.support.runs import ROOT, read_rows
+from coati.config.options import name_of
+from tests.support.runs import ROOT
 
 PAGES = {str(path.relative_to(ROOT)): path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 SCRIPTS = {"train_sft": "sft", "train_reward_model": "reward", "train_prompts": "ppo", "inference": "chat"}
@@ -22,6 +24,7 @@ OTHER_PROGRAMS = {
     "job",
     "array",
     "partition",
+    "pty",
     "time",
     "cpus",
     "mem",
@@ -69,7 +72,8 @@ def test_each_link_leads_somewhere_and_the_readme_lists_every_page():
     assert all(f"({name})" in PAGES["README.md"] for name in PAGES.keys() - {"README.md"})
 
 
-def test_the_hand_written_loop_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    exec(re.search(r"(?s)```python\n(.*?)```", PAGES["docs/python.md"])[1], {})
-    assert ["best_reward" in line for line in read_rows(tmp_path / "runs/own/metrics.jsonl")] == [True] * 3
+def test_the_settings_page_is_current_and_has_every_setting():
+    page = runpy.run_path(str(ROOT / "scripts/settings_page.py"))["page"]()
+    assert PAGES["docs/settings.md"] == page, "Run: python scripts/settings_page.py"
+    settings = {name_of(setting) for command in COMMANDS.values() for setting in fields(command.config)}
+    assert set(re.findall(r"(?m)^\| `(.+?)` \|", page)) == settings

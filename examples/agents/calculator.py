@@ -1,4 +1,4 @@
-"""A tool, and data on which a model learns to use it: see docs/agents.md.
+"""A tool, and data on which a model learns to use it: see docs/first-agent.md.
 
 python examples/agents/calculator.py FOLDER writes traces.jsonl, train.jsonl and test.jsonl there.
 """
