@@ -68,16 +68,16 @@ def page() -> str:
             for field in group:
                 if command not in BORROWERS or field.name not in training:
                     takers[setting_of(field)].append(command)
-                    topics.setdefault(setting_of(field).flag, topic)
+                    topics.setdefault(setting_of(field), topic)
 
-    by_topic, by_command = defaultdict(list), defaultdict(list)
-    flags = list(topics)  # so that the meanings of one flag stand together
-    for setting in sorted(takers, key=lambda setting: flags.index(setting.flag)):
-        commands = takers[setting]
+    by_flag, by_topic, by_command = defaultdict(list), defaultdict(list), defaultdict(list)
+    for setting, commands in takers.items():
         if len(commands) == 1:
             by_command[commands[0]].append([*setting])
         else:
-            by_topic[topics[setting.flag]].append([*setting, shortened(commands)])
+            by_flag[setting.flag].append(setting)
+    for meanings in by_flag.values():  # those of one flag stand together
+        by_topic[topics[meanings[0]]] += [[*setting, shortened(takers[setting])] for setting in meanings]
 
     parts = [INTRODUCTION]
     for topic, rows in by_topic.items():
