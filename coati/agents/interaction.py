@@ -1,4 +1,4 @@
-"""One sample, from its prompt to its last turn."""
+"""The agent loop: the policy writes a turn, tools or an environment answer it, and the policy goes on."""
 
 import logging
 from concurrent.futures import Future
@@ -8,35 +8,39 @@ from functools import cache, partial
 import torch
 from jinja2 import TemplateError
 
-from coati.agents.calls import finished, in_thread
 from coati.agents.context import Context, ContextBuilder
 from coati.agents.environments import Broken, Environment
-from coati.agents.parsing import reply_turn, result_turns
 from coati.agents.tools import Toolbox, failed, too_long
 from coati.batch import Row
 from coati.data import Conversation, EncodedPrompt, Turn
 from coati.data.replies import Reading
 from coati.distributed.workers import Pending
 from coati.errors import UserError, brief
-from coati.rollout.base import Reply, Request
+from coati.rewards.waiting import finished, in_thread
+from coati.rollout import Reply, Request
 from coati.seeding import derive
 from coati.trajectory import CutOff, ToolCall, Trajectory
 
 log = logging.getLogger(__name__)
 
-MOST_CHARACTERS = 32  # for each token of room: a longer text is taken not to fit, and is not tokenized
+MOST_CHARACTERS = 32  # a token of the context; a text with more is taken not to fit, without being tokenized
 MALFORMED = "The tool call is malformed."
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The limits at which a trajectory is cut off."""
+
     max_new_tokens: int  # in a turn
     max_seq_len: int  # in a turn's context and reply together
     max_turns: int | None
 
 
 class Interaction:
-    """The user's code runs on other threads. All else, and so all that is recorded, happens on the caller's."""
+    """It fills in one trajectory. `begin` gives the first request, and `respond` takes each reply and finds the next.
+
+    Tools and environments run on other threads. All that is recorded happens on the caller's, in a fixed order.
+    """
 
     def __init__(
         self,
@@ -47,13 +51,16 @@ class Interaction:
         toolbox: Toolbox,
         game: Environment | None,
     ) -> None:
-        """`game` is an environment with `step`. `seed` is that of all samples."""
+        """`game` is an environment that has a `step` method. `seed` is shared by all trajectories of the episode."""
         self.trajectory, self.seed, self.builder, self.limits = trajectory, seed, builder, limits
         self.toolbox, self.game = toolbox, game
 
     def begin(self, observation: str) -> Request:
-        """As in TRL, the first observation is added to the last question."""
+        """Make the first request. As in TRL, an environment's first observation is added to the last question."""
         source = self.trajectory.source
+        if not self.trajectory.is_multi_turn:  # a single reply needs no chat template, and has its prompt's tokens
+            self.context = Context(source.seen, "", source.tokens)
+            return self._request()
         if len(observation) > MOST_CHARACTERS * self.limits.max_seq_len:
             raise Broken(f"reset gave {len(observation)} characters, which leaves no room in --max_seq_len")
         conversation = _observed(source.seen, self.builder.codec.quoting(_valid(observation)))
@@ -68,10 +75,13 @@ class Interaction:
         return self._request()
 
     def respond(self, reply: Reply) -> Pending[Request | None] | None:
-        """Record a turn, and start what answers it."""
+        """Record a turn. If tools or the game must answer it, start them, and return a wait for the next request."""
         trajectory, tools = self.trajectory, self.toolbox.schemas
         reading = self.builder.codec.reader.read(self.context.tokens, reply.tokens, tools)
-        turn = reply_turn(self.builder, self.context, reading, bool(tools))
+        if trajectory.is_multi_turn:
+            turn = self.builder.reply_turn(self.context, reading, bool(tools))
+        else:
+            turn = Turn.of(reading.unsplit_message)
         malformed = reading.has_malformed_call and bool(tools)
         self._record(reply, reading, turn)
         is_last = len(trajectory.turn_lengths) == self.limits.max_turns
@@ -90,8 +100,8 @@ class Interaction:
     ) -> Request | None:
         results = [replace(result, text=_valid(result.text)) for result in finished(running)]
         results += [failed("unknown", "malformed", MALFORMED)] * malformed
-        # Results that do not fit give way to an error, the longest first.
-        answers = partial(result_turns, self.builder, turn, results)
+        answers = partial(self.builder.result_turns, turn, results)
+        # While the context is too long, results are replaced by an error that says so, the longest first.
         for index in sorted(range(len(results)), key=lambda index: -len(results[index].text)):
             if (outcome := self._following(reply, turn, answers())) != "max_seq_len":
                 break
@@ -116,6 +126,7 @@ class Interaction:
         return self._go_on("max_turns" if is_last else self._following(reply, turn, answers), answers)
 
     def _following(self, reply: Reply, turn: Turn, answers: list[Turn]) -> Context | CutOff:
+        """Build the next turn's context, or return the reason why there can be none."""
         if sum(answer.characters for answer in answers) > MOST_CHARACTERS * self.limits.max_seq_len:
             return "max_seq_len"
         try:
@@ -134,7 +145,7 @@ class Interaction:
         return self._request()
 
     def _request(self) -> Request:
-        """The first turn has the noise that a single reply would."""
+        """Make the request for the present context. A first turn has the seed that a single reply would have."""
         tokens, turns, index = self.context.tokens, len(self.trajectory.turn_lengths), self.trajectory.index
         seed = derive(self.seed, index, turns) if turns else derive(self.seed, index)
         return Request(tokens, seed, min(self.limits.max_new_tokens, self.limits.max_seq_len - len(tokens)))
@@ -142,6 +153,7 @@ class Interaction:
     def _record(self, reply: Reply, reading: Reading, turn: Turn) -> None:
         trajectory, prompt, rows = self.trajectory, self.context.tokens, self.trajectory.rows
         row = Row.reply(prompt, reply.tokens)
+        # The turn extends the last row, unless the template has rewritten history.
         earlier = rows.pop().trained if rows and prompt[: len(rows[-1].tokens)] == rows[-1].tokens else ()
         rows.append(Row(row.tokens, [*earlier, *row.trained]))
         trajectory.text, trajectory.answer = reading.text, reading.content
@@ -163,11 +175,12 @@ def _warn_once(message: str) -> None:
 
 
 def _valid(text: str) -> str:
-    """A tokenizer refuses lone surrogates, as in a file name that is not UTF-8."""
+    """Escape lone surrogates, which a tokenizer refuses. They come from file names that are not UTF-8, for example."""
     return text.encode(errors="backslashreplace").decode()
 
 
 def _observed(conversation: Conversation, observation: str) -> Conversation:
+    """Append the observation to the last question."""
     turns = list(conversation.turns)
     last = -2 if conversation.is_prefilled and len(turns) > 1 else -1
     turns[last] = turns[last]._replace(content=turns[last].content + observation)
@@ -175,7 +188,7 @@ def _observed(conversation: Conversation, observation: str) -> Conversation:
 
 
 def _with_observation(source: EncodedPrompt, observation: str, tokens: list[int]) -> EncodedPrompt:
-    """The prompt as rewards and logs get it."""
+    """Add the observation to the prompt that rewards and logs get."""
     prompt = source.prompt
     if observation:
         conversation = _observed(prompt.conversation, observation)

@@ -1,4 +1,4 @@
-"""Settings -> the user's functions and classes."""
+"""Load the tools and environments that the settings name, as objects or as FILE.py:NAME."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,17 +10,17 @@ from coati.config.options import each
 from coati.config.plugins import import_file
 from coati.errors import UserError
 
-Imported = dict[str, ModuleType]  # by file, so that tools, environments and rewards from one file share its state
+Imported = dict[str, ModuleType]  # each file is imported once, so its tools, environments and rewards share state
 
 
 def load_tools(config: ToolOptions, imported: Imported) -> list[Tool]:
-    """A name may stand for a list of functions."""
+    """Load the functions of --tools. One name may stand for a list of them."""
     found = [tool for given in each(config.tools) for tool in each(_resolved(given, "--tools", imported))]
     return [_callable(tool, "--tools", "a function") for tool in found]
 
 
 def load_factories(given: Any, flag: str, imported: Imported) -> dict[str, Factory]:
-    """By the names that the `environment` column uses: a mapping's keys, or else the classes' own."""
+    """Load environments by the names that the `environment` column uses: a mapping's keys, or else the class names."""
     factories: dict[str, Factory] = {}
     for item in each(given):
         item = _resolved(item, flag, imported)
@@ -35,7 +35,7 @@ def load_factories(given: Any, flag: str, imported: Imported) -> dict[str, Facto
 
 
 def agent_files(config: EnvironmentOptions) -> list[tuple[str, Path]]:
-    """The files that the settings name, each with its flag."""
+    """List the Python files that the settings name, each with its flag."""
     flags = "tools", "environment", "environment_factory"
     given = [(flag, item) for flag in flags for item in each(getattr(config, flag)) if isinstance(item, str)]
     return [(f"--{flag} {item}", Path(file)) for flag, item in given if (file := item.rpartition(":")[0])]

@@ -1,112 +1,236 @@
-"""What every rollout takes and gives."""
+"""The interface of every rollout: a `Decoder` takes requests at any time, and a `Rollout` runs a loop over one."""
 
+import math
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
 
-from coati.config.sampling import SamplingConfig
-from coati.data import Codec
 from coati.distributed.workers import Pending
 from coati.distributed.world import World
-from coati.rollout.stops import StopStrings
+from coati.errors import CoatiError
+from coati.rollout.requests import Reply, Request, Sampling
+from coati.rollout.sampler import Draw
+
+# It is given a row's number and the reply that ended its turn, and must not wait. It returns None to end the row.
+# Otherwise it returns work that it has started, such as tool calls, whose result is the row's next request or None.
+Respond = Callable[[int, Reply], Pending[Request | None] | None]
+Watch = Callable[[list[int]], None]  # it is shown a reply's tokens whenever there are more of them
 
 
-@dataclass(frozen=True)
-class Sampling:
-    max_new_tokens: int
-    stop_tokens: frozenset[int]
-    temperature: float = 1.0  # 0 is greedy
-    top_k: int = 0
-    top_p: float = 1.0
-    stop_strings: StopStrings | None = None
-    max_seq_len: int | None = None  # for a prompt and its reply together
+@dataclass
+class MemoryLimits:
+    """How much is decoded at a time. The limits are lowered when memory runs out, which changes no reply."""
 
-    @staticmethod
-    def of(config: SamplingConfig, codec: Codec, max_new_tokens: int, max_seq_len: int | None = None) -> "Sampling":
-        strings = StopStrings(config.stop, codec.tokenizer) if config.stop else None
-        drawing = config.temperature, config.top_k, config.top_p
-        return Sampling(max_new_tokens, codec.stop_tokens, *drawing, strings, max_seq_len)
-
-    def limit(self, prompt: list[int]) -> int:
-        """The most tokens in a reply to `prompt`."""
-        if self.max_seq_len is None:
-            return self.max_new_tokens
-        return min(self.max_new_tokens, self.max_seq_len - len(prompt))
-
-    def stops_at(self, tokens: Sequence[int], end: int) -> bool:
-        """Whether a reply that has not stopped before stops with `tokens[end - 1]`."""
-        if tokens[end - 1] in self.stop_tokens:
-            return True
-        return self.stop_strings is not None and self.stop_strings.are_completed(tokens, end)
+    rows: int
+    prefill_tokens: int
+    cache_bytes: int
+    can_fall: bool  # not with sharded weights: a pass cannot be tried again while other ranks wait inside it
 
 
-@dataclass(frozen=True)
-class Reply:
-    """At least one token. Log-probs and entropies are after temperature, and before top-k or top-p."""
+class State(NamedTuple):
+    """The slot that holds the states of a hybrid model's recurrent layers after a row's first `length` tokens."""
 
-    tokens: list[int]
-    log_probs: list[float]
-    entropies: list[float]
-    ended: bool  # its last token is a stop token, or completes a stop string
-
-    @staticmethod
-    def without_entropies(tokens: list[int], log_probs: list[float], sampling: Sampling) -> "Reply":
-        """For an engine that knows neither entropies nor stop strings. What follows the first stop is cut off.
-
-        A sampled token's surprise is an unbiased estimate of the entropy, and stands in for it.
-        """
-        end = next((end for end in range(1, len(tokens) + 1) if sampling.stops_at(tokens, end)), None)
-        return Reply(tokens[:end], log_probs[:end], [-value for value in log_probs[:end]], ended=end is not None)
-
-    def cut(self, length: int) -> "Reply":
-        if len(self.tokens) <= length:
-            return self
-        return Reply(self.tokens[:length], self.log_probs[:length], self.entropies[:length], ended=False)
+    length: int
+    slot: int
 
 
-@dataclass(frozen=True)
-class Request:
-    """One turn of a row."""
+@dataclass(eq=False)
+class RowState:
+    """One request while it is decoded: its tokens so far and, on the fast route, where the cache holds them."""
 
-    prompt: list[int]  # the whole context, earlier turns included
-    seed: int  # a new one for each turn, or turns would share their noise
-    max_new_tokens: int
+    number: int
+    request: Request
+    watch: Watch | None = None
+    is_paused: bool = False  # the caller has got its reply, or has dropped it
+    blocks: list[int] = field(default_factory=list)  # the cache's blocks that hold its keys and values
+    cached: int = 0  # how many of `tokens` the cache holds
+    slot: int | None = None  # in a hybrid model, the slot of its recurrent states after those tokens
+    turn_start: State | None = None  # in a hybrid model, its states before the last token of the prompt
 
     def __post_init__(self) -> None:
-        if not self.prompt or self.max_new_tokens < 1:
-            raise ValueError("A request needs a prompt of at least one token, and room for at least one more.")
+        self.tokens, self.ended = list(self.request.prompt), False
+        self.new_tokens: list[int] = []
+        self.log_probs: list[float] = []
+        self.entropies: list[float] = []
+
+    @property
+    def room(self) -> int:
+        """How many more tokens the reply may get."""
+        return 0 if self.ended or self.is_paused else self.request.max_new_tokens - len(self.new_tokens)
+
+    def append(self, token: int, log_prob: float, entropy: float, sampling: Sampling) -> None:
+        self.tokens.append(token)
+        self.new_tokens.append(token)
+        self.log_probs.append(log_prob)
+        self.entropies.append(entropy)
+        self.ended = sampling.stops_at(self.new_tokens, len(self.new_tokens), self.request.stop_strings)
+        if self.watch:
+            self.watch(self.new_tokens.copy())
+
+    def reply(self) -> Reply:
+        return Reply(self.new_tokens, self.log_probs, self.entropies, self.ended)
 
 
-# Is given a row's number and the reply that ended its turn, and must not wait. It returns None to end the row, or else
-# work that it has started, whose result is the row's next turn or None.
-Respond = Callable[[int, Reply], Pending[Request | None] | None]
+def append_draw(rows: Sequence[RowState], draw: Draw, sampling: Sampling) -> None:
+    """Append its drawn token to each row that has room for it. The draw may have padding after the rows."""
+    for row, token, log_prob, entropy in zip(rows, *(part.tolist() for part in draw), strict=False):
+        if row.room:
+            row.append(token, log_prob, entropy, sampling)
+
+
+class Decoder(ABC):
+    """A running batch, which requests can join between any two steps.
+
+    The caller gives each row a number. A row that has its reply is paused: it keeps what is cached of its tokens, until
+    it gets another request or is dropped. A reply depends on its request alone, and not on the rest of the batch.
+
+    A decoder belongs to the thread that runs the loop. Other threads hand their requests to that loop through a queue.
+    """
+
+    # After so many steps, `Rollout.interact` lets paused rows rejoin a batch that is still running.
+    patience: float = math.inf
+
+    def __init__(self, world: World) -> None:
+        """`world` has the ranks that decode in lockstep, such as those that share one model's weights."""
+        self.world = world
+        self.rows: dict[int, RowState] = {}  # all that have not been dropped
+        self.steps = 0  # counted only where `patience` is finite
+        self._is_working, self._must_keep_pace = True, world.size > 1
+
+    def add(self, number: int, request: Request, watch: Watch | None = None) -> None:
+        """Start a new row, or give a paused row its next turn. `watch` is shown the reply's tokens as they come."""
+        earlier = self.rows.get(number)
+        if earlier and not earlier.is_paused:
+            raise ValueError(f"Row {number} is still being decoded. Wait for its reply, or drop it.")
+        self.rows[number] = RowState(number, request, watch)
+
+    def step(self) -> dict[int, Reply]:
+        """Decode a little further, and return the replies that this has finished, by their rows' numbers.
+
+        With no row to decode, it only keeps pace with the other ranks.
+        """
+        if all(row.is_paused for row in self.rows.values()):
+            if self._must_keep_pace:
+                self._idle_step()
+            return {}
+        replies = self._step()
+        for number in replies:
+            self.rows[number].is_paused = True
+        return replies
+
+    def drop(self, number: int) -> None:
+        """Forget a row and free its cache. A row that is not paused is cancelled, and gets no reply."""
+        self.rows.pop(number).is_paused = True
+
+    @property
+    def unfinished(self) -> list[RowState]:
+        return [row for row in self.rows.values() if not row.is_paused]
+
+    @property
+    def batch_size(self) -> int:
+        """The number of rows that are being decoded."""
+        return len(self.unfinished)
+
+    def run(self, loop: Callable[["Decoder"], None]) -> None:
+        """Call `loop` with this decoder, and then make idle steps until the loops of all ranks have ended."""
+        try:
+            loop(self)
+        except CoatiError:  # it was raised between two steps, and the other ranks must not be left waiting
+            self._wait_for_others()
+            raise
+        self._wait_for_others()
+
+    def vote(self, *_: object) -> None:
+        """Find out whether any rank's loop is still running. Every collective step must start with this."""
+        self._must_keep_pace = any(self.world.gather(self._is_working))
+
+    def _wait_for_others(self) -> None:
+        self._is_working = False
+        while self._must_keep_pace:
+            self._idle_step()
+
+    @abstractmethod
+    def _step(self) -> dict[int, Reply]:
+        """Do the work of `step`. At least one row is unfinished."""
+
+    @abstractmethod
+    def _idle_step(self) -> None:
+        """Take part in the collectives of one step of the other ranks."""
 
 
 class Rollout(ABC):
+    """A source of replies from the policy. All ranks of its `world` must call its methods together."""
+
     has_exact_log_probs = True  # its log-probs are those that the next update starts from
-    world = World()  # the ranks that must call `generate` together
+    world = World()
 
     @abstractmethod
+    def decode(self, sampling: Sampling, loop: Callable[[Decoder], None]) -> None:
+        """Open a decoder with the policy's present weights, and call `loop` with it.
+
+        The loop is a callback, because a sharded model can only decode inside its engine's forward call.
+        """
+
+    def interact(
+        self,
+        requests: Sequence[Request],
+        sampling: Sampling,
+        respond: Respond,
+        watch: Callable[[int, list[int]], None] | None = None,
+    ) -> None:
+        """Play a row for each request, turn by turn, until `respond` has ended them all.
+
+        `respond` and the work that it returns are called on this thread, in an order that no clock decides.
+        `watch` is given a row's number and the tokens of its present turn, whenever there are more of them.
+        """
+
+        def loop(decoder: Decoder) -> None:
+            def go_on(number: int, request: Request | None) -> None:
+                if request:
+                    decoder.add(number, request, watch and partial(watch, number))
+                else:
+                    decoder.drop(number)
+
+            for number, request in enumerate(requests):
+                go_on(number, request)
+            paused: deque[tuple[int, Pending[Request | None], int]] = deque()
+            while decoder.rows:
+                for number, reply in decoder.step().items():
+                    if next_turn := respond(number, reply):
+                        paused.append((number, next_turn, decoder.steps))
+                    else:
+                        decoder.drop(number)
+                for _ in range(_due(decoder, [since for *_, since in paused])):
+                    number, next_turn, _ = paused.popleft()
+                    go_on(number, next_turn())
+
+        self.decode(sampling, loop)
+
+    def complete(self, requests: Sequence[Request], sampling: Sampling) -> list[Reply]:
+        """Return one reply for each request."""
+        replies: dict[int, Reply] = {}
+        self.interact(requests, sampling, replies.__setitem__)
+        return [replies[number] for number in range(len(requests))]
+
     def generate(self, prompts: Sequence[list[int]], seeds: Sequence[int], sampling: Sampling) -> list[Reply]:
-        """A reply depends on its prompt and its seed, and not on the rest of the batch."""
+        """Return one reply for each prompt and its seed, within the limits of `sampling`."""
+        return self.complete(sampling.requests(prompts, seeds), sampling)
 
     def start(self, prompts: Sequence[list[int]], seeds: Sequence[int], sampling: Sampling) -> Pending[list[Reply]]:
-        """`generate`, with the weights as they are now. Only a rollout in other processes returns before it is done."""
+        """Start `generate` with the present weights. Only a rollout in other processes returns before it is done."""
         replies = self.generate(prompts, seeds, sampling)
         return lambda: replies
 
-    def interact(self, requests: Sequence[Request], sampling: Sampling, respond: Respond) -> None:
-        """Play one row for each request, turn by turn, until `respond` has ended them all.
 
-        Each turn gets the reply that `generate` gives to its prompt and seed, within the request's own limit.
-        `respond`, and the work that it returns, are called on this thread, in an order that no clock decides.
-        """
-        turns = dict(enumerate(requests))
-        while everyones := self.world.pooled([(len(each.prompt), each.max_new_tokens) for each in turns.values()])[0]:
-            most_new, longest = max(limit for _, limit in everyones), max(map(sum, everyones))
-            prompts, seeds = [each.prompt for each in turns.values()], [each.seed for each in turns.values()]
-            replies = self.generate(prompts, seeds, replace(sampling, max_new_tokens=most_new, max_seq_len=longest))
-            with self.world.sync_errors():
-                ended = zip(turns.items(), replies, strict=True)
-                started = {row: respond(row, reply.cut(request.max_new_tokens)) for (row, request), reply in ended}
-                turns = {row: request for row, pending in started.items() if pending and (request := pending())}
+def _due(decoder: Decoder, paused_at: list[int]) -> int:
+    """Decide how many of the rows that paused at these steps are asked for their next turn now, the oldest first.
+
+    Asking may mean waiting for a tool, which stalls the batch. So rows are asked late, and only when they outnumber it.
+    """
+    if not paused_at or not (running := decoder.batch_size):
+        return len(paused_at)
+    overdue = sum(decoder.steps - since >= decoder.patience for since in paused_at)
+    return overdue if overdue > running else 0

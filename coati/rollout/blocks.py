@@ -1,9 +1,9 @@
-"""Which parts of the cache hold which row's tokens. Rows that start alike share them, until one writes to them."""
+"""The cache's bookkeeping: which blocks hold which row's tokens. A shared block is copied before it is written to."""
 
 from coati.planner.limits import BLOCK
-from coati.rollout.rows import RowState, State
+from coati.rollout.base import RowState, State
 
-SCRATCH = 0  # the block, and the slot of states, that padding reads and writes, and that no row gets
+SCRATCH = 0  # no row gets this block or this slot of states, because padding reads and writes them
 EMPTY = State(length=0, slot=1)  # the slot that stays zero, from which every row starts
 
 
@@ -12,13 +12,13 @@ def blocks_for(tokens: int) -> int:
 
 
 class Pool:
-    """Gives out numbered places, and counts how many rows hold each."""
+    """A pool gives out numbered places, which are blocks or slots, and counts how many rows hold each."""
 
     def __init__(self, limit: int, reserved: int = 1) -> None:
         self.limit = limit  # the scheduler keeps to it, unless a single row needs more
         self.users = [1] * reserved  # for each place that has ever been given out
         self.free: list[int] = []
-        self._copies: dict[int, int] = {}  # to, from
+        self._copies: dict[int, int] = {}  # from each target to its source
 
     @property
     def available(self) -> int:
@@ -41,26 +41,26 @@ class Pool:
             self._copies.pop(place, None)
 
     def copy_of(self, shared: int) -> int:
-        """Exchange a place that others hold too for a new one with the same contents."""
+        """Give up a shared place, and return a new one that will be filled with the same contents."""
         copy = self.take()
         self._copies[copy] = self._copies.get(shared, shared)
         self.release(shared)
         return copy
 
     def take_copies(self) -> dict[int, int]:
-        """The places that must be filled from others, all at once, before the next forward pass."""
+        """Return the copies that are due, and forget them. They must be made all at once, before the next pass."""
         copies, self._copies = self._copies, {}
         return copies
 
 
 class BlockManager:
-    """Keeps each row's list of blocks."""
+    """It gives blocks to rows and takes them back. It holds only their numbers, and `KVCache` holds the tensors."""
 
     def __init__(self, limit: int) -> None:
         self.blocks = Pool(limit)
 
     def has_room(self, row: RowState, length: int, spare: int = 0) -> bool:
-        """Whether `reserve` would stay within the limit, and leave so many blocks to spare."""
+        """Say whether `reserve` would stay within the limit, and leave `spare` blocks free."""
         needed = max(0, blocks_for(length) - len(row.blocks)) + self._writes_to_shared(row)
         return needed + spare <= self.blocks.available
 
@@ -86,10 +86,10 @@ class BlockManager:
 
 
 class HybridManager(BlockManager):
-    """Also keeps each row's slot of recurrent states.
+    """A block manager that also gives each row a slot for the states of a hybrid model's recurrent layers.
 
     Unlike keys and values, a state cannot be cut back to an earlier token. So a row also keeps the state with which
-    its turn began. Late rows of its group start from that, and so does the row itself if its reply is rewritten.
+    its turn began. Later rows with the same prompt start from that, as does the row itself if its reply is rewritten.
     """
 
     def __init__(self, blocks: int, slots: int) -> None:
@@ -107,33 +107,33 @@ class HybridManager(BlockManager):
         if row.slot is None:
             row.slot = self.slots.hold(EMPTY.slot)
         if row.cached == len(row.request.prompt) - 1:
-            self._keep(row, State(row.cached, row.slot))
+            self._set_turn_start(row, State(row.cached, row.slot))
         if self.slots.users[row.slot] > 1:
             row.slot = self.slots.copy_of(row.slot)
 
     def share(self, source: RowState, row: RowState, length: int) -> None:
         state = self._latest_state(source, length)
         super().share(source, row, state.length)
-        self._go_on_from(row, state)
+        self._set_state(row, state)
 
     def truncate(self, row: RowState, length: int) -> None:
         state = self._latest_state(row, length)
         super().truncate(row, state.length)
-        self._go_on_from(row, state)
+        self._set_state(row, state)
         if row.turn_start and row.turn_start.length > state.length:
-            self._keep(row, None)
+            self._set_turn_start(row, None)
 
     def _latest_state(self, row: RowState, length: int) -> State:
-        """Of the states that the row holds, the one that has read most, but no more than `length` tokens."""
+        """Return the row's latest state that has read no more than `length` tokens."""
         present = None if row.slot is None else State(row.cached, row.slot)
         return next(state for state in (present, row.turn_start, EMPTY) if state and state.length <= length)
 
-    def _go_on_from(self, row: RowState, state: State) -> None:
+    def _set_state(self, row: RowState, state: State) -> None:
         former, row.slot = row.slot, self.slots.hold(state.slot) if state.length else None
         if former is not None:
             self.slots.release(former)
 
-    def _keep(self, row: RowState, state: State | None) -> None:
+    def _set_turn_start(self, row: RowState, state: State | None) -> None:
         former, row.turn_start = row.turn_start, state if state and state.length else None
         if row.turn_start:
             self.slots.hold(row.turn_start.slot)

@@ -1,4 +1,4 @@
-"""The keys and values of all rows, in a pool of blocks that grows as blocks are given out."""
+"""The fast route's cache holds the keys and values of all rows, in blocks. It grows as blocks are given out."""
 
 from collections.abc import Callable
 
@@ -11,15 +11,15 @@ from coati.planner.limits import BLOCK
 from coati.rollout.blocks import BlockManager, HybridManager
 from coati.rollout.states import StateCache
 
-# Query [T, heads, D], a layer's keys and values, and the scoring -> [T, heads, value size].
+# Attention over the cache. It takes a query [T, heads, D] and a layer's keys and values, and gives [T, heads, Dv].
 Read = Callable[[Tensor, Tensor, Tensor, Scoring], Tensor]
 
 
 class KVCache:
-    """A layer has keys [blocks, kv heads, D, BLOCK] and values [blocks, kv heads, BLOCK, value size]."""
+    """The cache's tensors. A layer has keys [blocks, kv heads, D, BLOCK] and values [blocks, kv heads, BLOCK, Dv]."""
 
     def __init__(self, actor: ActorNetwork, device: torch.device) -> None:
-        """Runs the model on one token, to see what its layers need."""
+        """Run the model on one token, to find out the shapes that its layers need."""
         self.pools: list[tuple[Tensor, ...]] = []
         self.pool_of_layer: list[int] = []  # Gemma 4's last layers read those of earlier ones
         self.states = StateCache()  # empty, unless the model is a hybrid
@@ -46,7 +46,7 @@ class KVCache:
         return self.size * self.block_bytes + self.states.size * self.states.slot_bytes
 
     def manager(self, budget: int) -> BlockManager:
-        """What shares out so many bytes. In a hybrid model, half of them are for the recurrent states."""
+        """Make a manager that gives out `budget` bytes. In a hybrid model, half of them are for recurrent states."""
         if not self.states.pools:
             return BlockManager(budget // self.block_bytes)
         return HybridManager(budget // 2 // self.block_bytes, budget // 2 // self.states.slot_bytes)
@@ -57,7 +57,7 @@ class KVCache:
         self.states.resize(1)
 
     def resize(self, size: int) -> None:
-        """A layer at a time, so that the old pool and the new are never both whole."""
+        """Change the number of blocks. It goes a layer at a time, so that there are never two whole caches."""
         for index, pool in enumerate(self.pools):
             # Zeros, because a mask does not hide the NaNs that unwritten memory may hold.
             self.pools[index] = tuple(stored.new_zeros(size, *stored.shape[1:]) for stored in pool)
@@ -76,9 +76,10 @@ class KVCache:
             keys[targets], values[targets] = keys[sources], values[sources]
 
     def attend(self, blocks: Tensor, positions: Tensor, read: Read, fresh: Attend | None = None) -> Attend:
-        """The attention of one forward pass over T tokens, which it stores in `blocks` [T], by their `positions` [T].
+        """Make the attention function for one forward pass over T tokens.
 
-        The queries then `read` the cache; or, where it held nothing of their rows before, attend by `fresh`.
+        It stores their keys and values in `blocks` [T], at their `positions` [T], and then attends with `read`. If
+        nothing of their rows was cached before, the quicker `fresh` can be given, which does not read the cache.
         """
         layers, offsets, written = iter(self.pool_of_layer), positions % BLOCK, set()
 
@@ -97,5 +98,5 @@ class KVCache:
 
 
 def _by_token(heads: Tensor, dtype: torch.dtype) -> Tensor:
-    """[B, heads, L, D] -> [B * L, heads, D]"""
+    """Reshape [B, heads, L, D] to [B * L, heads, D]."""
     return heads.transpose(1, 2).flatten(0, 1).to(dtype)

@@ -16,10 +16,10 @@ log = logging.getLogger(__name__)
 
 
 class StepInputs(NamedTuple):
-    """All zeros is a row of padding."""
+    """The inputs of one decoding step for B rows. A row of all zeros is padding."""
 
-    tokens: Tensor  # [B]: each row's newest
-    positions: Tensor  # [B]: theirs
+    tokens: Tensor  # [B]: each row's newest token
+    positions: Tensor  # [B]: the positions of those tokens
     seeds: Tensor  # [B]
     slots: Tensor  # [B]: where a hybrid model keeps each row's recurrent states
     table: Tensor  # [B, width]: each row's blocks
@@ -29,17 +29,17 @@ Step = Callable[[StepInputs], Draw]
 
 
 class Graphs:
-    """Records a step for each shape of its inputs, for as long as recordings succeed and agree with the plain step."""
+    """It records a graph for each shape of a step's inputs. If one fails its check, steps run without graphs."""
 
     def __init__(self, enabled: bool) -> None:
         self.enabled = enabled
         self.recorded: dict[Hashable, Step] = {}
-        self.checked: dict[Hashable, Step] = {}  # what to run in this rollout
+        self.checked: dict[Hashable, Step] = {}  # what the present decoder runs for each shape
         self.constants: Hashable = None
         self.pool: Any = None  # graphs never run side by side, so they share their memory
 
     def begin(self, constants: Hashable) -> None:
-        """Start a rollout. Graphs last while their `constants`, such as addresses, do. Each is checked anew."""
+        """Prepare for a new decoder. Graphs are kept and checked again, unless `constants` such as addresses differ."""
         if constants != self.constants:
             self.clear()
         self.constants, self.checked = constants, {}
@@ -50,7 +50,7 @@ class Graphs:
     def run(
         self, step: Step, inputs: StepInputs, restored: Callable[[Tensor], AbstractContextManager[Any]] = nullcontext
     ) -> Draw:
-        """`step(inputs)`. It must do the same when it is run again after a trial inside `restored(inputs.slots)`."""
+        """Return `step(inputs)`, from a graph if possible. `restored` must undo what a trial does to the slots."""
         shape = inputs.table.shape
         if self.enabled and shape not in self.checked:
             try:
@@ -61,7 +61,7 @@ class Graphs:
                         draws.append(trial(inputs))
                 _assert_alike(*draws)
                 self.recorded[shape] = self.checked[shape] = replay
-            except torch.OutOfMemoryError:  # the next rollout tries again
+            except torch.OutOfMemoryError:  # the next decoder tries again
                 self.clear()
                 self.checked[shape] = step
             except (RuntimeError, AssertionError) as error:
@@ -71,7 +71,7 @@ class Graphs:
         return self.checked.get(shape, step)(inputs)
 
     def _prepare(self, step: Step, like: StepInputs) -> Step:
-        """Records on padding, so that the check sees whether the graph follows its inputs."""
+        """Record the step on rows of padding, so that the check on real rows shows whether it reads its inputs."""
         fixed = StepInputs(*map(torch.zeros_like, like))
         with _no_autocast_cache():
             replay = self._record(partial(step, fixed))
@@ -109,7 +109,7 @@ class Graphs:
 
 
 def _assert_alike(got: Draw, wanted: Draw) -> None:
-    """Kernels that add in no fixed order can tip a near tie, so a few tokens may differ."""
+    """Compare two draws. A few tokens may differ, because kernels that add in no fixed order can tip a near tie."""
     same = got.tokens == wanted.tokens
     if int((~same).sum()) > len(same) // 16:
         raise AssertionError("it drew other tokens")
@@ -130,7 +130,7 @@ def _no_waiting() -> Iterator[None]:
 
 @contextmanager
 def _no_autocast_cache() -> Iterator[None]:
-    """A graph would go on reading a cached copy of a weight after autocast has freed it."""
+    """Turn off autocast's cache, or a graph would go on reading a cached weight after autocast has freed it."""
     before = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:

@@ -14,7 +14,7 @@ from coati.planner.limits import BLOCK
 def paged_attention(
     query: Tensor, keys: Tensor, values: Tensor, table: Tensor, positions: Tensor, scoring: Scoring
 ) -> Tensor:
-    """Reads only the blocks that each row sees. All tensors but `query` must be contiguous."""
+    """Attend for a query [B, heads, D], and return [B, heads, Dv]. All other tensors must be contiguous."""
     (rows, heads, size), (_, kv_heads, _, value_size), width = query.shape, values.shape, table.shape[1]
     query, output = query.contiguous(), torch.empty(rows, heads, value_size, dtype=query.dtype, device=query.device)
     sinks = query if scoring.sinks is None else scoring.sinks  # without sinks, it is never read

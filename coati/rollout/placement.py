@@ -1,4 +1,4 @@
-"""Flags -> what generates an RL run's replies, and where."""
+"""Choose the rollout that the settings ask for, and start its workers on the right devices."""
 
 import os
 import socket
@@ -40,9 +40,9 @@ def start_rollout(
     resources: ExitStack,
     init_worker: Callable[..., None],
 ) -> Rollout:
-    """`workers` are those of a Ray placement, by role. Processes that are started here end with `resources`."""
-    world, compute, is_apart = actor.world, strategy.compute, _has_own_devices(config, workers)
-    if config.rollout == "native" and not is_apart and not config.overlap:
+    """Start the run's rollout. `workers` are Ray's, by role. Processes that are started here end with `resources`."""
+    world, compute, is_separate = actor.world, strategy.compute, _has_own_devices(config, workers)
+    if config.rollout == "native" and not is_separate and not config.overlap:
         return NativeRollout(actor)
     if "rollout" in workers:
         engines = list(workers["rollout"]) if world.is_main else []
@@ -51,19 +51,19 @@ def start_rollout(
     if config.rollout == "native":
         options = StrategyOptions(strategy.precision, compute.micro_batch_tokens)
         return RemoteRollout(actor, engines, partial(NativeGenerator, spec, options))
-    sleeps, share = world.device.type == "cuda" and not is_apart, config.vllm_share(is_apart)
+    sleeps, share = world.device.type == "cuda" and not is_separate, config.vllm_share(is_separate)
     vllm = VllmOptions(compute.dtype, context, config.tensor_parallel, share, sleeps, config.trust_remote_code)
     return RemoteRollout(actor, engines, partial(VllmGenerator, spec, vllm))
 
 
-def engine_devices(places: list[tuple[str, str]], rank: int, own_gpus: list[str], size: int) -> list[list[str]]:
-    """The GPUs of each engine that this rank starts. `places` has every rank's host and GPU, which is "" on a CPU."""
+def engine_devices(places: list[tuple[str, str]], rank: int, given_gpus: list[str], size: int) -> list[list[str]]:
+    """List the GPUs of each engine that this rank starts. `places` has each rank's host and GPU ("" on a CPU)."""
     here = [number for number, (host, _) in enumerate(places) if host == places[rank][0]]
     gpus = [places[number][1] for number in here]
-    if shared := set(own_gpus) & set(gpus):
+    if shared := set(given_gpus) & set(gpus):
         raise UserError(f"--rollout_gpus has GPU {min(shared)}, which a rank trains on. Name others, or start fewer.")
-    if own_gpus:
-        return [own_gpus[start : start + size] for start in range(0, len(own_gpus), size) if rank == here[0]]
+    if given_gpus:
+        return [given_gpus[start : start + size] for start in range(0, len(given_gpus), size) if rank == here[0]]
     if len(here) % size:
         raise UserError(f"--tensor_parallel {size} does not divide the {len(here)} ranks on a host. Change it.")
     return [gpus[start : start + size] for start in range(0, len(here), size) if rank == here[start]]

@@ -1,48 +1,123 @@
-"""The plain route: left-padded rows, the model's own cache, and coati's sampler."""
+"""The plain route, for models that the fast route cannot drive: left-padded rows, over the model's own cache."""
 
 import inspect
+import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import Cache, GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from coati.errors import brief
+from coati.distributed.world import World
+from coati.errors import OutOfMemory, brief
 from coati.models import ActorNetwork
-from coati.rollout.base import Request, Sampling
-from coati.rollout.rows import RowState, append_draw
+from coati.rollout.base import Decoder, MemoryLimits, RowState, Watch, append_draw
+from coati.rollout.requests import Reply, Request, Sampling
 from coati.rollout.sampler import sample
+from coati.strategies.shortage import Shortage, free_memory, noting
 
-CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # by family and by version of transformers
+log = logging.getLogger(__name__)
+
+CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # the name depends on the family and on transformers
+LEAST_GROWTH = 256  # a batch leaves room in the cache for its rows to double, or to grow by at least this many tokens
 
 
-def tolerates_left_padding(actor: ActorNetwork) -> bool:
-    """A model that takes no positions may count the padding, as recurrent ones do. ALiBi reads the mask."""
-    return actor.family.packs is False or "position_ids" in inspect.signature(actor.transformer.forward).parameters
+class PlainDecoder(Decoder):
+    """A decoder that runs one padded batch at a time.
+
+    A model's own cache cannot take in a row. So when a new row joins, the batch is read again with that row in it.
+    """
+
+    def __init__(
+        self,
+        actor: ActorNetwork,
+        sampling: Sampling,
+        limits: MemoryLimits,
+        world: World,
+        dtype: torch.dtype,
+        needs_generate: bool,
+    ) -> None:
+        """With `needs_generate`, a step decodes a whole batch to its end, inside transformers' `generate`."""
+        super().__init__(world)
+        self.model = PaddedModel(actor, sampling, world.device)
+        self.limits, self.needs_generate = limits, needs_generate
+        self.cache_tokens = limits.cache_bytes // bytes_per_token(actor, dtype)
+        self._batch: list[RowState] = []
+        self._passes: Iterator[bool] = iter(())
+        self._has_new_rows = False
+        self._failed_at: list[int] = []  # the tokens of the row that last ran out of memory
+
+    def add(self, number: int, request: Request, watch: Watch | None = None) -> None:
+        super().add(number, request, watch)
+        self._has_new_rows = True
+
+    def _step(self) -> dict[int, Reply]:
+        running = {row for row in self._batch if row.room}
+        if self._has_new_rows or not running:
+            batch, self._has_new_rows = self._choose_batch(), False
+            if set(batch) > running:  # new rows never push a running row out
+                self._batch = batch
+                self._passes = self.model.passes(batch, self.limits.prefill_tokens, self.cache_tokens)
+        batch, shortages = self._batch, list[Shortage]()
+        with noting(shortages) if self.limits.can_fall else nullcontext():
+            if self.needs_generate:
+                self.model.generate(batch)
+            elif not next(self._passes, False):
+                self._batch = []
+        if shortages:
+            self._halve_batch(shortages[0])
+        return {row.number: row.reply() for row in batch if not (row.room or row.is_paused)}
+
+    def _idle_step(self) -> None:
+        self.model.transformer(input_ids=torch.zeros(1, 1, dtype=torch.long, device=self.world.device), use_cache=False)
+
+    def _choose_batch(self) -> list[RowState]:
+        """Take the longest rows that can share a batch, as many as have room to grow in the cache."""
+        rows = sorted(self.unfinished, key=lambda row: -len(row.tokens))
+        first, longest = rows[0], len(rows[0].tokens)
+        if not self.model.tolerates_padding:
+            rows = [row for row in rows if len(row.tokens) == longest]
+        growth, count = min(max(row.room for row in rows), max(longest, LEAST_GROWTH)), self.limits.rows
+        if self.needs_generate:
+            # It reads all prompts in one pass. Its rows cannot leave, and would run out of positions past their limit.
+            rows, growth = [row for row in rows if row.room == first.room], first.room
+            count = min(count, self.limits.prefill_tokens // longest)
+        return rows[: max(1, min(count, self.cache_tokens // (longest + growth)))]
+
+    def _halve_batch(self, shortage: Shortage) -> None:
+        batch, self._batch = self._batch, []
+        if len(batch) == 1 and self._failed_at == batch[0].tokens:  # one row alone has failed again, at the same token
+            raise OutOfMemory(shortage.cause)
+        self.limits.rows, self._failed_at = max(1, len(batch) // 2), batch[0].tokens.copy()
+        log.warning("Decoding ran out of memory, and goes on with %d rows at a time.", self.limits.rows)
+        free_memory()
 
 
-class PlainDecoder:
-    """Decodes rows until their turns end."""
+class PaddedModel:
+    """A model that decodes a batch of left-padded rows through its own forward, and draws with coati's sampler."""
 
     def __init__(self, actor: ActorNetwork, sampling: Sampling, device: torch.device) -> None:
-        self.actor, self.model, self.sampling, self.device = actor, actor.transformer, sampling, device
-        self.arguments = inspect.signature(self.model.forward).parameters
+        self.transformer, self.sampling, self.device = actor.transformer, sampling, device
+        self.arguments = inspect.signature(self.transformer.forward).parameters
         self.cache_name = next((name for name in CACHE_NAMES if name in self.arguments), CACHE_NAMES[-1])
+        # A model that takes no positions may count the padding, as recurrent ones do. ALiBi reads the mask.
+        self.tolerates_padding = actor.family.packs is False or "position_ids" in self.arguments
 
-    def run(self, rows: list[RowState], prefill_tokens: int, cache_tokens: float = math.inf) -> None:
-        """Reads each distinct prompt once, in passes of about `prefill_tokens`, and drops the rows that have ended.
+    def passes(self, rows: list[RowState], prefill_tokens: int, cache_tokens: float = math.inf) -> Iterator[bool]:
+        """Yield True after each token that it draws for the rows, until they have ended or outgrown `cache_tokens`.
 
-        If several rows outgrow `cache_tokens`, it returns before they have ended.
+        First it reads each distinct prompt once, in passes of about `prefill_tokens`.
         """
         prompts: dict[tuple[int, ...], int] = {}
         origins = self._tensor([prompts.setdefault(tuple(row.tokens), len(prompts)) for row in rows])
         tokens, mask = self._left_padded(list(prompts))
         is_padded = not mask.all()
         # Some hybrids ignore the mask of a single row, so a pass has at least two.
-        passes = max(1, min(math.ceil(tokens.numel() / prefill_tokens), len(tokens) // (2 if is_padded else 1)))
-        parts = zip(tokens.tensor_split(passes), mask.tensor_split(passes), strict=True)
+        count = max(1, min(math.ceil(tokens.numel() / prefill_tokens), len(tokens) // (2 if is_padded else 1)))
+        parts = zip(tokens.tensor_split(count), mask.tensor_split(count), strict=True)
         outputs = [
             self._forward(part, seen if is_padded else None, (seen.cumsum(1) - 1).relu()) for part, seen in parts
         ]
@@ -52,10 +127,11 @@ class PlainDecoder:
         cache.reorder_cache(origins)
         while True:
             self._draw(rows, logits)
+            yield True
             live = [index for index, row in enumerate(rows) if row.room]
             if not live or (len(live) > 1 and len(live) * mask.shape[1] > cache_tokens):
                 return
-            if len(live) <= 7 * len(rows) // 8:  # dropping copies the cache
+            if len(live) <= 7 * len(rows) // 8:  # removing rows copies the cache, so several go at once
                 rows, mask = [rows[index] for index in live], mask[self._tensor(live)]
                 cache.reorder_cache(self._tensor(live))
             mask = torch.nn.functional.pad(mask, (0, 1), value=1)
@@ -63,8 +139,8 @@ class PlainDecoder:
             positions = self._tensor([len(row.tokens) - 1 for row in rows])[:, None]
             logits, cache = self._forward(newest, mask if is_padded else None, positions, cache)
 
-    def run_in_generate(self, rows: list[RowState]) -> None:
-        """For a model whose cache only transformers' `generate` can drive. All rows stay until the last has ended."""
+    def generate(self, rows: list[RowState]) -> None:
+        """Decode the rows to their end, for a model whose cache only transformers' `generate` can drive."""
 
         def force_our_draw(_: Tensor, logits: Tensor) -> Tensor:
             return torch.full_like(logits, -math.inf).scatter_(1, self._draw(rows, logits)[:, None], 0.0)
@@ -73,10 +149,11 @@ class PlainDecoder:
             return self._tensor([row.room for row in rows]) == 0
 
         tokens, mask = self._left_padded([row.tokens for row in rows])
-        checkpoints_settings = self.model.generation_config  # its penalties and bans would bend the distribution
-        self.model.generation_config = GenerationConfig(max_new_tokens=max(row.room for row in rows), pad_token_id=0)
+        saved = self.transformer.generation_config  # its penalties and bans would change the distribution
+        most_tokens = max(row.room for row in rows)
+        self.transformer.generation_config = GenerationConfig(max_new_tokens=most_tokens, pad_token_id=0)
         try:
-            self.model.generate(
+            self.transformer.generate(
                 tokens,
                 attention_mask=mask,
                 logits_processor=LogitsProcessorList([force_our_draw]),
@@ -85,17 +162,17 @@ class PlainDecoder:
                 synced_gpus=False,
             )
         finally:
-            self.model.generation_config = checkpoints_settings
+            self.transformer.generation_config = saved
 
-    def obstacle(self, is_fp32: bool) -> str | None:
-        """Why `run` cannot be trusted with this model, or None. The trial joins, repeats and drops rows of a cache."""
-        lengths = (5, 2, 4, 3, 5) if tolerates_left_padding(self.actor) else (3,) * 5
+    def cache_problem(self, dtype: torch.dtype) -> str | None:
+        """Try `passes`, which joins, repeats and removes rows of the model's cache. Return what went wrong, or None."""
+        lengths = (5, 2, 4, 3, 5) if self.tolerates_padding else (3,) * 5
         prompts = [[4 + (index % 4 * 3 + at) % 8 for at in range(length)] for index, length in enumerate(lengths)]
         rows = [RowState(index, Request(prompt, index, 2 + index % 3)) for index, prompt in enumerate(prompts)]
         try:
-            PlainDecoder(self.actor, Sampling(4, frozenset()), self.device).run(rows, prefill_tokens=10)
+            list(self.passes(rows, prefill_tokens=10))
             tokens = torch.nn.utils.rnn.pad_sequence([self._tensor(row.tokens) for row in rows], batch_first=True)
-            logits = self.model(input_ids=tokens, use_cache=False).logits[:, :-1].float()
+            logits = self.transformer(input_ids=tokens, use_cache=False).logits[:, :-1].float()
         except Exception as error:
             return brief(error)
         wanted = logits.log_softmax(-1).gather(2, tokens[:, 1:, None])[..., 0].tolist()
@@ -104,15 +181,16 @@ class PlainDecoder:
             for row, line in zip(rows, wanted, strict=True)
             for at, got in enumerate(row.log_probs, len(row.request.prompt) - 1)
         ]
-        return None if sum(errors) / len(errors) < (1e-3 if is_fp32 else 0.1) else "its cache gave other numbers"
+        tolerance = 1e-3 if dtype == torch.float32 else 0.1
+        return None if sum(errors) / len(errors) < tolerance else "its cache gave other numbers"
 
     def _forward(
         self, tokens: Tensor, mask: Tensor | None, positions: Tensor, cache: Cache | None = None
     ) -> tuple[Tensor, Cache]:
-        """Tokens and positions [B, L], and the mask of all columns so far -> the last column's logits [B, V]."""
+        """Read tokens [B, L] at positions [B, L], and return the last logits [B, V]. The mask covers the cache too."""
         optional = {"position_ids": positions, "logits_to_keep": 1}
         inputs = {name: value for name, value in optional.items() if name in self.arguments} | {self.cache_name: cache}
-        output = self.model(input_ids=tokens, attention_mask=mask, use_cache=True, **inputs)
+        output = self.transformer(input_ids=tokens, attention_mask=mask, use_cache=True, **inputs)
         return output.logits[:, -1], getattr(output, self.cache_name)
 
     def _draw(self, rows: list[RowState], logits: Tensor) -> Tensor:
@@ -122,7 +200,7 @@ class PlainDecoder:
         return draw.tokens
 
     def _left_padded(self, prompts: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
-        """Tokens and their mask, both [B, L]."""
+        """Return the padded tokens and their mask, both [B, L]."""
         width = max(map(len, prompts))
         tokens = self._tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts])
         return tokens, self._tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
@@ -132,7 +210,7 @@ class PlainDecoder:
 
 
 def _joined(caches: list[Cache]) -> Cache:
-    """One cache with the rows of all, which are equally wide. It empties them a layer at a time."""
+    """Join equally wide caches into one with all their rows. It goes a layer at a time, to save memory."""
     if len(caches) > 1:
         for layers in zip(*(cache.layers for cache in caches), strict=True):
             state = _joined_state([vars(layer) for layer in layers])
@@ -145,3 +223,12 @@ def _joined_state(parts: list[Any]) -> Any:
     if isinstance(parts[0], dict):
         return {name: _joined_state([part[name] for part in parts]) for name in parts[0]}
     return torch.cat(parts) if isinstance(parts[0], Tensor) and parts[0].dim() > 1 else parts[0]
+
+
+def bytes_per_token(actor: ActorNetwork, dtype: torch.dtype) -> int:
+    """Estimate the size of one token's keys and values in the model's own cache."""
+    config = actor.transformer.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 1)
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    width = (getattr(config, "num_key_value_heads", None) or heads) * head_size
+    return 2 * config.num_hidden_layers * width * dtype.itemsize

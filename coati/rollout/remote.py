@@ -1,7 +1,8 @@
-"""Generate in other processes, which are sent the actor's weights after every update."""
+"""Rollouts that decode in other processes, which are sent the actor's weights after every update."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,8 +11,9 @@ from coati.distributed.shared_memory import SharedMemory
 from coati.distributed.workers import Pending, Worker, WorkerState, results
 from coati.distributed.world import World
 from coati.errors import CoatiError, TrainingError
-from coati.rollout.base import Reply, Rollout, Sampling
+from coati.rollout.base import Decoder, Rollout
 from coati.rollout.native import NativeRollout
+from coati.rollout.requests import Reply, Request, Sampling
 from coati.strategies import StrategyOptions, TrainingEngine, create_strategy
 from coati.strategies.spec import ModelSpec
 from coati.strategies.state import gathered_weights
@@ -19,18 +21,62 @@ from coati.strategies.state import gathered_weights
 BUCKET_BYTES = 2**28
 
 
-class Generator(Rollout, ABC):
-    """A worker's own copy of the policy."""
+class RoundDecoder(Decoder):
+    """A decoder for engines that take closed batches. Each step is a round, which completes every unfinished row.
+
+    Requests that are added later go into the next round. The ranks make their rounds together.
+    """
+
+    def __init__(self, world: World, complete: Callable[[list[Request]], list[Reply]]) -> None:
+        super().__init__(world)
+        self.complete = complete
+
+    def _step(self) -> dict[int, Reply]:
+        self.vote()
+        if not self._must_keep_pace:
+            return {}
+        rows = self.unfinished if self._is_working else []
+        self._must_keep_pace = False  # if the round fails, it fails on every rank, and none is left waiting
+        replies = self.complete([row.request for row in rows])
+        self._must_keep_pace = self.world.size > 1
+        for row, reply in zip(rows, replies, strict=True):
+            if row.watch:
+                row.watch(reply.tokens)
+        return {row.number: reply for row, reply in zip(rows, replies, strict=True)}
+
+    def _idle_step(self) -> None:
+        self._step()
+
+
+class RoundRollout(Rollout):
+    """A rollout that can only `complete` closed batches, and therefore decodes in rounds."""
+
+    @abstractmethod
+    def complete(self, requests: Sequence[Request], sampling: Sampling) -> list[Reply]: ...
+
+    def decode(self, sampling: Sampling, loop: Callable[[Decoder], None]) -> None:
+        with self.world.sync_errors():
+            RoundDecoder(self.world, partial(self.complete, sampling=sampling)).run(loop)
+
+
+class Generator(ABC):
+    """A worker's copy of the policy."""
+
+    @abstractmethod
+    def complete(self, requests: Sequence[Request], sampling: Sampling) -> list[Reply]:
+        """Return one reply for each request."""
 
     @abstractmethod
     def receive(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """Some of the actor's trained weights, by the actor's names. They are overwritten when this returns."""
+        """Copy some of the actor's trained weights. The given tensors are overwritten once this has returned."""
 
-    def commit(self) -> None:
-        """All have arrived."""
+    def commit(self) -> None:  # noqa: B027
+        """Start to use the new weights, all of which have now been received."""
 
 
 class NativeGenerator(NativeRollout, Generator):
+    """A generator that decodes with coati's own decoder."""
+
     def __init__(self, model: ModelSpec, options: StrategyOptions) -> None:
         super().__init__(create_strategy("naive", World.alone(), options).prepare(model))
 
@@ -39,48 +85,52 @@ class NativeGenerator(NativeRollout, Generator):
             self.engine.module.get_parameter(name).data.copy_(weight)
 
 
-class RemoteRollout(Rollout):
-    """Each rank brings its own workers, or none. Together they serve the prompts of all ranks."""
+class RemoteRollout(RoundRollout):
+    """A rollout over workers. Each rank brings its own workers, or none, and together they serve all ranks."""
 
     has_exact_log_probs = False
 
     def __init__(self, actor: TrainingEngine, workers: Sequence[Worker], make: Callable[[], Generator]) -> None:
         self.actor, self.world, self.workers = actor, actor.world, workers
-        self.counts = self.world.gather(len(workers))
+        self.worker_counts = self.world.gather(len(workers))
         self.memory = SharedMemory()
-        self.version: int | None = None  # the actor's steps when its weights were last sent
+        self.version: int | None = None  # the actor's optimizer step when its weights were last sent
         self._free_the_gpu()
-        self._on_each(_start, make)
+        self._on_every_worker(_start, make)
 
-    def generate(self, prompts: Sequence[list[int]], seeds: Sequence[int], sampling: Sampling) -> list[Reply]:
-        return self.start(prompts, seeds, sampling)()
+    def complete(self, requests: Sequence[Request], sampling: Sampling) -> list[Reply]:
+        return self._submit(requests, sampling)()
 
     def start(self, prompts: Sequence[list[int]], seeds: Sequence[int], sampling: Sampling) -> Pending[list[Reply]]:
+        return self._submit(sampling.requests(prompts, seeds), sampling)
+
+    def _submit(self, requests: Sequence[Request], sampling: Sampling) -> Pending[list[Reply]]:
         self._free_the_gpu()
         if self.version != self.actor.steps:
             self.send_weights()
-        requests, mine = self.world.pooled(list(zip(prompts, seeds, strict=True)))
-        # Neighbours stay together, so that an engine reads a repeated prompt once.
-        cuts = [len(requests) * number // sum(self.counts) for number in range(sum(self.counts) + 1)]
+        all_requests, places = self.world.pooled(requests)
+        # Each worker gets neighbouring requests, so that it reads a repeated prompt once.
+        total = sum(self.worker_counts)
+        cuts = [len(all_requests) * number // total for number in range(total + 1)]
         futures = [
-            worker.submit(_generate, self.version, requests[cuts[number] : cuts[number + 1]], sampling)
-            for number, worker in enumerate(self.workers, sum(self.counts[: self.world.rank]))
+            worker.submit(_complete, self.version, all_requests[cuts[number] : cuts[number + 1]], sampling)
+            for number, worker in enumerate(self.workers, sum(self.worker_counts[: self.world.rank]))
         ]
 
-        def replies() -> list[Reply]:
+        def collect() -> list[Reply]:
             with self.world.sync_errors():
-                own = [reply for part in results(futures) for reply in part]
-            return self.world.pooled(own)[0][mine.start : mine.stop]
+                replies = [reply for part in results(futures) for reply in part]
+            return self.world.pooled(replies)[0][places.start : places.stop]
 
-        return replies
+        return collect
 
     def send_weights(self) -> None:
-        """Only the trained ones: under LoRA, the adapter."""
+        """Send the trained weights to the workers. Under LoRA, that is only the adapter."""
         try:
             with gathered_weights(self.actor) as weights:
                 if self.workers:
                     self._send(weights)
-            self._on_each(_commit, self.actor.steps)
+            self._on_every_worker(_commit, self.actor.steps)
         except CoatiError as error:
             error.args = (f"The new weights did not reach the rollout engines, so the run stops. {error}",)
             raise
@@ -91,12 +141,12 @@ class RemoteRollout(Rollout):
             shared = self.workers[0].share(bucket)
             results(worker.submit(_receive, shared) for worker in self.workers)
 
-    def _on_each(self, work: Callable[..., None], *arguments: object) -> None:
+    def _on_every_worker(self, work: Callable[..., None], *arguments: object) -> None:
         with self.world.sync_errors():
             results(worker.submit(work, *arguments) for worker in self.workers)
 
     def _free_the_gpu(self) -> None:
-        """An engine beside the trainer cannot use the blocks that torch keeps for later."""
+        """Give back the memory that torch keeps for later, so that an engine on the same GPU can use it."""
         torch.cuda.empty_cache()
         self.world.gather(None)
 
@@ -115,9 +165,7 @@ def _commit(state: WorkerState, version: int) -> None:
     state["version"] = version
 
 
-def _generate(
-    state: WorkerState, version: int, requests: list[tuple[list[int], int]], sampling: Sampling
-) -> list[Reply]:
+def _complete(state: WorkerState, version: int, requests: list[Request], sampling: Sampling) -> list[Reply]:
     if state["version"] != version:
         raise TrainingError(f"A rollout engine does not have the weights of optimizer step {version}.")
-    return state["generator"].generate([p for p, _ in requests], [s for _, s in requests], sampling)
+    return state["generator"].complete(requests, sampling)

@@ -1,4 +1,4 @@
-"""Gumbel-max sampling whose noise is a function of a row's seed and position.
+"""Draw tokens from logits by Gumbel-max sampling, with noise that depends only on a row's seed and position.
 
 Inverse-CDF sampling changes its pick whenever rounding moves a running sum. Gumbel-max changes it only when the two
 best candidates all but tie, so runs that split a batch differently draw the same tokens.
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from coati.errors import brief
-from coati.rollout.base import Sampling
+from coati.rollout.requests import Sampling
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ Distribution = Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]
 
 
 class Draw(NamedTuple):
-    """Each [B]."""
+    """One drawn token for each of B rows, with its log-prob and the entropy. Each tensor is [B]."""
 
     tokens: Tensor
     log_probs: Tensor
@@ -31,7 +31,7 @@ class Draw(NamedTuple):
 
 
 def distribution(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """[B, V] -> log-probs and probabilities [B, V], and entropies [B]; all in fp32."""
+    """Turn logits [B, V] into log-probs [B, V], probabilities [B, V] and entropies [B], all in fp32."""
     log_probs = logits.float().log_softmax(-1)
     probs = log_probs.exp()
     return log_probs, probs, -torch.linalg.vecdot(probs, log_probs.clamp(min=-1e30))
@@ -39,7 +39,7 @@ def distribution(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 @cache
 def compiled_distribution(device: torch.device) -> Distribution:
-    """`distribution` with its passes over the vocabulary fused, if that gives the same numbers."""
+    """Compile `distribution`, which fuses its passes over the vocabulary, if that gives the same numbers."""
     logits = 5 * torch.randn(16, 9000, generator=torch.Generator().manual_seed(0)).to(device)
     compiled = torch.compile(distribution, dynamic=True)
     try:
@@ -52,12 +52,12 @@ def compiled_distribution(device: torch.device) -> Distribution:
 
 
 def sample(
-    logits: Tensor, seeds: Tensor, positions: Tensor, sampling: Sampling, weigh: Distribution = distribution
+    logits: Tensor, seeds: Tensor, positions: Tensor, sampling: Sampling, normalize: Distribution = distribution
 ) -> Draw:
-    """Draw the token at `positions` [B] from `logits` [B, V]. Never waits for the device."""
+    """Draw the token at `positions` [B] from `logits` [B, V]. It never waits for the device."""
     tempered = logits if sampling.temperature in (0, 1) else logits.float() / sampling.temperature
     with torch.autocast(logits.device.type, enabled=False):  # which would round the entropies
-        log_probs, probs, entropies = weigh(tempered)
+        log_probs, probs, entropies = normalize(tempered)
     if sampling.temperature == 0:
         tokens = logits.argmax(-1)
     else:
@@ -77,7 +77,10 @@ def _truncated(probs: Tensor, top_k: int, top_p: float) -> Tensor:
 
 
 def _likeliest(probs: Tensor, mass: float) -> Tensor:
-    """In descending order, at least enough to hold `mass`. A GPU sorts them all, because asking means waiting."""
+    """Return each row's largest probabilities in descending order, at least enough of them to add up to `mass`.
+
+    A GPU sorts them all, because the host would have to wait to find out whether fewer are enough.
+    """
     for count in (256, 4096) if probs.is_cpu and probs.shape[1] > 4096 else ():
         if ((best := probs.topk(count).values).sum(-1) > mass + 1e-4).all():
             return best
@@ -85,7 +88,7 @@ def _likeliest(probs: Tensor, mass: float) -> Tensor:
 
 
 def _gumbel_max(weights: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
-    """Pick a block of tokens by its mass, then a token in it: exact, with 2 * sqrt(V) noise values instead of V."""
+    """Draw a block of tokens by its mass, and then a token in it. That needs 2 * sqrt(V) noise values instead of V."""
     rows, vocabulary = weights.shape
     side = math.isqrt(vocabulary - 1) + 1
     blocks = pad(weights, (0, side * side - vocabulary)).view(rows, side, side)
@@ -96,7 +99,7 @@ def _gumbel_max(weights: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
 
 
 def exponential_noise(seeds: Tensor, positions: Tensor, count: int) -> Tensor:
-    """[B, count] in float64. Integer hashing (SplitMix64), so it is the same on every device."""
+    """Make noise [B, count] in float64. It comes from an integer hash (SplitMix64), so every device gives the same."""
     counters = positions[:, None] * count + torch.arange(count, device=seeds.device)
     bits = seeds[:, None] + counters * _signed(0x9E3779B97F4A7C15)
     bits = (bits ^ _shifted(bits, 30)) * _signed(0xBF58476D1CE4E5B9)
@@ -109,5 +112,5 @@ def _signed(value: int) -> int:
 
 
 def _shifted(bits: Tensor, by: int) -> Tensor:
-    """A right shift that does not copy the sign."""
+    """Shift right without copying the sign."""
     return (bits >> by) & (2 ** (64 - by) - 1)

@@ -1,80 +1,78 @@
-"""Decides which rows are decoded next. It counts rows, blocks and steps, and never looks at a clock."""
+"""The fast route's scheduler decides which rows are decoded next. It counts rows and blocks, and reads no clock."""
 
 from collections import deque
-from collections.abc import Sequence
-from itertools import takewhile
-from typing import NamedTuple
 
-from coati.distributed.workers import Pending
-from coati.rollout.base import Request, Respond
+from coati.data.conversation import common_start
+from coati.rollout.base import RowState
 from coati.rollout.blocks import BlockManager
-from coati.rollout.rows import RowState
-
-PATIENCE = 128  # steps for which a row stays paused at least, if others are being decoded
-
-
-class Paused(NamedTuple):
-    row: RowState
-    next_turn: Pending[Request | None]
-    since: int
 
 
 class Scheduler:
-    """A row waits, runs until its turn ends, and is then done or paused. A paused row keeps its cache."""
+    """A row waits for a place, runs until it has its reply, and is then paused. A paused row keeps its cache."""
 
-    def __init__(self, rows: Sequence[RowState], respond: Respond, blocks: BlockManager, most_rows: int) -> None:
-        self.respond, self.blocks, self.most_rows = respond, blocks, most_rows
-        self.waiting = deque(rows)
+    def __init__(self, blocks: BlockManager, most_rows: int) -> None:
+        self.blocks, self.most_rows = blocks, most_rows
+        self.waiting: deque[RowState] = deque()
         self.running: list[RowState] = []
-        self.paused: list[Paused] = []
-        self.steps = 0
-        self.refill_at = 0  # rows join when so few are running, because reading their prompts costs a forward pass
-
-    @property
-    def is_done(self) -> bool:
-        return not (self.waiting or self.running or self.paused)
+        self.paused: dict[int, RowState] = {}  # by number, in the order in which they paused
+        self._just_finished: list[RowState] = []
+        self._resumed = 0  # how many rows have gone to the front of `waiting` since the last `admit`
+        # A prefill costs a forward pass, so waiting rows join several at once, when no more than this many are running.
+        self._refill_at = 0
 
     @property
     def idle(self) -> list[RowState]:
-        """The rows that are not being decoded, but have not finished."""
-        return [*self.waiting, *(paused.row for paused in self.paused)]
+        """The rows that are not being decoded, but may hold blocks."""
+        return [*self.waiting, *self.paused.values()]
 
-    def start_over(self, blocks: BlockManager, most_rows: int) -> None:
-        """The cache has been emptied. Rows keep their tokens, and wait to be read again."""
-        self.advance(0)
-        self.waiting.extendleft(reversed(self.running))
-        self.blocks, self.most_rows, self.running = blocks, most_rows, []
-        for row in self.idle:
-            row.blocks, row.cached, row.slot, row.turn_start = [], 0, None, None
+    def add(self, row: RowState) -> None:
+        """Queue a row. If it continues a paused one, it takes over that one's cache and goes before new rows."""
+        self._refill_at = self.most_rows
+        if (earlier := self.paused.pop(row.number, None)) is None:
+            self.waiting.append(row)
+            return
+        # The prompt's last token is always read again, because its logits are needed.
+        self.blocks.truncate(earlier, common_start(earlier.tokens, row.tokens[:-1]))
+        row.blocks, row.cached = earlier.blocks, earlier.cached
+        row.slot, row.turn_start = earlier.slot, earlier.turn_start
+        self.waiting.insert(self._resumed, row)
+        self._resumed += 1
+
+    def drop(self, row: RowState) -> None:
+        self.blocks.truncate(row, 0)
+        if not self.paused.pop(row.number, None):
+            (self.running if row in self.running else self.waiting).remove(row)
+        if row not in self._just_finished:  # it has held blocks that a waiting row may need
+            self._refill_at = self.most_rows
 
     def admit(self) -> list[list[RowState]]:
-        """Fill the free places. Returns the rows that need a prefill, in groups with the same tokens.
+        """Move waiting rows into the free places. Return those that need a prefill, in groups with the same tokens.
 
-        The first row of a group has its blocks, which the others are to share.
+        Only the first row of a group is given blocks. The others share them after the prefill.
         """
-        self._rejoin()
-        if not self.waiting or len(self.running) > self.refill_at:
+        self._resumed = 0
+        if not self.waiting or len(self.running) > self._refill_at:
             return []
         groups: dict[tuple[int, ...], list[RowState]] = {}
-        siblings = {tuple(row.request.prompt): row for row in self.running}
+        running_by_prompt = {tuple(row.request.prompt): row for row in self.running}
         while self.waiting and len(self.running) < self.most_rows:
             row = self.waiting[0]
             tokens = tuple(row.tokens)
-            if tokens in siblings:
-                self.blocks.share(siblings[tokens], row, len(tokens) - 1)
+            if tokens in running_by_prompt:
+                self.blocks.share(running_by_prompt[tokens], row, len(tokens) - 1)
             if tokens not in groups and not self._make_room(row) and self.running:
                 break
             self.running.append(self.waiting.popleft())
             if tokens in groups:
                 groups[tokens].append(row)
-            elif row.cached < len(tokens) - 1:  # a last token needs no prefill: the next step reads it
+            elif row.cached < len(tokens) - 1:  # a last token needs no prefill, because the next step reads it
                 self.blocks.reserve(row, len(tokens))
                 groups[tokens] = [row]
-        self.refill_at = 7 * len(self.running) // 8
+        self._refill_at = 7 * len(self.running) // 8
         return list(groups.values())
 
     def reserve(self, steps: int) -> None:
-        """Make room for so many steps. Where the cache is full, the newest rows give theirs up and wait again."""
+        """Give the running rows blocks for `steps` more tokens. If the cache is full, the newest rows wait again."""
         for row in self.running:
             while not self.blocks.has_room(row, row.cached + steps):
                 if self._evict(self.idle):
@@ -85,56 +83,41 @@ class Scheduler:
                     return
             self.blocks.reserve(row, row.cached + steps)
 
-    def advance(self, steps: int) -> None:
-        """Count these steps, and tell the caller of the turns that have ended."""
-        self.steps += steps
-        ended, self.running = [row for row in self.running if not row.room], [row for row in self.running if row.room]
-        for row in ended:
-            next_turn = self.respond(row.number, row.reply())
-            self.blocks.truncate(row, len(row.tokens) - 1 if next_turn else 0)
-            if next_turn:
-                self.paused.append(Paused(row, next_turn, self.steps))
+    def pause_finished(self) -> list[RowState]:
+        """Pause the running rows that have their reply, and return them."""
+        self._just_finished = finished = [row for row in self.running if not row.room]
+        self.running = [row for row in self.running if row.room]
+        for row in finished:
+            self.blocks.truncate(row, len(row.tokens) - 1)
+            self.paused[row.number] = row
+        return finished
 
-    def _rejoin(self) -> None:
-        """Asking for a next turn may mean waiting, so ask for many at once, and late."""
-        due = self.paused
-        if self.running:
-            due = list(takewhile(lambda paused: self.steps - paused.since >= PATIENCE, self.paused))
-        if len(due) <= len(self.running):
-            return
-        self.paused, self.refill_at = self.paused[len(due) :], self.most_rows
-        returning = []
-        for row, next_turn, _ in due:
-            request = next_turn()
-            # The last token is always read again, for its logits.
-            self.blocks.truncate(row, _common_length(row.tokens, request.prompt[:-1]) if request else 0)
-            if request:
-                row.begin(request)
-                returning.append(row)
-        self.waiting.extendleft(reversed(returning))
+    def start_over(self, blocks: BlockManager, most_rows: int) -> None:
+        """Go on with an empty cache. All rows keep their tokens, and the unfinished ones wait to be read again."""
+        self.waiting.extendleft(row for row in reversed(self.running) if row.room)
+        self.blocks, self.most_rows = blocks, most_rows
+        self.running = [row for row in self.running if not row.room]
+        for row in self.running + self.idle:
+            row.blocks, row.cached, row.slot, row.turn_start = [], 0, None, None
 
     def _make_room(self, row: RowState) -> bool:
-        """Whether the first waiting row fits, with room for all to grow. It comes before the others' caches."""
+        """Evict later waiting rows until `row` fits, with blocks to spare for all to grow. Return whether it does."""
         while not self.blocks.has_room(row, len(row.tokens), spare=2 * (len(self.running) + 1)):
             if not self._evict(list(self.waiting)[1:]):
                 return False
         return True
 
-    def _evict(self, idle: list[RowState]) -> bool:
-        """Free the cache of the last of these rows that has one."""
-        row = next((row for row in reversed(idle) if row.blocks), None)
+    def _evict(self, rows: list[RowState]) -> bool:
+        """Free the cache of the last of these rows that has one. Return whether there was such a row."""
+        row = next((row for row in reversed(rows) if row.blocks), None)
         if row:
             self.blocks.truncate(row, 0)
         return row is not None
 
     def _preempt(self) -> RowState:
+        """Free the cache of the newest running row, which waits again."""
         row = self.running.pop()
         self.blocks.truncate(row, 0)
         self.waiting.appendleft(row)
-        self.refill_at = 7 * len(self.running) // 8
+        self._refill_at = 7 * len(self.running) // 8
         return row
-
-
-def _common_length(first: list[int], second: list[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))

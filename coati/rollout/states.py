@@ -11,7 +11,7 @@ from coati.models.recurrence import Convolution
 
 
 class StateCache:
-    """A tensor [slots, ...] for each convolution and each delta rule, in the order in which a pass meets them."""
+    """It holds a tensor [slots, ...] for each convolution and each delta rule, in the order of the forward pass."""
 
     def __init__(self) -> None:
         self.pools: list[Tensor] = []
@@ -43,7 +43,7 @@ class StateCache:
 
     @contextmanager
     def restored(self, slots: Tensor) -> Iterator[None]:
-        """Undo what the block does to these slots, so that a step can be tried more than once."""
+        """Undo what the `with` block does to these slots, so that a step can be tried more than once."""
         before = [pool[slots] for pool in self.pools]
         try:
             yield
@@ -53,7 +53,7 @@ class StateCache:
 
 
 class CachedRecurrence:
-    """A `Recurrence` in which B rows read so many tokens each, and go on from the states in their `slots` [B]."""
+    """A `Recurrence` for one pass, in which B rows read `lengths` tokens, from the states in their `slots` [B]."""
 
     def __init__(self, cache: StateCache, slots: Tensor, lengths: list[int]) -> None:
         self.pools, self.slots, self.lengths = iter(cache.pools), slots, lengths

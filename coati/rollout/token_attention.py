@@ -1,4 +1,4 @@
-"""Attention of new tokens over the cache's blocks, in which they have been stored already."""
+"""Attention of new tokens over the cache's blocks. Their own keys and values are already stored there."""
 
 import logging
 import math
@@ -16,13 +16,13 @@ from coati.rollout.blocks import blocks_for
 
 log = logging.getLogger(__name__)
 
-MOST_QUERIES = 256  # of one row at a time, which bounds the scores of a long prefill
+MOST_QUERIES = 256  # a long prefill attends for this many of a row's tokens at a time, to bound the scores' memory
 
 
 class Bags(NamedTuple):
-    """Weighted sums of a pool's lines, as `embedding_bag` takes them."""
+    """A plan for weighted sums of a cache tensor's lines (vectors along its last dimension), by `embedding_bag`."""
 
-    lines: Tensor  # those of all sums, end to end
+    lines: Tensor  # the lines of all sums, end to end
     starts: Tensor  # where each sum's lines start
     weight_rows: Tensor  # the rows of a matrix that, end to end, are the lines' weights
 
@@ -32,7 +32,7 @@ class Bags(NamedTuple):
 
 
 class TokenAttention:
-    """A `Read` for one token in each row, at `positions` [B]. `table` [B, width] lists each row's blocks."""
+    """Attention for a decoding step: one token a row, at `positions` [B]. `table` [B, width] lists the rows' blocks."""
 
     def __init__(self, table: Tensor, positions: Tensor, may_wait: bool = True) -> None:
         """Without `may_wait`, no shape depends on the tensors' values, as a CUDA graph needs."""
@@ -47,17 +47,17 @@ class TokenAttention:
         return self.gathered(query, keys, values, scoring)
 
     def gathered(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        """The plain route, on a copy of the rows' blocks."""
+        """Attend over a copy of the rows' blocks, which works on any device."""
         return _gathered(query[:, None], keys, values, self.table, self.positions[:, None], scoring)[:, 0]
 
     def in_one_kernel(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        """The GPU's route."""
+        """Attend with the Triton kernel, on a GPU."""
         from coati.rollout.kernel import paged_attention
 
         return paged_attention(query, keys, values, self.table, self.positions, scoring)
 
     def in_place(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        """The CPU's route. Both products are weighted sums of the pool's lines: `embedding_bag` copies none."""
+        """Attend on a CPU without copying the cache: both of attention's products are weighted sums of its lines."""
         rows, heads, size = query.shape
         if (kind := (scoring.window, heads, keys.shape[1:])) not in self._plans:
             self._plans[kind] = self._plan(scoring.window, heads, keys.shape[1], size)
@@ -72,9 +72,9 @@ class TokenAttention:
         return output * (scores.logsumexp(2) - scoring.sinks).sigmoid()[..., None]  # the share that the sinks leave
 
     def _plan(self, window: int | None, heads: int, kv_heads: int, size: int) -> tuple[Bags, Tensor, Bags]:
-        """Sums that give the scores [B * heads * width, BLOCK], their mask, and sums that give the output.
+        """Plan the sums that give the scores [B * heads * width, BLOCK], their mask, and the sums for the output.
 
-        A block that a row does not see is not read.
+        A block that a row cannot see is not read.
         """
         rows, width = self.table.shape
         visible = _visible(self.positions, width, window)
@@ -88,7 +88,7 @@ class TokenAttention:
 
 
 class SpanAttention:
-    """A `Read` for each row's tokens at the positions in its span. The rows' tokens lie end to end."""
+    """Attention for a prefill that continues cached rows. Each row has a span of new tokens, which lie end to end."""
 
     def __init__(self, table: Tensor, spans: list[range], owners: Tensor, positions: Tensor) -> None:
         self.table, self.spans, self.owners, self.positions = table, spans, owners, positions
@@ -112,7 +112,7 @@ class SpanAttention:
 def _gathered(
     query: Tensor, keys: Tensor, values: Tensor, table: Tensor, positions: Tensor, scoring: Scoring
 ) -> Tensor:
-    """Query [B, L, heads, D] at `positions` [B, L] -> [B, L, heads, value size]."""
+    """Attend for a query [B, L, heads, D] at `positions` [B, L], over a copy of the blocks. Give [B, L, heads, Dv]."""
     keys, values = keys[table].permute(0, 2, 1, 4, 3).flatten(2, 3), values[table].transpose(1, 2).flatten(2, 3)
     query, visible = query.transpose(1, 2), _visible(positions, table.shape[1], scoring.window)
     if not scoring.is_plain_softmax:
@@ -126,7 +126,7 @@ def _gathered(
 
 
 def _visible(positions: Tensor, blocks: int, window: int | None) -> Tensor:
-    """[...] -> [..., blocks * BLOCK]"""
+    """Return a mask [..., blocks * BLOCK] of the cached tokens that each of `positions` [...] may see."""
     behind = positions[..., None] - torch.arange(blocks * BLOCK, device=positions.device)
     return behind >= 0 if window is None else (behind >= 0) & (behind < window)
 
@@ -142,7 +142,7 @@ def has_kernel(query: Tensor, values: Tensor, scoring: Scoring) -> bool:
 def kernel_agrees(
     device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, size: int, value_size: int, *features: bool
 ) -> bool:
-    """Try the kernel once for each kind of attention: not every machine has Triton, nor every card its types."""
+    """Try the kernel once for each kind of attention, because Triton may be missing, or the GPU may lack the type."""
     has_softcap, has_sinks = features
     generator = torch.Generator().manual_seed(0)
     shapes = (3, heads, size), (15, kv_heads, size, BLOCK), (15, kv_heads, BLOCK, value_size), (heads,)

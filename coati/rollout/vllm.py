@@ -1,10 +1,11 @@
-"""vLLM, in a worker of its own. Token ids go in and out."""
+"""A generator that runs vLLM in a worker's process. vLLM gets and gives token ids, and never sees text."""
 
 import math
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,8 +19,8 @@ from coati.models import ActorNetwork
 from coati.models.lora import merged_weights
 from coati.models.towers import restore_towers
 from coati.models.weight_files import as_in_files, save_model
-from coati.rollout.base import Reply, Sampling
 from coati.rollout.remote import Generator
+from coati.rollout.requests import Reply, Request, Sampling
 from coati.strategies.spec import ModelSpec
 
 DEFAULTS = {
@@ -35,19 +36,19 @@ class VllmOptions:
     context: int
     tensor_parallel: int
     memory_share: float
-    sleeps: bool  # between its turns, because the trainer needs the GPU
+    sleeps: bool  # it frees the GPU while it is not generating, because the trainer uses the same one
     trust_remote_code: bool = False
 
 
 class VllmGenerator(Generator):
-    """New weights go into a twin of the actor in host memory, and from there through vLLM's own loader.
+    """A vLLM engine. New weights go into a twin of the actor in host memory, and from there through vLLM's loader.
 
     That loader knows every family's names, and which part each rank of a tensor-parallel engine takes. Adapters are
     merged on the way, a block at a time and on the GPU.
     """
 
     def __init__(self, model: ModelSpec, options: VllmOptions) -> None:
-        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # this process is the engine's own
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # this worker is already a process apart
         for name, value in DEFAULTS.items():
             os.environ.setdefault(name, value)
         import vllm
@@ -74,14 +75,14 @@ class VllmGenerator(Generator):
             gpu_memory_utilization=options.memory_share,
             enable_sleep_mode=options.sleeps,
             enforce_eager=not torch.cuda.is_available(),  # compiling for a CPU takes minutes
-            generation_config="vllm",  # nothing from the model's own may bend the sampling
+            generation_config="vllm",  # the model's own generation config must not change the sampling
             logprobs_mode="processed_logprobs",  # after temperature
             trust_remote_code=options.trust_remote_code,
         )
         for file in self.folder.glob("*.safetensors*"):
             file.unlink()
         self.is_asleep = False
-        self._rest()
+        self._sleep()
 
     def receive(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         for name, weight in weights:
@@ -101,22 +102,19 @@ class VllmGenerator(Generator):
             weight.data = weight.data.new_empty(0)
         torch.cuda.empty_cache()
 
-    def generate(self, prompts: Sequence[list[int]], seeds: Sequence[int], sampling: Sampling) -> list[Reply]:
+    def complete(self, requests: Sequence[Request], sampling: Sampling) -> list[Reply]:
         settings = {"temperature": sampling.temperature, "top_k": sampling.top_k, "top_p": sampling.top_p}
         settings |= {"logprobs": 0, "detokenize": False, "ignore_eos": True}
-        stops = sorted(sampling.stop_tokens)
-        each = [
-            self.vllm.SamplingParams(seed=seed, max_tokens=sampling.limit(prompt), stop_token_ids=stops, **settings)
-            for prompt, seed in zip(prompts, seeds, strict=True)
-        ]
+        shared = partial(self.vllm.SamplingParams, stop_token_ids=sorted(sampling.stop_tokens), **settings)
+        parameters = [shared(seed=request.seed, max_tokens=request.max_new_tokens) for request in requests]
         self._wake()
-        requests = [{"prompt_token_ids": prompt} for prompt in prompts]
-        outputs = self.engine.generate(requests, each, use_tqdm=False) if requests else []
-        self._rest()  # even after no work, because new weights woke it
-        return [_reply(output.outputs[0], sampling) for output in outputs]
+        prompts = [{"prompt_token_ids": request.prompt} for request in requests]
+        outputs = self.engine.generate(prompts, parameters, use_tqdm=False) if requests else []
+        self._sleep()  # even after no work, because new weights woke it
+        return [_reply(output.outputs[0], request, sampling) for output, request in zip(outputs, requests, strict=True)]
 
     def _write_starting_model(self) -> None:
-        """Only when it starts from files does vLLM refuse a model that lacks a weight."""
+        """Save the model for vLLM to start from, because only then does it notice a missing weight."""
         model = self.twin.transformer
         model.generation_config = type(model.generation_config)()  # one with contradictions would not save
         # vLLM does not reload a tied head, and would go on with the old one.
@@ -129,13 +127,13 @@ class VllmGenerator(Generator):
             self.engine.wake_up()
             self.is_asleep = False
 
-    def _rest(self) -> None:
+    def _sleep(self) -> None:
         if self.sleeps:
             self.engine.sleep(level=1)
             self.is_asleep = True
 
 
-def _reply(output: Any, sampling: Sampling) -> Reply:
+def _reply(output: Any, request: Request, sampling: Sampling) -> Reply:
     tokens = list(output.token_ids)
     log_probs = [choices[token].logprob for token, choices in zip(tokens, output.logprobs, strict=True)]
-    return Reply.without_entropies(tokens, log_probs, sampling)
+    return Reply.without_entropies(tokens, log_probs, sampling, request.stop_strings)

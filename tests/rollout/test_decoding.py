@@ -4,7 +4,7 @@ from torch.testing import assert_close
 
 from coati.batch import Row
 from coati.models import ActorNetwork, Tuning
-from coati.rollout import NativeRollout, Sampling, matmul, native, plain
+from coati.rollout import NativeRollout, Sampling, native, plain, weights
 from coati.rollout.cache import KVCache
 from coati.rollout.scheduler import Scheduler
 from coati.strategies.spec import OptimizerConfig
@@ -114,16 +114,16 @@ def test_rows_that_outgrow_the_cache_wait_and_get_the_same_replies(tiny, monkeyp
 def test_the_caches_peak_is_within_twice_the_tokens_held(tiny, monkeypatch, prompt_length, most_rows):
     """Replies of about 100 tokens under a cap of 2,000. A group's prompt counts once."""
     folder = tiny.causal("llama", max_position_embeddings=2400, num_hidden_layers=1, initializer_range=0.01)
-    rollout, held, taken, advance = NativeRollout(engine_of(ActorNetwork, folder)), [], [], Scheduler.advance
+    rollout, held, taken, pause = NativeRollout(engine_of(ActorNetwork, folder)), [], [], Scheduler.pause_finished
     token_bytes = 2 * 2 * 8 * 4  # a key and a value, for two heads of eight fp32 numbers
 
-    def count(scheduler, steps):
+    def count(scheduler):
         prompts = {tuple(row.request.prompt) for row in scheduler.running}
         held.append(sum(map(len, prompts)) + sum(len(row.new_tokens) for row in scheduler.running))
         taken.append(sum(stored.untyped_storage().nbytes() for pool in rollout.cache.pools for stored in pool))
-        advance(scheduler, steps)
+        return pause(scheduler)
 
-    monkeypatch.setattr(Scheduler, "advance", count)
+    monkeypatch.setattr(Scheduler, "pause_finished", count)
     monkeypatch.setattr(NativeRollout, "_most_rows", lambda *_: most_rows)
     prompts = [random_tokens(prompt_length, row // 8) for row in range(64)]
     stops = frozenset(range(5, 5 + round(rollout.engine.module.vocabulary / 100)))
@@ -180,11 +180,11 @@ def test_the_matmul_for_few_rows_gives_the_same_numbers(tiny, family, is_large, 
         for name, bias in each.named_parameters():
             if name.endswith("bias"):
                 bias.data = torch.linspace(-0.3, 0.3, len(bias))
-    monkeypatch.setattr(matmul, "LEAST_WEIGHTS", 1)
-    monkeypatch.setattr(matmul, "ONEDNN_WEIGHTS", 1 if is_large else 2**30)
+    monkeypatch.setattr(weights, "LEAST_WEIGHTS", 1)
+    monkeypatch.setattr(weights, "ONEDNN_WEIGHTS", 1 if is_large else 2**30)
     name = "_weight_first" if not is_trained else "_onednn" if is_large else "linear"
-    route = getattr(matmul, name)
-    monkeypatch.setattr(matmul, name, lambda *given, **named: calls.append(1) or route(*given, **named))
+    route = getattr(weights, name)
+    monkeypatch.setattr(weights, name, lambda *given, **named: calls.append(1) or route(*given, **named))
     assert_exact(model, PROMPTS, NativeRollout(engine).generate(PROMPTS, SEEDS, Sampling(12, MANY_STOPS)))
     assert bool(calls) == torch.backends.mkldnn.is_available()
     assert not any("forward" in vars(layer) for layer in engine.module.modules())

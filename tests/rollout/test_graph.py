@@ -74,7 +74,7 @@ def test_a_recorded_step_decodes_what_the_plain_loop_does(tiny, family, recordin
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_graphs_last_between_rollouts_and_see_the_new_weights(tiny, precision, recordings, monkeypatch):
-    monkeypatch.setattr(NativeRollout, "_lasting_bytes", lambda *_: 2**30)
+    monkeypatch.setattr(NativeRollout, "_bytes_to_keep", lambda *_: 2**30)
     engine = engine_of(ActorNetwork, tiny.causal("gpt2"), optimizer=OptimizerConfig(1, 1), precision=precision)
     rollout, task = with_graphs(engine), (PROMPTS[:3], range(3), Sampling(6, frozenset()))
     before = tokens_of(rollout, task)

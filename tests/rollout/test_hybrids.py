@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from coati.embedded.tokenizer import built_in_tokenizer
 from coati.models import ActorNetwork
-from coati.rollout import NativeRollout, Sampling, scheduler
+from coati.rollout import NativeRollout, Sampling, StopStrings
 from coati.rollout.blocks import HybridManager
-from coati.rollout.stops import StopStrings
+from coati.rollout.paged import PagedDecoder
 from tests.rollout import test_turns
 from tests.rollout.test_decoding import MANY_STOPS, PROMPTS, assert_exact, passes_of, warm
 from tests.rollout.test_graph import recordings, with_graphs  # noqa: F401
@@ -36,7 +36,7 @@ def assert_played_exactly(game, folder):
 def test_no_schedule_changes_a_log_prob_or_leaves_a_slot_taken(folder, seed, blocks, slots, rows, patience, in_bursts):
     rollout, manager = warm(engine_of(ActorNetwork, folder)), HybridManager(blocks, slots)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(scheduler, "PATIENCE", patience)
+        patch.setattr(PagedDecoder, "patience", patience)
         patch.setattr(test_turns, "SAMPLING", replace(test_turns.SAMPLING, stop_strings=stop_at("e")))
         rollout.cache.manager, rollout._most_rows = lambda _: manager, lambda _: rows
         rollout.graphs._record, rollout.graphs.enabled = lambda step: step, in_bursts

@@ -124,7 +124,7 @@ def test_half_updated_weights_never_generate():
     held = {"generator": type("Stub", (), {"receive": lambda *_: None})(), "version": 4}
     remote._receive(held, {})
     with pytest.raises(coati.TrainingError, match="does not have the weights of optimizer step 4"):
-        remote._generate(held, 4, [([5], 0)], None)
+        remote._complete(held, 4, [], None)
 
 
 def test_a_worker_that_dies_is_reported():

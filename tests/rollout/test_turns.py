@@ -12,8 +12,9 @@ from transformers import PreTrainedTokenizerFast
 import coati
 from coati.embedded.tokenizer import built_in_tokenizer
 from coati.models import ActorNetwork
-from coati.rollout import NativeRollout, Reply, Request, Rollout, Sampling, native, scheduler
-from coati.rollout.stops import StopStrings
+from coati.rollout import NativeRollout, Reply, Request, Sampling, StopStrings, native
+from coati.rollout.paged import PagedDecoder
+from coati.rollout.remote import RoundRollout
 from tests.rollout.test_decoding import MANY_STOPS, assert_exact, passes_of, tokens_of, warm
 from tests.support import families
 from tests.support.models import plain_lm, random_tokens
@@ -58,8 +59,14 @@ class Game:
         return [request for turns in self.turns for request in turns], [reply for own in self.replies for reply in own]
 
 
-def in_rounds(rollout):
-    return lambda *arguments: Rollout.interact(rollout, *arguments)
+class InRounds(RoundRollout):
+    """It keeps no cache between turns, as a remote rollout does not."""
+
+    def __init__(self, rollout):
+        self.rollout, self.world = rollout, rollout.world
+
+    def complete(self, requests, sampling):
+        return self.rollout.complete(requests, sampling)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "mistral", "bloom"])
@@ -86,10 +93,10 @@ def test_later_turns_honour_windows_caps_sinks_narrow_values_and_states(family, 
 @given(st.integers(0, 999), st.integers(1, 30), st.integers(1, 9), st.integers(0, 12), st.booleans())
 def test_no_schedule_changes_a_token(tiny, seed, blocks, most_rows, patience, in_bursts):
     rollout = warm(engine_of(ActorNetwork, tiny.causal("llama", num_hidden_layers=1)))
-    wanted = tokens_of(Game(seed, 9).play(in_rounds(rollout)).flat()[1])
+    wanted = tokens_of(Game(seed, 9).play(InRounds(rollout).interact).flat()[1])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(native, "CPU_CACHE_BYTES", blocks * rollout.cache.block_bytes)
-        patch.setattr(scheduler, "PATIENCE", patience)
+        patch.setattr(PagedDecoder, "patience", patience)
         rollout._most_rows, rollout.graphs._record, rollout.graphs.enabled = lambda _: most_rows, lambda f: f, in_bursts
         assert tokens_of(Game(seed, 9).play(rollout.interact).flat()[1]) == wanted
 
@@ -115,7 +122,7 @@ def test_a_turns_end_is_told_at_once_and_asked_about_when_no_row_is_left_to_deco
 
 
 def test_paused_rows_do_not_wait_for_the_end_of_a_very_long_turn(tiny, monkeypatch):
-    monkeypatch.setattr(scheduler, "PATIENCE", 5)
+    monkeypatch.setattr(PagedDecoder, "patience", 5)
     ended = []
 
     def respond(row, _):
@@ -128,11 +135,10 @@ def test_paused_rows_do_not_wait_for_the_end_of_a_very_long_turn(tiny, monkeypat
 
 
 @pytest.mark.parametrize("family", ["gpt2", "bloom"])
-def test_rounds_keep_a_long_row_within_the_models_positions(tiny, family):
-    rollout, lengths = NativeRollout(engine_of(ActorNetwork, tiny.causal(family))), []
+def test_a_requests_own_limit_keeps_a_long_row_within_the_models_positions(tiny, family):
+    rollout = NativeRollout(engine_of(ActorNetwork, tiny.causal(family)))
     requests = [Request(random_tokens(127), 0, 3), *(Request([5], seed, 9) for seed in range(9))]
-    Rollout.interact(rollout, requests, Sampling(9, frozenset()), lambda _, reply: lengths.append(len(reply.tokens)))
-    assert lengths == [3] + [9] * 9
+    assert [len(reply.tokens) for reply in rollout.complete(requests, Sampling(9, frozenset()))] == [3] + [9] * 9
 
 
 def sentencepiece_like():

@@ -10,16 +10,15 @@ import pytest
 import torch
 
 import coati
+from coati.assembly.builders import spec_of
 from coati.batch import Row
 from coati.distributed.workers import Subprocess
 from coati.embedded.tokenizer import built_in_tokenizer
 from coati.models import ActorNetwork, Source, Tuning
-from coati.rollout import NativeRollout, Sampling
+from coati.rollout import NativeRollout, Sampling, StopStrings
 from coati.rollout.remote import RemoteRollout
-from coati.rollout.stops import StopStrings
 from coati.rollout.vllm import VllmGenerator, VllmOptions
 from coati.strategies.spec import OptimizerConfig
-from coati.trainer.builders import spec_of
 from tests.rollout.test_turns import Game
 from tests.support import families
 from tests.support.models import random_tokens

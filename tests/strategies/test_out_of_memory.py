@@ -12,7 +12,7 @@ from coati.distributed import process_group
 from coati.distributed.world import World
 from coati.errors import OutOfMemory
 from coati.models import Actor, ActorNetwork, Source
-from coati.rollout import NativeRollout, Sampling, native
+from coati.rollout import Sampling, native, plain
 from coati.strategies import create_strategy, registry
 from coati.strategies.loading import blocks
 from coati.strategies.spec import OptimizerConfig
@@ -109,10 +109,10 @@ def test_decoding_goes_on_with_fewer_rows_and_gives_the_same_replies(tiny, famil
 def test_the_plain_route_makes_room_for_the_tokens_that_come_and_not_for_the_limit(tiny, monkeypatch):
     rollout, waves = warm(engine := engine_of(ActorNetwork, tiny.causal("bloom"))), []
     task = [[5, 6 + row] for row in range(8)], range(8), Sampling(4096, frozenset(range(2, 400, 40)))
-    wanted, next_wave = tokens_of(rollout.generate(*task)), NativeRollout._next_wave
-    monkeypatch.setattr(NativeRollout, "_next_wave", lambda *given: waves.append(next_wave(*given)) or waves[-1])
-    monkeypatch.setattr(native, "WAVE_TOKENS", 8)
-    monkeypatch.setattr(native, "CPU_CACHE_BYTES", 80 * rollout._bytes_per_token(engine.module))
+    wanted, choose = tokens_of(rollout.generate(*task)), plain.PlainDecoder._choose_batch
+    monkeypatch.setattr(plain.PlainDecoder, "_choose_batch", lambda self: waves.append(choose(self)) or waves[-1])
+    monkeypatch.setattr(plain, "LEAST_GROWTH", 8)
+    monkeypatch.setattr(native, "CPU_CACHE_BYTES", 80 * plain.bytes_per_token(engine.module, torch.float32))
     assert tokens_of(rollout.generate(*task)) == wanted and len(waves[0]) == 8 and len(waves) > 1
 
 

@@ -11,7 +11,8 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 from coati.agents import Player
 from coati.config.agents import EnvironmentOptions
 from coati.data import Conversation, EncodedPrompt, Prompt, Turn
-from coati.rollout import Reply, Rollout, Sampling
+from coati.rollout import Reply, Sampling
+from coati.rollout.remote import RoundRollout
 from tests.support import tool_file
 from tests.support.templates import codec_for, trl_template
 
@@ -86,18 +87,17 @@ def _tokenizer_for(texts):
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=special[2], pad_token=special[0])
 
 
-class Scripted(Rollout):
+class Scripted(RoundRollout):
     """Every sample says these turns in order. A list of texts is tokenized part by part."""
 
     def __init__(self, codec, turns):
         self.codec, self.turns = codec, iter(turns)
 
-    def generate(self, prompts, seeds, sampling):
+    def complete(self, requests, sampling):
         parts = [turn] if isinstance(turn := next(self.turns), str) else turn
         tokens = [token for part in parts for token in self.codec.tokenizer.encode(part, add_special_tokens=False)]
-        return [Reply(tokens, [-1.0] * len(tokens), [1.0] * len(tokens), tokens[-1] in sampling.stop_tokens)] * len(
-            prompts
-        )
+        reply = Reply(tokens, [-1.0] * len(tokens), [1.0] * len(tokens), tokens[-1] in sampling.stop_tokens)
+        return [reply.cut(request.max_new_tokens) for request in requests]
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer, GenerationConfig
 
 import coati
 from coati.cli import main
-from coati.rollout import NativeRollout, Reply, Sampling
+from coati.rollout import NativeRollout, Reply, Request, Sampling
 from coati.tools.chat.dialogue import Dialogue, Exchange
 from coati.tools.chat.views import Columns, Stream
 from tests.support.models import plain_classifier, plain_lm
@@ -71,14 +71,15 @@ def parrot(tiny, monkeypatch):
     """A model that repeats its prompt, and is interrupted by Ctrl-C when that has a !."""
     tokenizer = AutoTokenizer.from_pretrained(tiny.causal("gpt2"))
 
-    def stream(self, prompt, seed, sampling, show):
+    def interact(self, requests, sampling, respond, watch):
+        [prompt] = [request.prompt for request in requests]
         for end in range(1, len(prompt) + 1):
-            show(prompt[:end])
+            watch(0, prompt[:end])
             if "!" in tokenizer.decode(prompt[:end]):
                 raise KeyboardInterrupt
-        return Reply(prompt, [], [], ended=False)
+        respond(0, Reply(prompt, [], [], ended=False))
 
-    monkeypatch.setattr(NativeRollout, "stream", stream)
+    monkeypatch.setattr(NativeRollout, "interact", interact)
     return tiny.causal("gpt2")
 
 
@@ -122,10 +123,15 @@ def test_each_token_is_shown_before_the_next_is_computed_and_none_after_the_end(
     embeddings = rollout.engine.module.transformer.get_input_embeddings()
     embeddings.register_forward_hook(lambda *_: events.append("forward"))
     stopping = Sampling(NEW_TOKENS, frozenset(tokens[-1:]), temperature=0)
-    assert rollout.stream([5, 6], 0, stopping, events.append).tokens == tokens
-    assert events == ["forward", tokens[:1], "forward", tokens[:2], "forward", tokens]
-    rollout.graphs.enabled, rollout.graphs._record, shown = True, lambda step: step, []  # decodes past the end
-    assert rollout.stream([5, 6], 0, stopping, shown.append).tokens == shown[-1] == tokens
+
+    def stream(shown):
+        requests = [Request([5, 6], 0, NEW_TOKENS)]
+        rollout.interact(requests, stopping, lambda *_: None, lambda _, so_far: shown.append(so_far))
+        return shown
+
+    assert stream(events) == ["forward", tokens[:1], "forward", tokens[:2], "forward", tokens]
+    rollout.graphs.enabled, rollout.graphs._record = True, lambda step: step  # decodes past the end
+    assert stream([])[-1] == tokens
 
 
 def test_two_models_keep_their_own_replies_and_get_the_classifiers_scores(tiny, templated):

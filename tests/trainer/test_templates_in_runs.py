@@ -86,7 +86,7 @@ def saying(monkeypatch):
         codec = codec_for(trl_template(name))
         sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
         model = AutoModelForCausalLM.from_config(LlamaConfig(vocab_size=len(codec.tokenizer), **sizes))
-        monkeypatch.setattr(NativeRollout, "generate", lambda _, *request: Scripted(codec, [text]).generate(*request))
+        monkeypatch.setattr(NativeRollout, "decode", lambda _, *given: Scripted(codec, [text]).decode(*given))
         return Actor(model, codec.tokenizer)
 
     return actor

@@ -1,4 +1,4 @@
-"""Replies on the screen, as they grow."""
+"""Two ways to show replies on the screen while they grow."""
 
 import os
 import shutil
@@ -7,7 +7,7 @@ import textwrap
 import unicodedata
 from itertools import zip_longest
 
-from coati.data.codec import common_start
+from coati.data.conversation import common_start
 from coati.distributed.terminal import harmless
 from coati.tools.chat.dialogue import Exchange
 
@@ -15,7 +15,7 @@ _GAP = " | "
 
 
 class Stream:
-    """One reply. It only appends, so it streams into a pipe too."""
+    """A view of one reply. It only appends, so it streams into a pipe too."""
 
     def __init__(self) -> None:
         self.replies = [""]
@@ -32,7 +32,7 @@ class Stream:
 
 
 class Columns:
-    """Replies side by side. A terminal sees them grow; a pipe gets them once."""
+    """A view of two replies side by side. A terminal sees them grow, and a pipe gets them once."""
 
     def __init__(self, titles: list[str]) -> None:
         self.titles, self.replies = titles, [""] * len(titles)
