@@ -33,7 +33,7 @@ def samples():
     seen = Conversation((Turn("user", "Half of 1?"),), "dialogue")
     source = EncodedPrompt(Prompt(seen, ASKED, {"solution": "$0.5$"}), seen, [5])
     return [
-        Trajectory(source, [Row.reply([5], ids)], text, [{"role": "assistant", "content": text}], answer=text)
+        Trajectory(source, [Row.reply([5], ids)], text, messages=[{"role": "assistant", "content": text}], answer=text)
         for text, ids in REPLIES.items()
     ]
 

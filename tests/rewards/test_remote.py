@@ -270,7 +270,9 @@ def test_reasoning_calls_and_tools_reach_the_server_as_they_are():
         {"role": "tool", "content": "1", "name": "add"},
         {"role": "assistant", "content": "One."},
     ]
-    sample = Trajectory(EncodedPrompt(Prompt(asked, [], {}), asked, [5]), [Row.reply([5], [6])], "One.", messages)
+    sample = Trajectory(
+        EncodedPrompt(Prompt(asked, [], {}), asked, [5]), [Row.reply([5], [6])], "One.", messages=messages
+    )
     [got] = remote.read_request(body := remote.write_request([sample], built_in_tokenizer()))
     assert json.dumps(got.messages, sort_keys=True) == json.dumps([*asked.messages, *messages], sort_keys=True)
     assert (got.tools, got.template_kwargs) == (asked.tools, asked.template_kwargs)
