@@ -37,8 +37,6 @@ class Trajectory:
     source: EncodedPrompt
     rows: list[Row] = field(default_factory=list)  # one, unless the chat template rewrote earlier turns
     text: str = ""  # the policy's last reply
-    task: str = "default"  # the name of the task that the prompt came from
-    policy_version: int = 0  # how many episodes the policy had been trained on when it wrote this
     messages: list[dict[str, Any]] = field(default_factory=list)  # all that follows the prompt
     index: int = 0  # among the episode's samples, over all ranks
     ended: bool = True  # as opposed to being cut off
@@ -49,6 +47,8 @@ class Trajectory:
     sampler_log_probs: Tensor | None = None  # where another engine, or older weights, drew the tokens
     reference_log_probs: Tensor | None = None
     teacher_log_probs: Tensor | None = None  # in distillation
+    task: str = "default"  # the name of the task that the prompt came from
+    policy_version: int = 0  # how many episodes the policy had been trained on when it wrote this
 
     is_multi_turn: bool = False  # it was played with tools or an environment, however many turns it took
     calls: list[ToolCall] = field(default_factory=list)

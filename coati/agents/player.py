@@ -9,7 +9,6 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from coati.agents.calls import finished, in_thread
 from coati.agents.context import ContextBuilder
 from coati.agents.environments import Broken, Environment, EnvironmentReward, Environments
 from coati.agents.interaction import Interaction, Limits
@@ -24,6 +23,7 @@ from coati.data.splits import PromptData, encoded_prompts
 from coati.distributed.world import World
 from coati.errors import TrainingError, UserError
 from coati.rewards import Reward
+from coati.rewards.waiting import finished, in_thread
 from coati.rollout import Rollout, Sampling
 from coati.rollout.base import Request
 from coati.seeding import derive

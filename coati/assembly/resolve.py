@@ -92,7 +92,8 @@ def episodes_of(config: RLConfig, ranks: int) -> Episodes:
 
 def _objective(config: RLConfig) -> Objective:
     flags = {setting.name: getattr(config, setting.name) for setting in fields(Objective)}
-    return Objective(**flags | {"loss_divisor": config.loss_divisor or 1})
+    flags["loss_divisor"] = config.loss_divisor or 1  # it is not used unless it has been chosen
+    return Objective(**flags)
 
 
 def _learning_rate(config: Any, assembly: Assembly, rates: Rates, role: str) -> float:
