@@ -81,6 +81,7 @@ def append_draw(rows: Sequence[RowState], draw: Draw, sampling: Sampling) -> Non
             row.append(token, log_prob, entropy, sampling)
 
 
+@dataclass
 class Decoder(ABC):
     """A running batch, which requests can join between any two steps.
 
@@ -90,15 +91,13 @@ class Decoder(ABC):
     A decoder belongs to the thread that runs the loop. Other threads hand their requests to that loop through a queue.
     """
 
-    # After so many steps, `Rollout.interact` lets paused rows rejoin a batch that is still running.
-    patience: float = math.inf
+    world: World  # the ranks that decode in lockstep, such as those that share one model's weights
+    patience = math.inf  # after so many steps, `Rollout.interact` lets paused rows rejoin a running batch
 
-    def __init__(self, world: World) -> None:
-        """`world` has the ranks that decode in lockstep, such as those that share one model's weights."""
-        self.world = world
+    def __post_init__(self) -> None:
         self.rows: dict[int, RowState] = {}  # all that have not been dropped
         self.steps = 0  # counted only where `patience` is finite
-        self._is_working, self._must_keep_pace = True, world.size > 1
+        self._is_working, self._must_keep_pace = True, self.world.size > 1
 
     def add(self, number: int, request: Request, watch: Watch | None = None) -> None:
         """Start a new row, or give a paused row its next turn. `watch` is shown the reply's tokens as they come."""

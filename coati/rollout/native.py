@@ -14,7 +14,7 @@ from coati.rollout.base import Decoder, MemoryLimits, Rollout
 from coati.rollout.cache import KVCache
 from coati.rollout.graph import Graphs
 from coati.rollout.paged import PagedDecoder
-from coati.rollout.plain import PaddedModel, PlainDecoder
+from coati.rollout.plain import PaddedModel, PlainDecoder, bytes_per_token
 from coati.rollout.requests import Sampling
 from coati.rollout.weights import addresses, few_row_matmuls, rounded_weights
 from coati.strategies import Engine, TrainingEngine
@@ -77,7 +77,7 @@ class NativeRollout(Rollout):
     ) -> Iterator[Decoder]:
         cache = self.cache = self.cache or KVCache(actor, self.device)
         cache.clear()
-        decoder = PagedDecoder(actor, sampling, limits, world, cache, graphs)
+        decoder = PagedDecoder(world, actor, sampling, limits, cache, graphs)
         if graphs.enabled:
             graphs.begin((addresses(actor), sampling.temperature, sampling.top_k, sampling.top_p))
             # Start as large as last time, because each time the cache grows, the graphs are recorded again.
@@ -100,7 +100,8 @@ class NativeRollout(Rollout):
             self.needs_generate = problem is not None
             if problem:
                 announce_plain_route(actor.transformer.config.model_type, "`generate` to decode", problem)
-        return PlainDecoder(actor, sampling, limits, world, dtype, self.needs_generate)
+        cache_tokens = limits.cache_bytes // bytes_per_token(actor, dtype)
+        return PlainDecoder(world, PaddedModel(actor, sampling, self.device), limits, cache_tokens, self.needs_generate)
 
     def _most_rows(self, actor: ActorNetwork) -> int:
         return max(1, MOST_LOGITS.get(self.device.type, MOST_LOGITS["cpu"]) // actor.vocabulary)

@@ -3,13 +3,13 @@
 import logging
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from coati.batch import cut_by_budget
-from coati.distributed.world import World
 from coati.errors import OutOfMemory
 from coati.models import ActorNetwork
 from coati.models.attention import PackedAttention
@@ -21,7 +21,7 @@ from coati.rollout.graph import Graphs, StepInputs
 from coati.rollout.requests import Reply, Request, Sampling
 from coati.rollout.sampler import Draw, compiled_distribution, distribution, sample
 from coati.rollout.scheduler import Scheduler
-from coati.rollout.states import CachedRecurrence, StateCache
+from coati.rollout.states import CachedRecurrence, Storage
 from coati.rollout.token_attention import SpanAttention, TokenAttention
 from coati.rollout.weights import is_compiled
 from coati.strategies.shortage import Shortage, free_memory, noting
@@ -32,25 +32,22 @@ GRAPH_STEPS = 16  # CUDA graphs draw this many tokens at a time, because reading
 GRAPH_SIZE = 16  # a graph's numbers of rows and blocks are powers of two, and at least this
 
 
+@dataclass
 class PagedDecoder(Decoder):
     """A decoder whose rows keep their keys and values in a shared pool of blocks, so that each can come and go."""
 
+    actor: ActorNetwork
+    sampling: Sampling
+    limits: MemoryLimits
+    cache: KVCache
+    graphs: Graphs
     patience = 128
 
-    def __init__(
-        self,
-        actor: ActorNetwork,
-        sampling: Sampling,
-        limits: MemoryLimits,
-        world: World,
-        cache: KVCache,
-        graphs: Graphs,
-    ) -> None:
-        super().__init__(world)
-        self.actor, self.sampling, self.limits, self.device = actor, sampling, limits, world.device
-        self.cache, self.graphs = cache, graphs
-        self.scheduler = Scheduler(cache.manager(limits.cache_bytes), limits.rows)
-        compiles = graphs.enabled and is_compiled(actor)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.device = self.world.device
+        self.scheduler = Scheduler(self.cache.manager(self.limits.cache_bytes), self.limits.rows)
+        compiles = self.graphs.enabled and is_compiled(self.actor)
         self._distribution = compiled_distribution(self.device) if compiles else distribution
         self._has_just_prefilled = False
         self._failed_at: int | None = None  # the step at which a single row last ran out of memory
@@ -190,7 +187,7 @@ class PagedDecoder(Decoder):
         if isinstance(manager, HybridManager):
             self._match(manager.slots, self.cache.states)
 
-    def _match(self, pool: Pool, cache: KVCache | StateCache) -> None:
+    def _match(self, pool: Pool, cache: Storage) -> None:
         """Grow the cache to hold every place that the pool has given out, and make the copies that the pool wants."""
         if (needed := len(pool.users)) > cache.size:
             self.graphs.clear()  # they hold the old tensors' addresses

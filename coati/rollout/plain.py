@@ -5,13 +5,13 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import Cache, GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from coati.distributed.world import World
 from coati.errors import OutOfMemory, brief
 from coati.models import ActorNetwork
 from coati.rollout.base import Decoder, MemoryLimits, RowState, Watch, append_draw
@@ -25,26 +25,20 @@ CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # the name depends o
 LEAST_GROWTH = 256  # a batch leaves room in the cache for its rows to double, or to grow by at least this many tokens
 
 
+@dataclass
 class PlainDecoder(Decoder):
     """A decoder that runs one padded batch at a time.
 
     A model's own cache cannot take in a row. So when a new row joins, the batch is read again with that row in it.
     """
 
-    def __init__(
-        self,
-        actor: ActorNetwork,
-        sampling: Sampling,
-        limits: MemoryLimits,
-        world: World,
-        dtype: torch.dtype,
-        needs_generate: bool,
-    ) -> None:
-        """With `needs_generate`, a step decodes a whole batch to its end, inside transformers' `generate`."""
-        super().__init__(world)
-        self.model = PaddedModel(actor, sampling, world.device)
-        self.limits, self.needs_generate = limits, needs_generate
-        self.cache_tokens = limits.cache_bytes // bytes_per_token(actor, dtype)
+    model: "PaddedModel"
+    limits: MemoryLimits
+    cache_tokens: int  # how many tokens the cache may hold
+    needs_generate: bool  # then a step decodes a whole batch to its end, inside transformers' `generate`
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._batch: list[RowState] = []
         self._passes: Iterator[bool] = iter(())
         self._has_new_rows = False

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -21,15 +22,14 @@ from coati.strategies.state import gathered_weights
 BUCKET_BYTES = 2**28
 
 
+@dataclass
 class RoundDecoder(Decoder):
     """A decoder for engines that take closed batches. Each step is a round, which completes every unfinished row.
 
     Requests that are added later go into the next round. The ranks make their rounds together.
     """
 
-    def __init__(self, world: World, complete: Callable[[list[Request]], list[Reply]]) -> None:
-        super().__init__(world)
-        self.complete = complete
+    complete: Callable[[list[Request]], list[Reply]]
 
     def _step(self) -> dict[int, Reply]:
         self.vote()

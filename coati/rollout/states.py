@@ -10,16 +10,33 @@ from coati.models.delta_rule import Scan, Tokens
 from coati.models.recurrence import Convolution
 
 
-class StateCache:
-    """It holds a tensor [slots, ...] for each convolution and each delta rule, in the order of the forward pass."""
+class Storage:
+    """Tensors [places, ...] that grow and are copied together. A place is a block of tokens, or a slot of states."""
 
     def __init__(self) -> None:
         self.pools: list[Tensor] = []
-        self.size = 1  # in slots
+        self.size = 1  # in places
 
     @property
-    def slot_bytes(self) -> int:
+    def place_bytes(self) -> int:
         return sum(pool[0].nbytes for pool in self.pools)
+
+    def resize(self, size: int) -> None:
+        """Change the number of places. It goes a tensor at a time, so that there are never two whole caches."""
+        for index, old in enumerate(self.pools):
+            # Zeros, because a mask does not hide the NaNs that unwritten memory may hold.
+            self.pools[index] = old.new_zeros(size, *old.shape[1:])
+            self.pools[index][: len(old)] = old[:size]
+        self.size = size
+
+    def copy(self, targets: Tensor, sources: Tensor) -> None:
+        """Fill places [N] from other places [N]."""
+        for pool in self.pools:
+            pool[targets] = pool[sources]
+
+
+class StateCache(Storage):
+    """It holds a tensor [slots, ...] for each convolution and each delta rule, in the order of the forward pass."""
 
     def convolve(self, inputs: Tensor, weight: Tensor) -> Tensor:
         """In the first pass, the cache itself is the `Recurrence`, and notes what each layer needs."""
@@ -29,17 +46,6 @@ class StateCache:
     def delta_rule(self, tokens: Tokens) -> Tensor:
         self.pools.append(tokens.zero_state(1))
         return tokens.value
-
-    def resize(self, size: int) -> None:
-        for index, old in enumerate(self.pools):
-            self.pools[index] = old.new_zeros(size, *old.shape[1:])
-            self.pools[index][: len(old)] = old[:size]
-        self.size = size
-
-    def copy(self, targets: Tensor, sources: Tensor) -> None:
-        """Fill slots [N] from other slots [N]."""
-        for pool in self.pools:
-            pool[targets] = pool[sources]
 
     @contextmanager
     def restored(self, slots: Tensor) -> Iterator[None]:

@@ -106,7 +106,7 @@ def test_rows_that_outgrow_the_cache_wait_and_get_the_same_replies(tiny, monkeyp
     task = [PROMPTS[1]] * 3 + PROMPTS[:3], range(6), Sampling(100, frozenset([7]))
     wanted = tokens_of(rollout.generate(*task))
     monkeypatch.setattr(KVCache, "resize", lambda self, size: sizes.append(size) or resize(self, size))
-    monkeypatch.setattr(native, "CPU_CACHE_BYTES", blocks * rollout.cache.block_bytes)
+    monkeypatch.setattr(native, "CPU_CACHE_BYTES", blocks * rollout.cache.place_bytes)
     assert tokens_of(rollout.generate(*task)) == wanted and max(sizes) == blocks
 
 
@@ -120,7 +120,7 @@ def test_the_caches_peak_is_within_twice_the_tokens_held(tiny, monkeypatch, prom
     def count(scheduler):
         prompts = {tuple(row.request.prompt) for row in scheduler.running}
         held.append(sum(map(len, prompts)) + sum(len(row.new_tokens) for row in scheduler.running))
-        taken.append(sum(stored.untyped_storage().nbytes() for pool in rollout.cache.pools for stored in pool))
+        taken.append(sum(pool.untyped_storage().nbytes() for pool in rollout.cache.pools))
         return pause(scheduler)
 
     monkeypatch.setattr(Scheduler, "pause_finished", count)
@@ -152,7 +152,7 @@ def test_layers_that_share_their_keys_share_their_cache(tmp_path):
     rollout = NativeRollout(engine_of(ActorNetwork, folder))
     replies = rollout.generate(PROMPTS[:3], range(3), Sampling(20, frozenset()))
     assert_exact(families.plain("gemma4_text", folder), PROMPTS[:3], replies)
-    assert len(rollout.cache.pools) == 2
+    assert len(rollout.cache.pools) == 4, "keys and values for two layers"
 
 
 def test_the_plain_route_reads_prompts_in_parts_and_decodes_them_together(tiny):

@@ -95,7 +95,7 @@ def test_no_schedule_changes_a_token(tiny, seed, blocks, most_rows, patience, in
     rollout = warm(engine_of(ActorNetwork, tiny.causal("llama", num_hidden_layers=1)))
     wanted = tokens_of(Game(seed, 9).play(InRounds(rollout).interact).flat()[1])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(native, "CPU_CACHE_BYTES", blocks * rollout.cache.block_bytes)
+        patch.setattr(native, "CPU_CACHE_BYTES", blocks * rollout.cache.place_bytes)
         patch.setattr(PagedDecoder, "patience", patience)
         rollout._most_rows, rollout.graphs._record, rollout.graphs.enabled = lambda _: most_rows, lambda f: f, in_bursts
         assert tokens_of(Game(seed, 9).play(rollout.interact).flat()[1]) == wanted

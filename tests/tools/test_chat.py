@@ -12,8 +12,8 @@ from transformers import AutoTokenizer, GenerationConfig
 import coati
 from coati.cli import main
 from coati.rollout import NativeRollout, Reply, Request, Sampling
+from coati.tools.chat import Columns, Stream
 from coati.tools.chat.dialogue import Dialogue, Exchange
-from coati.tools.chat.views import Columns, Stream
 from tests.support.models import plain_classifier, plain_lm
 from tests.support.runs import flags
 
