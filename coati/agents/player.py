@@ -18,14 +18,13 @@ from coati.agents.tools import Toolbox, schemas_of
 from coati.config import RLConfig
 from coati.config.agents import ToolOptions
 from coati.config.lengths import Lengths
-from coati.data import Codec, Conversation, EncodedPrompt, Turn
+from coati.data import Codec, Conversation, Turn
 from coati.data.splits import PromptData, encoded_prompts
 from coati.distributed.world import World
 from coati.errors import TrainingError, UserError
 from coati.rewards import Reward
 from coati.rewards.waiting import finished, in_thread
-from coati.rollout import Rollout, Sampling
-from coati.rollout.base import Request
+from coati.rollout import Request
 from coati.seeding import derive
 from coati.trajectory import Trajectory
 
@@ -116,15 +115,6 @@ class Player:
             _add_final_rewards({trajectory: env for trajectory, env in self._playing.items() if not trajectory.fault})
         outcomes = sorted(world.pooled([(trajectory.index, trajectory.fault) for trajectory in trajectories])[0])
         self._count_faults([fault for _, fault in outcomes], max(MOST_DROPPED_IN_A_ROW, 2 * group_size + 1))
-
-    def play(
-        self, rollout: Rollout, sampling: Sampling, prompts: Mapping[int, EncodedPrompt], seed: int
-    ) -> list[Trajectory]:
-        trajectories = [Trajectory(prompt, index=index) for index, prompt in prompts.items()]
-        turns = self.begin(trajectories, seed, sampling.max_new_tokens)
-        rollout.interact([request for request, _ in turns], sampling, lambda row, reply: turns[row][1].respond(reply))
-        self.finish(trajectories, rollout.world)
-        return trajectories
 
     def toolbox(self, environment: Environment | None) -> Toolbox:
         """The tools of one trajectory: the run's functions, and the methods of its environment."""

@@ -15,8 +15,7 @@ from coati.data import Codec, EncodedPrompt
 from coati.distributed.workers import Pending
 from coati.distributed.world import World
 from coati.rewards import RewardContext
-from coati.rollout import Reply, Rollout, Sampling
-from coati.rollout.base import Request
+from coati.rollout import Reply, Request, Rollout, Sampling
 from coati.sampling.task import Draw, Task
 from coati.seeding import derive
 from coati.trajectory import Trajectory, by_trajectory

@@ -13,7 +13,7 @@ import torch
 
 import coati
 from coati.models import ActorNetwork, CriticNetwork
-from coati.rollout.decoder import Decoder
+from coati.rollout import Decoder
 from coati.runs import tracker
 from coati.strategies import precision
 from tests.support.forks import Ranks, on_ranks

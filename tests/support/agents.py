@@ -10,9 +10,14 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from coati.agents import Player
 from coati.config.agents import EnvironmentOptions
+from coati.config.lengths import Lengths, Limit
 from coati.data import Conversation, EncodedPrompt, Prompt, Turn
+from coati.data.splits import PromptData
+from coati.distributed.world import World
+from coati.rewards import RewardContext
 from coati.rollout import Reply, Sampling
 from coati.rollout.remote import RoundRollout
+from coati.sampling import Sampler, ScoringModels, Task
 from tests.support import tool_file
 from tests.support.templates import codec_for, trl_template
 
@@ -109,8 +114,12 @@ def scripted(template="", max_seq_len=3000, **settings):
 
         def play(turns, rows=({},)):
             asked = Conversation((Turn("user", "Hi."),), "dialogue")
-            prompts = {i: EncodedPrompt(Prompt(asked, asked.messages, row), asked, []) for i, row in enumerate(rows)}
-            return player.play(Scripted(codec, turns), Sampling(500, codec.stop_tokens), prompts, seed=0)
+            prompts = [EncodedPrompt(Prompt(asked, asked.messages, row), asked, []) for row in rows]
+            limit, sampling = Limit(max_seq_len, cuts=False), Sampling(500, codec.stop_tokens)
+            task = Task(PromptData(prompts), Lengths(limit, 500, max_seq_len, limit), player)
+            rollout, context = Scripted(codec, turns), RewardContext(World())
+            sampler = Sampler(World(), codec, rollout, sampling, context, ScoringModels(), lambda: 0)
+            return sampler.write(task.draw(prompts, seed=0))
 
         play.codec, play.player = codec, player
         yield play

@@ -13,7 +13,7 @@ import coati
 from coati.batch import Row
 from coati.objectives.advantages import group_advantages
 from coati.rollout import NativeRollout
-from coati.rollout.decoder import Decoder
+from coati.rollout.paged import PagedDecoder
 from tests.support.models import plain_lm, plain_log_probs, weight_gap
 from tests.support.runs import PROMPTS, count_vowels, read_rows
 
@@ -97,9 +97,9 @@ def test_groups_with_equal_rewards_leave_the_policy_as_it_was(grpo, tiny):
 
 
 def test_a_groups_prompt_is_read_once_and_its_replies_differ(grpo, rollouts, monkeypatch):
-    read, prefill = [], Decoder._prefill
+    read, prefill = [], PagedDecoder._prefill
     monkeypatch.setattr(
-        Decoder, "_prefill", lambda self, groups, *a, **k: read.extend(groups) or prefill(self, groups, *a, **k)
+        PagedDecoder, "_prefill", lambda self, groups, *a, **k: read.extend(groups) or prefill(self, groups, *a, **k)
     )
     grpo(num_episodes=1)
     assert len(read) == 2 and len(set(map(tuple, rollouts[0][1]))) == 6
