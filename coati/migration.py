@@ -90,7 +90,7 @@ def upgraded_run(stored: Stored) -> Stored:
     """A run.json in today's form. Fingerprints that it lacks are unknown: `data` is None, and `models` is empty."""
     if not isinstance(stored.get("settings"), dict):  # a demo has none, nor has a run that never began
         return stored
-    lacking = {"batch_ranks": stored.get("world_size", 1), "data": None, "models": {}}
+    lacking: Stored = {"batch_ranks": stored.get("world_size", 1), "data": None, "models": {}}
     return lacking | stored | {"settings": _upgraded_settings(stored["settings"])}
 
 

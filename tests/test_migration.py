@@ -1,6 +1,7 @@
 """Stored data is brought up to date in one module. Whole runs of each release are resumed in the files beside this."""
 
 import json
+import re
 import runpy
 import shutil
 import zlib
@@ -11,7 +12,7 @@ import pytest
 import coati
 from coati import migration
 from coati.runs.folder import read_record
-from coati.runs.settings import conflicts, ends_alike
+from coati.runs.settings import conflicts, ends_alike, settings_of
 from tests.support.runs import ROOT
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -68,9 +69,17 @@ def test_a_run_that_held_a_reference_without_a_penalty_keeps_it(release, tmp_pat
     assert read_record(result.path)["settings"]["reference"] is True and result.metrics[-1]["kl"] != 0
 
 
-def test_an_ending_that_is_left_out_is_the_default_that_was_stored():
-    stored = {"num_episodes": 40, "max_kl": 100.0}
-    assert ends_alike({"num_episodes": None, "max_kl": None}, stored)
-    assert not ends_alike({"num_episodes": None, "max_kl": None}, stored | {"num_episodes": 4})
-    assert ends_alike({"num_episodes": None, "max_epochs": 2}, {"num_episodes": 7, "max_epochs": 2})
-    assert not ends_alike({"num_episodes": None, "max_epochs": 3}, {"num_episodes": 7, "max_epochs": 2})
+def test_an_ending_that_is_left_out_matches_what_the_releases_stored_for_it():
+    def is_alike(stored, **given):
+        return ends_alike(settings_of(coati.GRPOConfig(**given).with_defaults()), {"max_kl": 100.0} | stored)
+
+    assert is_alike({"num_episodes": 40}) and not is_alike({"num_episodes": 4})
+    in_passes = {"num_episodes": 7, "max_epochs": 2}
+    assert is_alike(in_passes, max_epochs=2) and not is_alike(in_passes, max_epochs=3)
+
+
+def test_no_other_module_knows_of_versions_or_releases():
+    """A message may name the flag, and config/data.py declares it."""
+    signs = re.compile(r"(?<!--)\b(data|format)_version\b|first_release|(first|second|earlier|older) release", re.I)
+    knowing = {str(file.relative_to(ROOT)) for file in (ROOT / "coati").rglob("*.py") if signs.search(file.read_text())}
+    assert knowing == {"coati/migration.py", "coati/config/data.py"}

@@ -17,8 +17,8 @@ from coati.runs.settings import batch_ranks, conflicts, ends_alike, settings_of
 log = logging.getLogger(__name__)
 
 _OPEN = (None, "auto")
-# These depend on the machine, or their defaults have changed. Other open settings follow from those that are compared.
-_CHOSEN_ONCE = ("precision", "micro_batch_tokens", "compile", "lr", "critic_lr", "max_len")
+# These depend on the machine or the day, or their defaults have changed. Other defaults follow from compared settings.
+_CHOSEN_ONCE = ("precision", "micro_batch_tokens", "compile", "lr", "critic_lr", "max_len", "template_date")
 
 
 class EarlierRun:
@@ -74,25 +74,20 @@ class EarlierRun:
 
     def _adopt(self, state: Mapping[str, Any], world: World) -> None:
         before = state["settings"]
-        self.config = self._with_encoding(before)
-        now = settings_of(self.config)
+        self.config = _with_choices(self.config, before)
+        now = settings_of(self.config.with_defaults())
         self.ranks = batch_ranks(now, before, world.size, state["batch_ranks"])
         if self.ranks != world.size:
             log.info("The run keeps its global batch: the batch flags count for %d ranks.", self.ranks)
         self._refuse(self._other_command(state) or self._changed_settings(_given(now), state))
-        self.config = _with_choices(self.config, before)
 
     def _adopt_finished(self) -> None:
         """Take a finished run's rules and choices if it seems to be this run, or else its rows would look changed."""
         if self._is_complete() and not self._other_command(self.record):
-            config = self._with_encoding(self.record["settings"])
-            now = settings_of(config)
+            config = _with_choices(self.config, self.record["settings"])
+            now = settings_of(config.with_defaults())
             if ends_alike(now, self.record["settings"]) and not self._changed_settings(_given(now), self.record):
-                self.config = _with_choices(config, self.record["settings"])
-
-    def _with_encoding(self, before: Mapping[str, Any]) -> TrainConfig:
-        day = self.config.template_date or before.get("template_date")
-        return replace(keeping_rules(self.config, before), template_date=day)
+                self.config = config
 
     def _is_complete(self) -> bool:
         return self.record.get("status") in ("finished", "stopped")
@@ -120,11 +115,11 @@ class EarlierRun:
 
 
 def _with_choices(config: TrainConfig, before: Mapping[str, Any]) -> TrainConfig:
-    """Fill what `config` leaves open with the earlier run's choices, even if coati would choose otherwise today."""
+    """`config` with the earlier run's rules, and its choices for what is left open, whatever coati would choose now."""
     is_open = [name for name in _CHOSEN_ONCE if name in before and getattr(config, name, 0) in _OPEN]
     if before.get("reference") and getattr(config, "reference", True) is None:
         is_open.append("reference")  # False needs no keeping, and would hide that --kl_coef has changed
-    return replace(config, **{name: before[name] for name in is_open})
+    return replace(keeping_rules(config, before), **{name: before[name] for name in is_open})
 
 
 def _given(settings: Mapping[str, Any]) -> dict[str, Any]:

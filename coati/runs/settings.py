@@ -10,7 +10,6 @@ from typing import Any
 
 from coati.config.common import LoadedModel
 from coati.config.options import Options
-from coati.config.rl import MAX_KL
 from coati.config.secrets import without_secrets
 
 # These say where things are kept and what is reported, and not what is computed. Rows are compared by their content.
@@ -23,8 +22,7 @@ _FREE = {
     *("reward_url", "reward_timeout", "reward_retries", "tool_timeout"),
     *("eval_start", "export_dtype"),
 }
-# A resumed run may go further, so it may change these too. Each stands with its default.
-_ENDINGS = {"num_episodes": 40, "max_steps": None, "max_epochs": None, "max_kl": MAX_KL}
+_ENDINGS = {"num_episodes", "max_steps", "max_epochs", "max_kl"}  # a resumed run may go further
 _BATCHES = (
     ("batch_size", "accumulation_steps"),
     ("experience_batch_size", "num_collect_steps"),
@@ -62,7 +60,7 @@ def batch_ranks(now: Settings, before: Settings, ranks: int, ranks_before: int) 
 def conflicts(now: Settings, before: Settings, ranks: int, ranks_before: int) -> list[str]:
     """A phrase for each setting that has changed and must not. Only settings that both sides have are compared."""
     found, batch_flags = [], {name for names in _BATCHES for name in names}
-    for name in sorted(now.keys() & before.keys() - _FREE - _ENDINGS.keys() - batch_flags):
+    for name in sorted(now.keys() & before.keys() - _FREE - _ENDINGS - batch_flags):
         if not _same(now[name], before[name]):
             found.append(f"--{name} is {_shown(now[name])}, but was {_shown(before[name])}")
     for names in _BATCHES:
@@ -75,10 +73,9 @@ def conflicts(now: Settings, before: Settings, ranks: int, ranks_before: int) ->
 
 
 def ends_alike(now: Settings, before: Settings) -> bool:
-    """Whether two runs end at the same point. An ending that is left out counts as its default."""
-    if now.get("max_epochs") and now.get("num_episodes") is None:  # it follows from the passes
-        now = {**now, "num_episodes": before.get("num_episodes")}
-    return all((now.get(name) or usual) == (before.get(name) or usual) for name, usual in _ENDINGS.items())
+    """Whether two runs end at the same point. Episodes that are still open will follow from --max_epochs."""
+    names = _ENDINGS - {"num_episodes"} if now.get("num_episodes") is None else _ENDINGS
+    return all(now.get(name) == before.get(name) for name in names)
 
 
 def _same(new: Any, old: Any) -> bool:
