@@ -16,8 +16,7 @@ from coati.batch import Row
 from coati.config.options import Options
 from coati.config.templates import template_kwargs
 from coati.data.control_tokens import BREAK, Quoting, control_tokens
-from coati.data.conversation import Conversation, common_start
-from coati.data.fitting import fit
+from coati.data.conversation import Conversation
 from coati.data.replies import ReplyReader
 from coati.data.replies.decoding import ReplyDecoder
 from coati.data.targets import Target, TurnEnds, plain_target, plain_text, templated_target
@@ -27,8 +26,6 @@ from coati.data.tokenizing import LONG_TEXT, Tokenizing
 from coati.data.tool_rows import schemas_by_name
 from coati.errors import UserError
 from coati.migration import SinglePassEncoding, rules_of
-
-__all__ = ["Codec", "Use", "common_start", "fit"]
 
 log = logging.getLogger(__name__)
 
