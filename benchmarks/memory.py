@@ -35,6 +35,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from coati.assembly.builders import spec_of
 from coati.batch import Row
 from coati.distributed.world import World
 from coati.embedded.tokenizer import built_in_tokenizer
@@ -49,7 +50,6 @@ from coati.strategies.colossalai import Zero2Strategy
 from coati.strategies.registry import STRATEGIES
 from coati.strategies.spec import OptimizerConfig
 from coati.strategies.state import counters
-from coati.trainer.builders import spec_of
 
 KINDS = ("weights", "gradients", "optimizer", "resting")
 PLACEMENTS = ("replicate", "shard")

@@ -14,12 +14,11 @@ import coati
 from coati.cli.data import print_rows
 from coati.config.after import EvalConfig, ExportConfig, GenerateConfig
 from coati.config.bench import BenchConfig
-from coati.config.check import CheckConfig
 from coati.config.data import PreviewConfig
 from coati.config.experiments import ReportConfig, SweepConfig
+from coati.config.inference import ServeConfig
 from coati.config.options import Options
-from coati.config.plan import PLAN_CONFIGS
-from coati.config.serving import ServeConfig
+from coati.config.trials import PLAN_CONFIGS, CheckConfig
 from coati.distributed.terminal import print_result
 
 SHOWN_REPLIES = 5

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from coati.config.common import FAMILY, LABEL, REWARD_MODEL, LoadedModel, Location
+from coati.config.common import FAMILY, LABEL, REWARD_MODEL, WIDTHS, LoadedModel, Location
 from coati.config.options import Options, option, secret
-from coati.config.quantization import WIDTHS
 
 RewardFunction = Callable[..., Sequence[float | None]]
 

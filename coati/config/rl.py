@@ -4,12 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from coati.config.agents import EnvironmentOptions
-from coati.config.common import SCHEDULES, LoadedModel, Location, TrainConfig
+from coati.config.common import SCHEDULES, WIDTHS, LoadedModel, Location, TrainConfig
 from coati.config.data import BUILT_IN, DATA, Dataset
 from coati.config.objectives import ALGORITHMS, GroupOptions, ObjectiveOptions
 from coati.config.options import option
 from coati.config.placement import PlacementOptions
-from coati.config.quantization import WIDTHS
 from coati.config.rewards import RewardOptions
 from coati.config.sampling import SamplingConfig
 from coati.errors import UserError

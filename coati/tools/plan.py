@@ -9,8 +9,8 @@ import torch
 
 from coati.assembly.rewards import check_rewards, reward_models
 from coati.config import PPOConfig, RLConfig, TrainConfig
-from coati.config.plan import PlanOptions
 from coati.config.plugins import import_file
+from coati.config.trials import PlanOptions
 from coati.distributed.world import World
 from coati.models import Model
 from coati.models.model import default_critic

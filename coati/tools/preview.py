@@ -68,11 +68,11 @@ def _with_tokens(rows: Mapped[Any], config: PreviewConfig, label: str) -> Iterat
 
 
 def _encoded(rows: Mapped[Any], config: PreviewConfig, label: str) -> "tuple[Codec, Mapped[tuple[Row, ...]]]":
+    from coati.assembly.builders import codec_of
     from coati.batch import Row
     from coati.data import encode_answers, encode_pairs, encode_prompts
     from coati.models import Source
     from coati.models.lengths import SHORT_PROMPT, SHORT_ROW, row_limit
-    from coati.trainer.builders import codec_of
 
     model = Source.open(str(config.pretrain), "--pretrain", trust_remote_code=config.trust_remote_code)
     model = model.as_classifier(new_head=True) if config.task == "reward" else model.as_language_model()

@@ -7,7 +7,8 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from coati.config.serving import ServeConfig
+from coati.assembly.builders import model_reward, reading_limit
+from coati.config.inference import ServeConfig
 from coati.data import Conversation
 from coati.distributed.terminal import print_result
 from coati.distributed.world import World
@@ -16,7 +17,6 @@ from coati.recipes.builders import open_reward_model, start_strategy
 from coati.rewards import ModelReward, remote
 from coati.rewards.waiting import JobThread
 from coati.runs.console import console
-from coati.trainer.builders import model_reward, reading_limit
 
 try:
     from aiohttp import web

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
+from coati.assembly.builders import spec_of
 from coati.batch import Row
 from coati.distributed.world import World
 from coati.models import ActorNetwork, Source, attention
 from coati.rollout import NativeRollout, Sampling, token_attention
 from coati.strategies import StrategyOptions, create_strategy
-from coati.trainer.builders import spec_of
 from tests.support.models import plain_lm, plain_log_probs, random_tokens
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and `make gpu`")

@@ -8,13 +8,13 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import coati
+from coati.assembly.builders import spec_of
 from coati.batch import Row
 from coati.distributed.world import World
 from coati.embedded import helpdesk
 from coati.models import ActorNetwork, Source
 from coati.strategies import StrategyOptions, create_strategy
 from coati.strategies.quantization import QuantizedLinear
-from coati.trainer.builders import spec_of
 from tests.support.models import CPU, plain_classifier, plain_lm, random_tokens
 from tests.support.runs import ANSWERS, PAIRS, count_vowels
 

@@ -24,7 +24,7 @@ import coati
 from coati.batch import Row
 from coati.cli import main
 from coati.cli.parser import parse
-from coati.config.serving import ServeConfig
+from coati.config.inference import ServeConfig
 from coati.data import Conversation, EncodedPrompt, Prompt, Turn
 from coati.distributed.world import World
 from coati.embedded.tokenizer import built_in_tokenizer

@@ -8,13 +8,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from coati.assembly.builders import spec_of
 from coati.distributed.world import World
 from coati.models import ActorNetwork, Source
 from coati.runs import checkpoints
 from coati.runs.checkpoints import save_checkpoint
 from coati.strategies import StrategyOptions, create_strategy
 from coati.strategies.spec import OptimizerConfig
-from coati.trainer.builders import spec_of
 from tests.support.forks import on_ranks
 from tests.support.models import plain_lm
 

@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import coati
+from coati.assembly.builders import spec_of
 from coati.batch import Row
 from coati.distributed import process_group
 from coati.distributed.world import World
@@ -17,7 +18,6 @@ from coati.strategies import create_strategy, registry
 from coati.strategies.loading import blocks
 from coati.strategies.spec import OptimizerConfig
 from coati.trainer import SFTTrainer
-from coati.trainer.builders import spec_of
 from tests.rollout.test_decoding import MANY_STOPS, PROMPTS, tokens_of, warm
 from tests.rollout.test_turns import Game
 from tests.support import families

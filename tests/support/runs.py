@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 
+from coati.assembly.builders import spec_of
 from coati.distributed.workers import torchrun_here
 from coati.distributed.world import World
 from coati.embedded import helpdesk
 from coati.models import Source
 from coati.strategies import StrategyOptions, create_strategy
-from coati.trainer.builders import spec_of
 
 ROOT = Path(__file__).parents[2]
 PUBLIC_DATA = ROOT.parent / "shared" / "data"

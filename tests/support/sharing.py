@@ -5,13 +5,13 @@ import json
 import torch
 from transformers import AutoConfig
 
+from coati.assembly.builders import spec_of
 from coati.batch import Row
 from coati.distributed.world import World
 from coati.embedded.tokenizer import built_in_tokenizer
 from coati.models import ActorNetwork, Source
 from coati.strategies import Loss, StrategyOptions, create_strategy
 from coati.strategies.spec import OptimizerConfig
-from coati.trainer.builders import spec_of
 from tests.support.models import plain_log_probs, random_tokens
 
 WINDOW = {"sliding_window": 6}

@@ -7,7 +7,7 @@ from coati.assembly import Assembly
 from coati.assembly.builders import spec_of
 from coati.assembly.resolve import episodes_of
 from coati.assembly.rewards import check_rewards, reward_models
-from coati.config.check import CheckConfig
+from coati.config.trials import CheckConfig
 from coati.distributed.terminal import harmless
 from coati.distributed.world import World
 from coati.models import ActorNetwork

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from statistics import fmean, median, pstdev
 
-from coati.config.check import CheckConfig
 from coati.config.lengths import Lengths
+from coati.config.trials import CheckConfig
 from coati.data import Codec
 from coati.runs.findings import advice_on_one_reward, advice_on_ties
 from coati.sampling.metrics import is_tied

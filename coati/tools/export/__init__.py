@@ -9,6 +9,7 @@ from pathlib import Path
 
 from huggingface_hub import HfApi
 
+from coati.assembly.arguments import require_type
 from coati.config.after import ExportConfig
 from coati.config.paths import check_paths
 from coati.config.plugins import import_file
@@ -23,7 +24,6 @@ from coati.runs.disk import become_only_writer, missing_folders, remove
 from coati.strategies.precision import DTYPES
 from coati.tools.export.card import card
 from coati.tools.export.trained import Trained, find_trained
-from coati.trainer.arguments import require_type
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from coati.assembly import Assembly
 from coati.assembly.builders import codec_of
 from coati.config import DPOConfig, RewardConfig, RLConfig, SFTConfig, TrainConfig
 from coati.config.after import ExportConfig
+from coati.config.common import LoraOptions
 from coati.config.data import DataOptions
-from coati.config.lora import LoraOptions
 from coati.config.templates import TemplateOptions
 from coati.data import Conversation
 from coati.data.splits import answer_rows, pair_rows, prompt_rows

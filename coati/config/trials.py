@@ -1,4 +1,4 @@
-"""A training command's settings, with the machine that it is planned for."""
+"""A training command's settings, for a trial or a memory plan that trains nothing."""
 
 from dataclasses import dataclass, make_dataclass
 
@@ -32,3 +32,11 @@ _TRAINERS = {
     "distill": DistillConfig,
 }
 PLAN_CONFIGS = {command: _planned(command, kind) for command, kind in _TRAINERS.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckConfig(GRPOConfig, PPOConfig):
+    """Try the flags of `coati ppo` or `coati grpo` on a few samples, without training, and say what looks wrong."""
+
+    num_prompts: int = option(4, "prompts to play, each --group_size times", least=1)
+    num_transcripts: int = option(3, "samples to show, from the best to the worst", least=0)

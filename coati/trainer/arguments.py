@@ -1,1 +1,0 @@
-from coati.assembly.arguments import *  # noqa: F403

@@ -1,1 +1,0 @@
-from coati.assembly import Assembly as Assembly

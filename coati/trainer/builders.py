@@ -1,1 +1,0 @@
-from coati.assembly.builders import *  # noqa: F403

@@ -1,1 +1,0 @@
-from coati.assembly.rewards import *  # noqa: F403
