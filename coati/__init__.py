@@ -19,6 +19,7 @@ from coati.config import (
     SFTConfig,
 )
 from coati.config.after import EvalConfig, ExportConfig, GenerateConfig
+from coati.config.tasks import Task
 from coati.distributed.huge_pages import ask_for_huge_pages
 from coati.errors import TrainingError, UserError
 
@@ -60,6 +61,7 @@ __all__ = [
     "RewardConfig",
     "SFTConfig",
     "ScoreConfig",
+    "Task",
     "TrainingError",
     "UserError",
     "chat",

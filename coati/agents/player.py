@@ -18,8 +18,9 @@ from coati.agents.tools import Toolbox, schemas_of
 from coati.config import RLConfig
 from coati.config.agents import ToolOptions
 from coati.config.lengths import Lengths
-from coati.data import Codec, Conversation, Turn
-from coati.data.splits import PromptData, encoded_prompts
+from coati.data import Codec, Conversation, EncodedPrompt, Turn
+from coati.data.splits import PromptData, read_prompts
+from coati.distributed.workers import Pending
 from coati.distributed.world import World
 from coati.errors import TrainingError, UserError
 from coati.rewards import Reward
@@ -71,15 +72,20 @@ class Player:
         for schemas in self.schemas.values():
             self._require_room(schemas)
 
-    def prompts(self, config: RLConfig, lengths: Lengths) -> PromptData:
-        """Read the config's prompts. A row that names no environment is refused now, before any time is spent."""
+    def read_prompts(self, config: RLConfig, lengths: Lengths) -> Pending[PromptData]:
+        """Read the config's prompts, and give the function that encodes them."""
         codec, names = self.builder.codec, list(self.environments.factories)
         if not names:
-            return encoded_prompts(config, codec, lengths)
-        data = environment_prompts(config, codec, lengths, names)
-        for item in chain(data.prompts, data.held_out) if len(names) > 1 else ():
-            self.environments.name_for(item.prompt.columns)
-        return data
+            return read_prompts(config, codec, lengths)
+        encode = environment_prompts(config, codec, lengths, names)
+
+        def checked() -> PromptData:
+            data = encode()
+            for item in chain(data.prompts, data.held_out) if len(names) > 1 else ():
+                self.environments.name_for(item.prompt.columns)  # refuses a row that names no environment
+            return data
+
+        return checked
 
     def begin(
         self, trajectories: Sequence[Trajectory], seed: int, max_new_tokens: int, group_size: int = 1

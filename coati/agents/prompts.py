@@ -7,15 +7,21 @@ from coati.config import RLConfig
 from coati.config.lengths import Lengths
 from coati.data import Codec, Conversation, EncodedPrompt, Mapped, Prompt, Record, Turn, as_prompt
 from coati.data.columns import DIALOGUE, QUESTION
-from coati.data.splits import PromptData, encoded_prompts
+from coati.data.splits import PromptData, read_prompts
+from coati.distributed.workers import Pending
 
 _BLANK = Conversation((Turn("user", ""),), "dialogue")
 _STAND_IN = Turn("user", "(the environment's first observation)")  # while rows are encoded, which drops empty ones
 
 
-def environment_prompts(config: RLConfig, codec: Codec, lengths: Lengths, names: Sequence[str]) -> PromptData:
-    """Read the config's prompts. If it has none, each of the environments in `names` gets one blank prompt."""
-    data = encoded_prompts(config, codec, lengths, needs_prompts=False, recognise=_as_task)
+def environment_prompts(config: RLConfig, codec: Codec, lengths: Lengths, names: Sequence[str]) -> Pending[PromptData]:
+    """Read the config's prompts, and give the function that encodes them. `names` are the environments'."""
+    encode = read_prompts(config, codec, lengths, needs_prompts=False, recognise=_as_task)
+    return lambda: _with_blank_prompts(encode(), names)
+
+
+def _with_blank_prompts(data: PromptData, names: Sequence[str]) -> PromptData:
+    """Take the stand-ins out again. If there are no rows, each environment gets one blank prompt."""
     if not data.prompts:
         rows = [{"environment": name} for name in names] if len(names) > 1 else [{}]
         data = replace(data, prompts=[EncodedPrompt(Prompt(_BLANK, _BLANK.messages, row), _BLANK, []) for row in rows])

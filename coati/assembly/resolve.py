@@ -5,8 +5,10 @@ from datetime import date
 from typing import Any, NamedTuple
 
 from coati.assembly import Assembly
-from coati.assembly.settings import Episodes, Objective, RLSettings, Settings, SupervisedSettings
+from coati.assembly.rewards import RewardsByTask, models_in
+from coati.assembly.settings import Episodes, Objective, RLSettings, Settings, SupervisedSettings, TaskSettings, widest
 from coati.config import DistillConfig, RLConfig, TrainConfig
+from coati.config.tasks import DEFAULT_TASK, naming_task
 from coati.migration import rules_of
 from coati.models import Source
 from coati.models.lengths import SHORT_REPLY, row_limit, sample_lengths
@@ -34,7 +36,7 @@ class Rates(NamedTuple):
         return float(f"{rate * (AUTO_WIDTH / width) ** AUTO_EXPONENT:.2g}")
 
 
-def resolve(given: TrainConfig, assembly: Assembly, rates: Rates, ranks: int) -> Settings:
+def resolve(given: TrainConfig, assembly: Assembly, rates: Rates, ranks: int, rewards: RewardsByTask) -> Settings:
     """Make every choice that depends on the config, the models and the machine. The batch flags count for `ranks`.
 
     Only the data can tell the number of steps and the tokens that fit in a pass, so the trainer adds those later.
@@ -57,18 +59,34 @@ def resolve(given: TrainConfig, assembly: Assembly, rates: Rates, ranks: int) ->
         flags["max_len"] = limit.tokens if limit.cuts else None
         return SupervisedSettings(replace(config, **flags), optimizers, limit)
 
-    lengths = sample_lengths(config, assembly.sources)
-    flags["max_input_len"] = lengths.prompt.tokens if lengths.prompt.cuts else None
-    flags |= {"max_new_tokens": lengths.reply, "reward_timeout": time_limit(config)}
+    tasks = task_settings(config, assembly, rewards)
+    lengths = widest(task.lengths for task in tasks.values())
+    if DEFAULT_TASK in tasks:  # otherwise each task has limits of its own
+        flags["max_input_len"] = lengths.prompt.tokens if lengths.prompt.cuts else None
+        flags |= {"max_new_tokens": lengths.reply, "reward_timeout": time_limit(config)}
     if isinstance(config, DistillConfig):
         flags["distill_loss"] = config.distill_loss or rules_of(config).distill_loss
     if config.loss_weighting == "constant" and config.loss_divisor is None:
         # Divided by thousands, the gradient of short replies would sink below Adam's epsilon.
-        has_limit = config.max_new_tokens or config.max_seq_len
+        has_limit = all(task.config.max_new_tokens or task.config.max_seq_len for task in tasks.values())
         flags["loss_divisor"] = lengths.reply if has_limit else min(lengths.reply, SHORT_REPLY)
     config = replace(config, **flags)
     max_kl_grows = vars(given)["max_kl"] is None
-    return RLSettings(config, optimizers, lengths, episodes_of(config, ranks), _objective(config), max_kl_grows)
+    return RLSettings(config, optimizers, tasks, lengths, episodes_of(config, ranks), _objective(config), max_kl_grows)
+
+
+def task_settings(
+    config: RLConfig, assembly: Assembly, rewards: RewardsByTask, rival: Source | None = None
+) -> dict[str, TaskSettings]:
+    """Each task with its limits. They suit the models that read its samples, and a `rival` that gets the same task."""
+    tasks, weights = {}, config.task_weights()
+    for name, task_config in config.task_configs().items():
+        others = [model for model in models_in(rewards).values() if all(model is not item for item in rewards[name])]
+        sources = {role: source for role, source in assembly.sources.items() if assembly.models[role] not in others}
+        with naming_task(name):
+            lengths = sample_lengths(task_config, sources | ({"rival": rival} if rival else {}))
+        tasks[name] = TaskSettings(task_config, lengths, weights[name])
+    return tasks
 
 
 def template_date(config: TrainConfig, source: Source, today: str | None = None) -> str | None:

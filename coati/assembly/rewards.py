@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from coati.assembly.builders import model_reward, reading_limit
 from coati.config import RLConfig
 from coati.config.data import DataOptions
 from coati.config.options import each
+from coati.config.tasks import DEFAULT_TASK, naming_task
 from coati.errors import UserError
 from coati.migration import keeping_rules
 from coati.models import Model, RewardModel, Source
@@ -22,6 +24,8 @@ from coati.rewards import Reward, RewardContext, WeightedSum
 from coati.rewards.build import functions_and_servers
 
 log = logging.getLogger(__name__)
+
+RewardsByTask = Mapping[str, Sequence[Any]]
 
 
 def rewards_of(reward: Any, config: RLConfig | None) -> list[Any]:
@@ -60,9 +64,39 @@ def with_rewards(config: RLConfig, rewards: Sequence[Any]) -> RLConfig:
     return with_settings(config, settings, "reward")
 
 
-def check_rewards(config: RLConfig, rewards: Sequence[Any]) -> None:
-    models = len(reward_models(rewards))
-    check_reward_counts(config, models, len(rewards) - models)
+def rewards_by_task(config: RLConfig, rewards: Sequence[Any]) -> RewardsByTask:
+    """Each task's rewards. The models, functions or URLs that a task names replace the run's of that kind."""
+    opened: dict[Any, RewardModel] = {}  # so that tasks share a model that several of them name
+
+    def model_at(location: Any) -> RewardModel:
+        if location not in opened:
+            opened[location] = location if isinstance(location, RewardModel) else _opened(location, config)
+        return opened[location]
+
+    by_task = {}
+    for task in config.listed_tasks():
+        with naming_task(task.name):
+            models = list(map(model_at, each(task.rm_path))) or list(reward_models(rewards).values())
+        others = [*each(task.reward_fn or config.reward_fn), *each(task.reward_url or config.reward_url)]
+        names_any = task.rm_path or task.reward_fn or task.reward_url
+        by_task[task.name] = [*models, *others] if names_any else rewards
+    return by_task or {DEFAULT_TASK: rewards}
+
+
+def models_in(by_task: RewardsByTask) -> dict[str, Model]:
+    """The reward models of all tasks by their roles, each once."""
+    return reward_models(list({id(item): item for rewards in by_task.values() for item in rewards}.values()))
+
+
+def check_rewards(config: RLConfig, by_task: RewardsByTask, required: bool = True) -> None:
+    """Refuse flags that do not fit a task's rewards. Unless they are `required`, a task may have none."""
+    for name, task_config in config.task_configs().items():
+        models = len(reward_models(by_task[name]))
+        if by_task[name] or required or task_config.reward_weights is not None:
+            with naming_task(name):
+                check_reward_counts(task_config, models, len(by_task[name]) - models)
+    if config.rm_quantize and not models_in(by_task):
+        raise UserError("--rm_quantize is given, but no reward model. Give --rm_path, or leave it out.")
 
 
 def check_reward_counts(config: RLConfig, models: int, others: int) -> None:
@@ -71,8 +105,6 @@ def check_reward_counts(config: RLConfig, models: int, others: int) -> None:
         algorithm = type(config).__name__.removesuffix("Config")
         cure = "Give --rm_path DIR (from `coati reward`), --reward_fn FILE.py:NAME or --reward_url URL"
         raise UserError(f"{algorithm} needs a reward. {cure}.")
-    if config.rm_quantize and not models:
-        raise UserError("--rm_quantize is given, but no reward model. Give --rm_path, or leave it out.")
     weights = each(config.reward_weights)
     if weights and len(weights) != models + others:
         cure = "Give one for each: first the models, then the functions, then the URLs"
@@ -81,54 +113,76 @@ def check_reward_counts(config: RLConfig, models: int, others: int) -> None:
         raise UserError("--reward_weights are all 0, which leaves nothing to learn. Change one.")
 
 
+class RewardModels:
+    """A run's reward models. Tasks that read one in the same way share one copy of it."""
+
+    def __init__(self, assembly: Assembly) -> None:
+        self.assembly = assembly
+        self._loaded: dict[tuple[str, str | None, int | None], tuple[str, Reward]] = {}
+
+    def role_of(self, model: Model) -> str:
+        return next(role for role, other in self.assembly.models.items() if other is model)
+
+    def load(self, role: str, label: str | None, max_len: int | None) -> tuple[str, Reward]:
+        """The model as a reward, with its name in the metrics."""
+        if (role, label, max_len) not in self._loaded:
+            self._loaded[role, label, max_len] = self._load(role, label, max_len)
+        return self._loaded[role, label, max_len]
+
+    @cached_property
+    def _strategy(self) -> Any:
+        return self.assembly.frozen_strategy_for("reward", vars(self.assembly.config)["rm_quantize"])
+
+    def _load(self, role: str, label: str | None, max_len: int | None) -> tuple[str, Reward]:
+        assembly = self.assembly
+        source, policy = assembly.sources[role], assembly.source.tokenizer
+        location = assembly.models[role].settings.get("pretrain")
+        location = location.settings.get("pretrain") if isinstance(location, Model) else location
+        if location is None and source.new_head and source.tokenizer.get_vocab() == policy.get_vocab():
+            source.tokenizer.chat_template = source.tokenizer.chat_template or policy.chat_template
+        options = keeping_rules(DataOptions(), vars(assembly.config))  # the policy's template options do not apply
+        limit = reading_limit(location, source, max_len, "--rm_max_len", options)
+        reward = model_reward(self._strategy, source, label, limit, options)
+        assembly.attach(role, reward.engine)
+        return Path(location).absolute().name if isinstance(location, str | Path) else "model", reward
+
+
 class RewardBuilder:
-    """A reward in two steps: the constructor checks the settings and imports functions, and `build` loads weights."""
+    """A task's reward in two steps: the constructor checks settings and imports functions, and `build` loads weights."""
 
     def __init__(
         self,
         config: RLConfig,
         rewards: Sequence[Any],
-        assembly: Assembly,
+        of_environment: Reward | None,
+        models: RewardModels,
         columns: Iterable[str],
         context: RewardContext,
     ) -> None:
-        self.config, self.rewards, self.assembly = config, rewards, assembly
-        self.models = reward_models(rewards)
-        self.labels = _labels(config, self.models, assembly.sources)
-        self.others = list(functions_and_servers(config, assembly.source.tokenizer, columns, context))
+        self.config, self.rewards, self.of_environment, self.models = config, rewards, of_environment, models
+        by_role = {models.role_of(model): model for model in reward_models(rewards).values()}
+        self.labels = _labels(config, by_role, models.assembly.sources)
+        self.others = list(functions_and_servers(config, models.assembly.source.tokenizer, columns, context))
 
-    def build(self, environment: Reward | None = None) -> Reward:
+    def build(self) -> Reward:
         """Load the reward models, and give the weighted sum. An environment's own reward has the weight 1."""
-        config, roles = self.config, iter(self.models)
-        strategy = self.assembly.frozen_strategy_for("reward", config.rm_quantize)
-        count = len(each(config.reward_fn))
+        config, count = self.config, len(each(self.config.reward_fn))
         functions, servers = iter(self.others[:count]), iter(self.others[count:])
         named: dict[str, Reward] = {}
         for item in self.rewards:
             if isinstance(item, RewardModel):
-                name, reward = self._model_reward(next(roles), strategy)
+                role = self.models.role_of(item)
+                name, reward = self.models.load(role, self.labels[role], config.rm_max_len)
             else:
                 name, reward = next(servers if _is_url(item, config) else functions)
             named[_unused_name(name, named)] = reward
-        if environment:
-            named[_unused_name("environment", named)] = environment
+        if self.of_environment:
+            named[_unused_name("environment", named)] = self.of_environment
         if len(named) == 1 and config.reward_weights is None:
             return next(iter(named.values()))
         weights = (*each(config.reward_weights), *[1.0] * len(named))[: len(named)]
         log.info("The reward is %s.", " + ".join(f"{w:g} * {name}" for w, name in zip(weights, named, strict=True)))
         return WeightedSum(named, weights)
-
-    def _model_reward(self, role: str, strategy: Any) -> tuple[str, Reward]:
-        source, policy = self.assembly.sources[role], self.assembly.source.tokenizer
-        location = self.models[role].settings.get("pretrain")
-        location = location.settings.get("pretrain") if isinstance(location, Model) else location
-        if location is None and source.new_head and source.tokenizer.get_vocab() == policy.get_vocab():
-            source.tokenizer.chat_template = source.tokenizer.chat_template or policy.chat_template
-        options = keeping_rules(DataOptions(), vars(self.config))  # the policy's template options do not apply
-        limit = reading_limit(location, source, self.config.rm_max_len, "--rm_max_len", options)
-        reward = model_reward(strategy, source, self.labels[role], limit, options)
-        self.assembly.attach(role, reward.engine)
-        return Path(location).absolute().name if isinstance(location, str | Path) else "model", reward
 
 
 def _labels(config: RLConfig, models: Mapping[str, Model], sources: Mapping[str, Source]) -> dict[str, str | None]:

@@ -3,10 +3,11 @@
 A field has the name of the flag that it comes from, and the flag's help says what it does.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from coati.config import TrainConfig
+from coati.config import RLConfig, TrainConfig
 from coati.config.lengths import Lengths, Limit
 from coati.strategies.spec import OptimizerConfig
 
@@ -40,6 +41,20 @@ class Objective:
     importance_cap: float
 
 
+class TaskSettings(NamedTuple):
+    """One task of a run. Its `config` is that of a run on this task alone."""
+
+    config: RLConfig
+    lengths: Lengths
+    weight: float
+
+
+def widest(lengths: Iterable[Lengths]) -> Lengths:
+    """Limits that leave room for every one of these."""
+    prompts, replies, totals, ptx = zip(*((one.prompt, one.reply, one.total, one.ptx) for one in lengths), strict=True)
+    return Lengths(max(prompts), max(replies), max(totals), ptx[0])
+
+
 @dataclass(frozen=True)
 class Settings:
     """What every trainer reads. `config` is the same choices as flags, for run.json and for callbacks."""
@@ -55,7 +70,8 @@ class SupervisedSettings(Settings):
 
 @dataclass(frozen=True)
 class RLSettings(Settings):
-    lengths: Lengths
+    tasks: Mapping[str, TaskSettings]
+    lengths: Lengths  # the widest of the tasks'
     episodes: Episodes
     objective: Objective
     max_kl_grows: bool  # the default of --max_kl grows with the length of the replies

@@ -38,8 +38,10 @@ def _rules(config: TrainConfig, assembly: Assembly, has_held_out_rows: bool) -> 
     yield config.pretrain_dataset is None, ("ptx_coef", "ptx_batch_size"), "without --pretrain_dataset"
     if config.pretrain_dataset is not None and not config.ptx_coef:
         log.warning("--pretrain_dataset has no effect with --ptx_coef 0.")
-    yield not config.is_multi_turn, ("max_turns", "tool_timeout"), "without --tools or an environment"
-    yield not config.reward_url, ("reward_retries",), "without --reward_url"
+    tasks = config.task_configs().values()
+    has_turns = any(task.is_multi_turn for task in tasks)
+    yield not has_turns, ("max_turns", "tool_timeout"), "without --tools or an environment"
+    yield not any(task.reward_url for task in tasks), ("reward_retries",), "without --reward_url"
     has_reward_model = any(role.startswith("reward") for role in assembly.models)
     yield not has_reward_model, ("rm_label", "rm_max_len"), "without a reward model"
     is_exact = config.rollout == "native" and not (config.overlap or config.rollout_gpus or config.placement)

@@ -18,6 +18,7 @@ _TITLES = {
     "RLConfig": "reinforcement learning",
     "SupervisedConfig": "batches and length",
     "RepliesConfig": "prompts and replies",
+    "TaskOptions": "prompts and replies",
     "RewardOptions": "rewards",
     "ToolOptions": "tools and environments",
     "EnvironmentOptions": "tools and environments",
@@ -37,7 +38,7 @@ _TITLES = {
 _BESIDE = {
     r"(save|eval|log|export)_\w+|\w+_(checkpoints|ckpt)|resume": "RunConfig",
     r"model|model_path|loralib_alpha|trust_remote_code|plugin": "ModelFiles",
-    r"max_datasets_size": "DataOptions",
+    r"max_datasets_size|dataset_weights|tasks": "DataOptions",
     r"seed": "TrainConfig",
 }
 

@@ -16,6 +16,7 @@ from coati.config.files import flag_names, read_yaml
 from coati.config.options import Options, each, kind_of, name_of, takes_several, words_of
 from coati.config.paths import check_paths
 from coati.config.secrets import from_environment, without_secrets
+from coati.config.tasks import Task, naming_task
 from coati.config.trl_names import hint
 from coati.errors import UserError
 
@@ -102,6 +103,8 @@ def _add_flag(parser: argparse._ArgumentGroup, setting: Field[Any]) -> None:
 
 def _convert(setting: Field[Any], given: Any) -> Any:
     kind = kind_of(setting)
+    if setting.name == "tasks":
+        return [task for item in each(given) for task in _tasks_in(item)]
     if not setting.repr:  # it is a secret
         return [from_environment(text, name_of(setting)) for text in each(given)]
     if _takes_files(setting):  # a lone value may also be a folder or a hub name
@@ -133,16 +136,40 @@ def _from_file(path: str, settings: Mapping[str, Field[Any]], command: str) -> d
     loaded = read_yaml(path, yaml.BaseLoader, f"--config {path}", "a YAML file of flags") or {}
     if not isinstance(loaded, dict):
         raise UserError(f"--config {path} must map flags to values, as in `lr: 1e-5`.")
+    return _values(loaded, settings, f"--config {path}", f"`coati {command}`", f"See `coati {command} --help`.")
+
+
+def _tasks_in(given: str | dict[str, Any]) -> list[Task]:
+    """One entry of `tasks` in a YAML file, or all that a file lists, at its top or under `tasks`."""
+    if isinstance(given, str):
+        listed = read_yaml(given, yaml.BaseLoader, f"--tasks {given}", "a YAML file that lists tasks")
+        listed = listed.get("tasks") if isinstance(listed, dict) else listed
+        if not (listed and isinstance(listed, list) and all(isinstance(entry, dict) for entry in listed)):
+            raise UserError(f"--tasks {given} must list tasks, as in `- {{name: maths, prompt_dataset: maths.jsonl}}`.")
+        return [task for entry in listed for task in _tasks_in(entry)]
+    if not (given.get("name") and isinstance(given["name"], str)):
+        raise UserError("A task has no name. Give each one, as in `name: maths`.")
+    settings = {setting.name: setting for setting in fields(Task)}
+    cure = "It takes the flags for prompts, rewards, tools, environments and lengths; give others to the run."
+    values = _values(given, settings, f"Task {given['name']}", "a task", cure)
+    with naming_task(given["name"]):
+        return [Task(**{name: _convert(settings[name], text) for name, text in values.items()})]
+
+
+def _values(
+    loaded: Mapping[str, Any], settings: Mapping[str, Field[Any]], where: str, owner: str, cure: str
+) -> dict[str, Any]:
+    """The texts of a YAML mapping by the names of their settings. `cure` is for an unknown key that is like none."""
     values = {}
-    for name, key in flag_names(loaded, f"--config {path}").items():
+    for name, key in flag_names(loaded, where).items():
         value = loaded[key]
         if name not in settings:
-            raise UserError(f"--config {path}: `coati {command}` does not take {key}. {_hint(key, settings, command)}")
+            raise UserError(f"{where}: {owner} does not take {key}. {hint(key, list(settings)) or cure}")
         if name == "log_with" and isinstance(value, list):
             value = ",".join(map(str, value))
-        several = _takes_a_list(settings[name])
-        if not all(isinstance(item, str) for item in (each(value) if several else [value])):
-            raise UserError(f"--config {path}: {key} must be a single value{' or a list of them' * several}.")
+        several, kinds = _takes_a_list(settings[name]), (str, dict) if name == "tasks" else str
+        if not all(isinstance(item, kinds) for item in (each(value) if several else [value])):
+            raise UserError(f"{where}: {key} must be a single value{' or a list of them' * several}.")
         if value not in ("", "~", "null"):
             values[name] = value
     return values

@@ -9,12 +9,15 @@ from coati.config.data import DATA, DataOptions, Dataset
 from coati.config.options import Options, option, positional, required
 from coati.config.rewards import RewardOptions
 from coati.config.sampling import SamplingConfig
+from coati.config.tasks import TaskOptions
 from coati.config.templates import TemplateOptions
 from coati.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)
-class RepliesConfig(EnvironmentOptions, RewardOptions, SamplingConfig, TemplateOptions, DataOptions, ComputeConfig):
+class RepliesConfig(
+    TaskOptions, EnvironmentOptions, RewardOptions, SamplingConfig, TemplateOptions, DataOptions, ComputeConfig
+):
     pretrain: Location | LoadedModel = required("a hub name, a model folder or an adapter folder")
     prompt_dataset: Dataset | None = option(None, f"{DATA}; an environment may do without")
     samples: int = option(4, "replies to each prompt", least=1)
@@ -36,7 +39,7 @@ class RepliesConfig(EnvironmentOptions, RewardOptions, SamplingConfig, TemplateO
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.prompt_dataset is None and not self.has_environment:
+        if self.prompt_dataset is None and not self.has_environment and not self.tasks:
             raise UserError("There is nothing to reply to. Give --prompt_dataset, or an environment that sets tasks.")
         if self.quantize and self.rollout == "vllm":
             raise UserError("--quantize is for --rollout native. Leave one of them out.")
@@ -65,6 +68,8 @@ class EvalConfig(RepliesConfig):
     baseline: Location | LoadedModel | None = option(None, "a model to compare with, on the same prompts and seed")
     pass_threshold: float = option(1.0, "for pass@k, the least reward that passes")
     json: bool = option(False, "print JSON")
+    output: Location | None = option(None, "write the model's samples to this JSON Lines file, as generate does")
+    overwrite: bool = option(False, "replace --output, if it exists")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """The settings that several commands share."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol, runtime_checkable
@@ -114,6 +115,9 @@ class TrainConfig(TemplateOptions, LoraOptions, DataOptions, RunConfig):
     weight_decay: float = option(0.0, "AdamW's decay, on matrices only", least=0)
     adam_eps: float = option(1e-6, "AdamW's epsilon; its betas are 0.9 and 0.999", above=0)
     max_grad_norm: float = option(1.0, "clip gradients to this norm; 0 turns clipping off", least=0)
+    dataset_weights: float | Sequence[float] | None = option(
+        None, "the share of each --dataset or --prompt_dataset in a batch (default: all their rows alike)", least=0
+    )
     max_datasets_size: int | None = option(None, "use only this many training rows, from the start", least=1)
     eval_dataset: Dataset | None = option(None, "held-out rows, evaluated at the end")
     eval_every: int | None = option(None, "also evaluate every so many steps (RL: episodes)", least=1)

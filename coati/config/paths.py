@@ -13,6 +13,8 @@ LONGEST_NAME = 255  # bytes
 
 
 def check_paths(config: Options) -> None:
+    for task in getattr(config, "tasks", ()):
+        check_paths(task)
     for setting in fields(config):
         if "positional" in setting.metadata or _takes_a_path(setting.type):
             for value in each(getattr(config, setting.name)):

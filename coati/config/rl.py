@@ -11,6 +11,7 @@ from coati.config.options import option
 from coati.config.placement import PlacementOptions
 from coati.config.rewards import RewardOptions
 from coati.config.sampling import SamplingConfig
+from coati.config.tasks import TaskOptions
 from coati.errors import UserError
 
 KL_COEF = 0.05
@@ -26,7 +27,9 @@ def usual_max_kl(reply_length: float) -> float:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RLConfig(ObjectiveOptions, PlacementOptions, SamplingConfig, EnvironmentOptions, RewardOptions, TrainConfig):
+class RLConfig(
+    TaskOptions, ObjectiveOptions, PlacementOptions, SamplingConfig, EnvironmentOptions, RewardOptions, TrainConfig
+):
     lr_scheduler: str = option("constant", "how the rate decays after the warm-up", choices=SCHEDULES)
     prompt_dataset: Dataset | None = option(None, f"{DATA}; {BUILT_IN} is the built-in task")
     max_input_len: int | None = option(None, "a longer prompt loses its oldest text (default: cut none)", least=1)
@@ -35,7 +38,9 @@ class RLConfig(ObjectiveOptions, PlacementOptions, SamplingConfig, EnvironmentOp
         None, "the constant of --loss_weighting constant (default: --max_new_tokens if you set it, else 128)", least=1
     )
 
-    normalize_rewards: bool = option(False, "standardize rewards by their running mean and deviation")
+    normalize_rewards: bool | None = option(
+        None, "standardize each task's rewards by their running mean and deviation (default: with several tasks)"
+    )
     reward_scale: float = option(1.0, "multiply rewards by this, after --normalize_rewards", above=0)
     reward_clip: float | None = option(None, "clip rewards to plus or minus this, after --reward_scale", above=0)
     missing_eos_penalty: float = option(0.0, "subtract this from the score of a reply that was cut off", least=0)
@@ -79,6 +84,7 @@ class RLConfig(ObjectiveOptions, PlacementOptions, SamplingConfig, EnvironmentOp
     def defaults(self) -> dict[str, Any]:
         defaults = super().defaults() | {"kl_coef": KL_COEF, "max_kl": MAX_KL} | self.preset()
         defaults["reference"] = (defaults["kl_coef"] if self.kl_coef is None else self.kl_coef) > 0
+        defaults["normalize_rewards"] = len(self.listed_tasks()) > 1  # or the widest scale would drown the others
         if self.max_epochs is None:  # otherwise the number of prompts decides
             defaults["num_episodes"] = NUM_EPISODES
         return defaults

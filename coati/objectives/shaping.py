@@ -52,7 +52,8 @@ class RewardShaper:
 
     @property
     def _deviation(self) -> float:
-        return (self.squared_error / self.count) ** 0.5 + 1e-8
+        deviation = (self.squared_error / self.count) ** 0.5
+        return deviation + 1e-8 if deviation > 1e-8 else 1.0  # rewards that are all equal have no scale yet
 
     def _observe(self, scores: Tensor) -> None:
         from_old_mean = scores - self.mean

@@ -140,7 +140,9 @@ def _reinforcement(
     actor = models[0].source
     reference = [PlannedModel("reference", actor, "actor", trained=False)] if config.with_defaults().reference else []
     ordered = [model for model in models if model.trained] + reference + [m for m in models if not m.trained]
-    lengths = sample_lengths(config, {model.name: model.source for model in models})
+    sources = {model.name: model.source for model in models}
+    config = max(config.task_configs().values(), key=lambda task: sample_lengths(task, sources).reply)
+    lengths = sample_lengths(config, sources)
     samples = config.num_collect_steps * config.experience_batch_size
     siblings = config.group_size if isinstance(config, GroupOptions) else 1
     if config.max_new_tokens or config.max_seq_len:

@@ -138,7 +138,7 @@ class ModelBuilder:
 def implies_reward_model(config: RLConfig) -> bool:
     """Whether a run without --rm_path gets a reward model all the same: a random one, or the built-in task's."""
     has_other_signal = config.reward_fn or config.reward_url or config.has_environment or hasattr(config, "teacher")
-    is_built_in = config.pretrain is None and not has_other_signal
+    is_built_in = config.pretrain is None and not has_other_signal and not config.tasks
     return not each(config.rm_path) and bool(config.rm_pretrain or config.rm_model or is_built_in)
 
 

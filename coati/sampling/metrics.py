@@ -8,6 +8,7 @@ from statistics import StatisticsError, correlation, fmean
 from typing import Any
 
 from coati.config.lengths import Lengths
+from coati.config.tasks import DEFAULT_TASK
 from coati.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
@@ -38,10 +39,21 @@ def report_cut_off(share: float, lengths: Lengths) -> None:
     log.warning("%.3g%% of the replies were cut off before they ended (%s).", 100 * share, limits)
 
 
+def summarize_tasks(played: Sequence[Trajectory], names: Sequence[str]) -> dict[str, float]:
+    """The metrics of all samples, and in a run with named tasks those of each, as `task/NAME/...`."""
+    metrics = summarize(played)
+    for name in names if names != [DEFAULT_TASK] else ():
+        samples = [trajectory for trajectory in played if trajectory.task == name]
+        of_task = {"samples": len(samples), **(summarize(samples) if samples else {})}
+        metrics |= {f"task/{name}/{key}": value for key, value in of_task.items()}
+    return metrics
+
+
 def summarize(played: Sequence[Trajectory]) -> dict[str, float]:
     """Means over the samples, and counts of those that were left out."""
     trajectories = [trajectory for trajectory in played if not trajectory.fault]
     first, finite = (trajectories or played)[0], [trajectory for trajectory in trajectories if trajectory.is_finite]
+    has_turns = any(trajectory.is_multi_turn for trajectory in played)
     rewards = [trajectory.reward for trajectory in finite]
     columns: dict[str, Sequence[float]] = {"reward": rewards}
     if first.reference_log_probs is not None:
@@ -49,19 +61,19 @@ def summarize(played: Sequence[Trajectory]) -> dict[str, float]:
     columns["entropy"] = [entropy for trajectory in finite for entropy in trajectory.entropies.tolist()]
     columns["response_length"] = [trajectory.length for trajectory in trajectories]
     columns["eos_rate"] = [trajectory.ended for trajectory in trajectories]
-    if first.is_multi_turn:
+    if has_turns:
         columns["turns"] = [len(trajectory.turn_lengths) for trajectory in trajectories]
         columns["tool_calls"] = [len(trajectory.calls) for trajectory in trajectories]
         columns["tool_errors"] = [sum(bool(call.error) for call in trajectory.calls) for trajectory in trajectories]
     if first.sampler_log_probs is not None:
         columns["rollout_gap"] = [gap for trajectory in finite for gap in trajectory.sampler_gaps.abs().tolist()]
-    for name in first.reward_parts:
-        parts = (trajectory.reward_parts[name] for trajectory in finite)
+    for name in dict.fromkeys(name for trajectory in trajectories for name in trajectory.reward_parts):
+        parts = (trajectory.reward_parts.get(name, math.nan) for trajectory in finite)
         columns[f"reward/{name}"] = list(filter(math.isfinite, parts))
     metrics = {key: fmean(values) if values else math.nan for key, values in columns.items()}
     metrics |= {"reward_min": min(rewards, default=math.nan), "reward_max": max(rewards, default=math.nan)}
     with suppress(StatisticsError):  # it is undefined where either is constant
         metrics["reward_length_correlation"] = correlation(rewards, [trajectory.length for trajectory in finite])
-    if first.is_multi_turn:
+    if has_turns:
         metrics["dropped_samples"] = len(played) - len(trajectories)
     return {**metrics, "non_finite_samples": len(trajectories) - len(finite)}

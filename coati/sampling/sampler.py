@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from coati.assembly.settings import widest
 from coati.batch import Row
 from coati.data import Codec, EncodedPrompt
 from coati.distributed.workers import Pending
@@ -74,16 +75,17 @@ class Sampler:
         return trajectories
 
     def start(self, draw: Draw) -> Started:
-        """Begin the single replies of one task. A rollout in other processes writes them while the caller goes on."""
-        [task], share = draw.tasks, self._share(draw)
+        """Begin a draw of single replies. A rollout in other processes writes them while the caller goes on."""
+        share = self._share(draw)
         prompts, seeds = [draw.prompts[i].prompt.tokens for i in share], [derive(draw.seed, i) for i in share]
-        local_replies = self.rollout.start(prompts, seeds, self._sampling_for(task))
+        local_replies = self.rollout.start(prompts, seeds, self._sampling_for(*draw.tasks))
 
         @cache
         def replies() -> list[Reply]:
             parts = self.world.gather(list(zip(share, local_replies(), strict=True)))
             by_index = dict(pair for part in parts for pair in part)
-            return [by_index[index] for index in range(len(draw.prompts))]
+            limits = (self._sampling_for(task).limit(prompt.tokens) for task, prompt in draw.prompts)
+            return [by_index[index].cut(limit) for index, limit in enumerate(limits)]
 
         return Started(replies, self.policy_version())
 
@@ -175,8 +177,9 @@ class Sampler:
 
         return store
 
-    def _sampling_for(self, task: Task) -> Sampling:
-        return replace(self.sampling, max_new_tokens=task.lengths.reply, max_seq_len=task.lengths.total)
+    def _sampling_for(self, *tasks: Task) -> Sampling:
+        lengths = widest(task.lengths for task in tasks)
+        return replace(self.sampling, max_new_tokens=lengths.reply, max_seq_len=lengths.total)
 
     def _share(self, draw: Draw) -> list[int]:
         """This rank's places in the draw. If the shares allow, a group stays on one rank, to share its prompt."""

@@ -1,24 +1,28 @@
-"""Build a task and its sampler from the flags, in the same way for every command that samples."""
+"""Build the tasks and their sampler from the flags, in the same way for every command that samples."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from typing import Any
+from dataclasses import replace
 
 from coati.agents import Player
 from coati.assembly import Assembly
 from coati.assembly.builders import codec_of
-from coati.assembly.rewards import RewardBuilder
+from coati.assembly.rewards import RewardBuilder, RewardModels, RewardsByTask
+from coati.assembly.settings import TaskSettings, widest
 from coati.config import RLConfig
 from coati.config.lengths import Lengths
+from coati.config.tasks import naming_task
 from coati.data import Codec
-from coati.data.splits import PromptData, column_names, encoded_prompts
+from coati.data.splits import PromptData, column_names, read_prompts
+from coati.distributed.workers import Pending
 from coati.errors import UserError
 from coati.rewards import RewardContext
 from coati.rollout import Rollout, Sampling
 from coati.sampling.sampler import Sampler, ScoringModels
 from coati.sampling.task import Task
 
-PromptReader = Callable[[RLConfig, Codec, Lengths], PromptData]
+# It reads a task's rows, which may decide the chat template, and returns the function that encodes them.
+PromptReader = Callable[[RLConfig, Codec, Lengths], Pending[PromptData]]
 
 
 class SamplerSetup:
@@ -29,35 +33,60 @@ class SamplerSetup:
 
     def __init__(
         self,
-        config: RLConfig,
+        tasks: Mapping[str, TaskSettings],
         assembly: Assembly,
-        rewards: Sequence[Any],
-        lengths: Lengths,
+        rewards: RewardsByTask,
         resources: ExitStack,
-        read_prompts: PromptReader = encoded_prompts,
+        read: PromptReader = read_prompts,
     ) -> None:
-        """Environments are closed with `resources`. With tools or an environment, `read_prompts` is not used."""
-        self.codec = codec = codec_of(assembly.source, config)
-        self.context = RewardContext(assembly.world, config.has_environment)
-        if config.is_multi_turn:
-            player = Player(config, codec, lengths.total, resources, self.context.imported)
-            self.task = Task(player.prompts(config, lengths), lengths, player)
-        else:
-            self.task = Task(read_prompts(config, codec, lengths), lengths)
-        self.sampling = Sampling.of(config, codec, lengths.reply, lengths.total)
-        self._environment_reward = self.task.player.reward if self.task.player else None
-        self.has_reward = bool(rewards or self._environment_reward)
-        self._rewards = RewardBuilder(config, rewards, assembly, column_names(self.task.data), self.context)
+        """Environments are closed with `resources`. A task with tools or an environment does not use `read`."""
+        configs, lengths = [task.config for task in tasks.values()], widest(task.lengths for task in tasks.values())
+        self.codec = codec = codec_of(assembly.source, configs[0])
+        self.context = RewardContext(assembly.world, any(config.has_environment for config in configs))
+        self.sampling = Sampling.of(configs[0], codec, lengths.reply, lengths.total)
 
-    def require_reward(self) -> None:
-        """Refuse a run whose only hope of a reward was its environment. Other flags have been checked by now."""
-        if not self.has_reward:
-            raise UserError("--environment_factory has no get_reward method. Add one, or give --reward_fn.")
+        # Any task may give the tokenizer a chat template, so all are read before the first is encoded.
+        players, encoders = dict[str, Player](), dict[str, Pending[PromptData]]()
+        for number, (name, (config, lengths, _)) in enumerate(tasks.items()):
+            config = replace(config, pretrain_dataset=None) if number else config  # the first task holds these rows
+            with naming_task(name):
+                if config.is_multi_turn:
+                    players[name] = Player(config, codec, lengths.total, resources, self.context.imported)
+                    encoders[name] = players[name].read_prompts(config, lengths)
+                else:
+                    encoders[name] = read(config, codec, lengths)
 
-    def load_reward(self) -> None:
+        self.tasks, self._rewards, models = list[Task](), dict[Task, RewardBuilder](), RewardModels(assembly)
+        for name, (config, lengths, weight) in tasks.items():
+            with naming_task(name):
+                task = Task(encoders[name](), lengths, players.get(name), name=name, weight=weight)
+                of_environment = task.player.reward if task.player else None
+                if rewards[name] or of_environment:
+                    columns = column_names(task.data)
+                    builder = RewardBuilder(config, rewards[name], of_environment, models, columns, self.context)
+                    self._rewards[task] = builder
+            self.tasks.append(task)
+
+    def has_reward(self, task: Task) -> bool:
+        return task in self._rewards
+
+    def require_rewards(self) -> None:
+        """Refuse a task whose only hope of a reward was its environment. Other flags have been checked by now."""
+        for task in self.tasks:
+            with naming_task(task.name):
+                if not self.has_reward(task):
+                    raise UserError("--environment_factory has no get_reward method. Add one, or give --reward_fn.")
+
+    def load_rewards(self) -> None:
         """Load the reward models, on all ranks together."""
-        if self.has_reward:
-            self.task.reward = self._rewards.build(self._environment_reward)
+        for task, builder in self._rewards.items():
+            with naming_task(task.name):
+                task.reward = builder.build()
 
     def sampler(self, rollout: Rollout, models: ScoringModels, version: Callable[[], int] = lambda: 0) -> Sampler:
         return Sampler(self.context.world, self.codec, rollout, self.sampling, self.context, models, version)
+
+    @property
+    def longest_trajectory(self) -> int:
+        """The most tokens that a trajectory can reach. vLLM sets memory aside for so many."""
+        return max(task.lengths.reach(None if task.player else task.longest_prompt) for task in self.tasks)

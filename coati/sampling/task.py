@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from coati.agents import Player
 from coati.config.lengths import Lengths
+from coati.config.tasks import DEFAULT_TASK
 from coati.data import EncodedPrompt, longest
 from coati.data.splits import PromptData
 from coati.rewards import Reward
@@ -19,20 +20,16 @@ class Task:
     lengths: Lengths
     player: Player | None = None  # without one, a trajectory is a single reply
     reward: Reward | None = None  # without one, a trajectory's reward is NaN
-    name: str = "default"
+    name: str = DEFAULT_TASK
+    weight: float = 1.0  # decides its share of a run's groups
 
     def draw(self, prompts: Iterable[EncodedPrompt], seed: int, group_size: int = 1) -> "Draw":
         """A batch that asks for `group_size` samples of each of these prompts."""
-        return Draw([TaskPrompt(self, prompt) for prompt in prompts for _ in range(group_size)], seed, group_size)
+        return Draw.of((TaskPrompt(self, prompt) for prompt in prompts), seed, group_size)
 
     @property
     def longest_prompt(self) -> int:
         return max(longest(self.data.prompts), longest(self.data.held_out))
-
-    @property
-    def longest_trajectory(self) -> int:
-        """The most tokens that a trajectory can reach. vLLM sets memory aside for so many."""
-        return self.lengths.reach(None if self.player else self.longest_prompt)
 
 
 class TaskPrompt(NamedTuple):
@@ -50,6 +47,11 @@ class Draw:
     prompts: Sequence[TaskPrompt]
     seed: int
     group_size: int = 1
+
+    @staticmethod
+    def of(prompts: Iterable[TaskPrompt], seed: int, group_size: int = 1) -> "Draw":
+        """A batch that asks for `group_size` samples of each prompt."""
+        return Draw([prompt for prompt in prompts for _ in range(group_size)], seed, group_size)
 
     @property
     def tasks(self) -> list[Task]:

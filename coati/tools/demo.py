@@ -72,13 +72,13 @@ def demo(config: DemoConfig) -> DemoResult:
             after, new = _assess(trainer)
         if folder:
             folder.note(status="finished", before=before, after=after)
-        prompts = [str(item.prompt.original) for item in trainer.task.data.held_out]
+        prompts = [str(item.prompt.original) for item in trainer.setup.tasks[0].data.held_out]
         return DemoResult(path, before, after, list(zip(prompts, old, new, strict=False)))
 
 
 def _assess(trainer: PPOTrainer) -> tuple[dict[str, float], list[str]]:
-    prompts = list(trainer.task.data.held_out) * SAMPLES_PER_PROMPT
-    samples = trainer.sampler.play(trainer.task.draw(prompts, derive(trainer.config.seed, "demo")))
+    prompts = list(trainer.setup.tasks[0].data.held_out) * SAMPLES_PER_PROMPT
+    samples = trainer.sampler.play(trainer.setup.tasks[0].draw(prompts, derive(trainer.config.seed, "demo")))
     summary = summarize(samples)
     scores = {
         "helpful": fmean(helpdesk.is_helpful(str(s.prompt), s.text) for s in samples),

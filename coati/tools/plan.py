@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from coati.assembly.rewards import check_rewards, reward_models
+from coati.assembly.rewards import check_rewards, models_in, reward_models, rewards_by_task
 from coati.config import PPOConfig, RLConfig, TrainConfig
 from coati.config.plugins import import_file
 from coati.config.trials import PlanOptions
@@ -52,12 +52,13 @@ def models_of(config: TrainConfig) -> dict[str, Model]:
     """Those that the command would train and hold, from their configs alone."""
     models = models_and_rewards(config, configs_only=True)
     if isinstance(config, RLConfig):
-        if (rewards := models.pop("reward")) or "teacher" not in models:
-            check_rewards(config, rewards)
-        models |= reward_models(rewards)
+        by_task = rewards_by_task(config, rewards := models.pop("reward"))
+        check_rewards(config, by_task, required="teacher" not in models)
+        models |= models_in(by_task)
     if isinstance(config, PPOConfig):
         # Training compares the tokenizers. Here the embeddings stand in, which models pad differently.
-        ours, *theirs = (model.config.get_text_config().vocab_size for model in models.values())
+        compared = [models["actor"], *reward_models(rewards).values()]
+        ours, *theirs = (model.config.get_text_config().vocab_size for model in compared)
         is_alike = bool(theirs) and abs(ours - theirs[0]) <= ours // 100
         models["critic"] = default_critic(models["actor"], rewards, is_alike)
     check_quantized(config, models)

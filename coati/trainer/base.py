@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 from coati.assembly import Assembly
 from coati.assembly.arguments import check_lora, require_type, with_settings, with_strategy
 from coati.assembly.resolve import Rates, resolve
+from coati.assembly.rewards import RewardsByTask
 from coati.assembly.settings import Settings
 from coati.assembly.unused import warn_of_unused_settings
 from coati.config import TrainConfig
@@ -49,6 +50,7 @@ class Trainer(TRLHints, ABC):
     """
 
     settings: Settings  # resolved when the run starts
+    task_rewards: RewardsByTask = {}  # in RL
     command: ClassVar[str]
     config_class: ClassVar[type[TrainConfig]]
     default_rates: ClassVar[Rates]
@@ -224,7 +226,7 @@ class Trainer(TRLHints, ABC):
         self.callbacks.attach(self)
         with self.world.sync_errors():
             self.assembly = Assembly(self.strategy, self.models, run.config, run.earlier.has_bare_models)
-            self.settings = resolve(run.config, self.assembly, self.default_rates, run.ranks)
+            self.settings = resolve(run.config, self.assembly, self.default_rates, run.ranks, self.task_rewards)
             self.config = replace(self.settings.config, save_path=run.path)
             data = self.load_data()
         warn_of_unused_settings(self._given_config, self.assembly, self.has_held_out_rows)

@@ -64,7 +64,9 @@ class DistillTrainer(RLTrainer):
         trajectories = super().score(draw, written)
         for trajectory in (trajectory for trajectory in trajectories if not trajectory.fault):
             kl = _teacher_kl(trajectory)
-            if not (self.task.reward and math.isfinite(kl)):  # a reward that is not finite leaves the sample out
+            if not (
+                self.tasks[trajectory.task].reward and math.isfinite(kl)
+            ):  # a reward that is not finite leaves the sample out
                 trajectory.reward = -kl
         return trajectories
 
@@ -80,10 +82,12 @@ class DistillTrainer(RLTrainer):
         """
         coef = 0.0 if self._full_teacher else self.config.teacher_coef
         from_teacher = [coef * -_log_ratios(trajectory) for trajectory in trajectories]
-        if not self.task.reward:
+        if not (rewarded := [trajectory for trajectory in trajectories if self.tasks[trajectory.task].reward]):
             return from_teacher
-        from_reward = relative_advantages(self.groups(trajectories), self.config)
-        return [first + second for first, second in zip(from_teacher, from_reward, strict=True)]
+        from_reward = dict(zip(rewarded, relative_advantages(self.groups(rewarded), self.config), strict=True))
+        return [
+            part + from_reward.get(trajectory, 0) for trajectory, part in zip(trajectories, from_teacher, strict=True)
+        ]
 
     def actor_loss(self, actor: ActorOutputs, batch: TrajectoryBatch) -> Loss:
         """The policy loss + kl_coef * KL(student, reference) + teacher_coef * KL(student, teacher), over the tokens."""
@@ -111,7 +115,8 @@ class DistillTrainer(RLTrainer):
     def _has_policy_loss(self) -> bool:
         """The full KL alone needs none, because every advantage is then 0."""
         has_custom_advantages = type(self).advantages is not DistillTrainer.advantages
-        return bool(self.task.reward or not self._full_teacher or self.has_custom_loss or has_custom_advantages)
+        has_reward = any(task.reward for task in self.tasks.values())
+        return bool(has_reward or not self._full_teacher or self.has_custom_loss or has_custom_advantages)
 
     def summarize(self, trajectories: Sequence[Trajectory]) -> dict[str, float]:
         divergences = [_teacher_kl(trajectory) for trajectory in trajectories if trajectory.is_finite]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from coati.config import GRPOConfig
 from coati.config.objectives import GroupOptions
+from coati.config.tasks import DEFAULT_TASK
 from coati.objectives.advantages import group_advantages, whiten
 from coati.objectives.losses import kl_loss
 from coati.sampling.metrics import is_tied
@@ -37,7 +38,10 @@ class GRPOTrainer(RLTrainer):
         else:
             sampled = kept = self.sample(watch)
         report = self.learn(sampled, watch, kept)
-        report.metrics["tied_groups"] = fmean(map(is_tied, self.groups(kept)))
+        groups = self.groups(kept)
+        report.metrics["tied_groups"] = fmean(map(is_tied, groups))
+        for name in {group[0].task: None for group in groups if group[0].task != DEFAULT_TASK}:
+            report.metrics[f"task/{name}/tied_groups"] = fmean(is_tied(one) for one in groups if one[0].task == name)
         if self.config.dynamic_sampling:
             report.metrics["replaced_groups"] = (len(sampled) - len(kept)) // self.settings.episodes.group_size
         return report
@@ -78,10 +82,8 @@ class GRPOTrainer(RLTrainer):
         sampled, groups = list[Trajectory](), dict[int, list[Trajectory]]()
         for resamples in range(self.config.max_resamples + 1):
             if resamples:
-                draw, self.started = (
-                    self.order.replacements(episode, len(open_places), derive(draw.seed, "again")),
-                    None,
-                )
+                tasks = [self.tasks[groups[place][0].task] for place in open_places]  # so that the shares stay
+                draw, self.started = self.order.replacements(episode, tasks, derive(draw.seed, "again")), None
             with watch("generate"):
                 written = self.sampler.write(draw, self.started)
             with watch("score"):
@@ -99,7 +101,7 @@ class GRPOTrainer(RLTrainer):
 
     def before_training(self) -> None:
         config = self.config
-        names = [name for name in config.defaults() if name not in ("max_kl", "num_episodes")]
+        names = [name for name in config.defaults() if name not in ("max_kl", "num_episodes", "normalize_rewards")]
         choices = ", ".join(f"--{name} {getattr(config, name)}" for name in names)
         log.info("--algorithm %s: %s.", config.algorithm, choices)
 

@@ -83,7 +83,7 @@ class PPOTrainer(RLTrainer):
         """
         log_probs, reference = trajectory.log_probs, trajectory.reference_log_probs
         turn_rewards = [] if self.config.normalize_each_reward else trajectory.turn_rewards  # then only sums count
-        earlier_turns = [self.shaper.factor * reward for reward in turn_rewards[:-1]]
+        earlier_turns = [self.shapers[trajectory.task].factor * reward for reward in turn_rewards[:-1]]
         last = trajectory.score - sum(earlier_turns)
         rewards = token_rewards(last, log_probs, log_probs if reference is None else reference, self.kl.coef)
         for end, reward in zip(accumulate(trajectory.turn_lengths), earlier_turns, strict=False):

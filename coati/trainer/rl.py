@@ -24,7 +24,8 @@ from coati.objectives.losses import RATIOS, cispo_loss, clipped_loss, loss_weigh
 from coati.objectives.shaping import length_penalty, standardized_sum
 from coati.runs.run import Result, Stop
 from coati.sampling import Draw
-from coati.sampling.metrics import logged_sample, summarize
+from coati.sampling.metrics import logged_sample, summarize_tasks
+from coati.sampling.task import TaskPrompt
 from coati.seeding import cycled, derive, permutation
 from coati.strategies import Loss, StepStats
 from coati.trainer.actor_step import ActorOutputs, ActorStep, actor_metrics
@@ -87,14 +88,14 @@ class RLTrainer(RLSetup):
             self.started = self.sampler.start(self.order.draw(episode + 1))
 
     def evaluate(self) -> Report:
-        if not self.task.data.held_out:
+        if not (prompts := [TaskPrompt(task, prompt) for task in self.tasks.values() for prompt in task.data.held_out]):
             return Report()
-        draw = self.task.draw(self.task.data.held_out, derive(self.config.seed, "evaluation"))
+        draw = Draw(prompts, derive(self.config.seed, "evaluation"))
         trajectories = self.score(draw, self.sampler.write(draw))
         return Report(self.summarize(trajectories), list(map(logged_sample, trajectories)))
 
     def summarize(self, trajectories: Sequence[Trajectory]) -> dict[str, float]:
-        return self.sampler.logged_metrics() | summarize(trajectories)
+        return self.sampler.logged_metrics() | summarize_tasks(trajectories, list(self.tasks))
 
     # From rewards to advantages.
 
@@ -123,21 +124,24 @@ class RLTrainer(RLSetup):
 
     def set_scores(self, trajectories: Sequence[Trajectory]) -> None:
         """Set each trajectory's `score`: its reward after normalizing, scaling, clipping and penalties."""
-        rewards = torch.tensor([trajectory.reward for trajectory in trajectories], dtype=torch.float64)
-        if self.config.normalize_each_reward:
-            rewards = torch.cat([self._standardized_rewards(group) for group in self.groups(trajectories)])
-        scores = self.shaper(rewards, torch.tensor([trajectory.ended for trajectory in trajectories]))
-        for trajectory, score in zip(trajectories, scores.tolist(), strict=True):
-            trajectory.score = score - self._length_penalty(trajectory)
+        for task, shaper in self.shapers.items():
+            if not (members := [trajectory for trajectory in trajectories if trajectory.task == task]):
+                continue
+            rewards = torch.tensor([trajectory.reward for trajectory in members], dtype=torch.float64)
+            if self.config.normalize_each_reward:
+                rewards = torch.cat([self._standardized_rewards(group) for group in self.groups(members)])
+            scores = shaper(rewards, torch.tensor([trajectory.ended for trajectory in members]))
+            for trajectory, score in zip(members, scores.tolist(), strict=True):
+                trajectory.score = score - self._length_penalty(trajectory)
 
     def groups(self, trajectories: Sequence[Trajectory]) -> list[list[Trajectory]]:
-        """The trajectories of each prompt, in order. With one sample for each prompt, all form one group.
+        """The trajectories of each prompt, in order. With one sample for each prompt, each task forms one group.
 
         In training, a group lacks the trajectories whose reward was not finite.
         """
         size = self.settings.episodes.group_size
         if size == 1:
-            return [list(trajectories)]
+            return [list(group) for _, group in groupby(trajectories, lambda trajectory: trajectory.task)]
         return [list(group) for _, group in groupby(trajectories, lambda trajectory: trajectory.index // size)]
 
     def set_advantages(self, trajectories: Sequence[Trajectory]) -> None:
@@ -233,17 +237,18 @@ class RLTrainer(RLSetup):
         return 0 if self.settings.objective.mask_truncated_completions and not trajectory.ended else trajectory.length
 
     def _ptx_examples(self) -> list[Sequence[Row]]:
-        examples = self.task.data.ptx
+        examples = self.ptx
         size = self.settings.episodes.ptx_size if examples else 0
         return [examples[i] for i in cycled(len(examples), self.engine.steps * size, size, self.config.seed, "ptx")]
 
     def _standardized_rewards(self, group: Sequence[Trajectory]) -> Tensor:
         parts = [list(trajectory.reward_parts.values()) or [trajectory.reward] for trajectory in group]
-        return standardized_sum(torch.tensor(parts, dtype=torch.float64), each(self.config.reward_weights))
+        weights = each(self.settings.tasks[group[0].task].config.reward_weights)
+        return standardized_sum(torch.tensor(parts, dtype=torch.float64), weights)
 
     def _length_penalty(self, trajectory: Trajectory) -> float:
         """DAPO's penalty for the turn that comes nearest to its limit. After a long prompt, the limit is lower."""
-        config, lengths = self.config, self.settings.lengths
+        config, lengths = self.config, self.tasks[trajectory.task].lengths
         if not (share := config.soft_length_penalty):
             return 0.0
         starts = trajectory.turn_starts if rules_of(config).fills_context else [0] * len(trajectory.turn_lengths)

@@ -14,16 +14,17 @@ from coati.agents import agent_files
 from coati.assembly.arguments import require_model
 from coati.assembly.builders import spec_of
 from coati.assembly.resolve import Rates
-from coati.assembly.rewards import check_rewards, reward_models, rewards_of, with_rewards
+from coati.assembly.rewards import check_rewards, models_in, rewards_by_task, rewards_of, with_rewards
 from coati.assembly.settings import Episodes, RLSettings
 from coati.batch import Row
 from coati.config import RLConfig
 from coati.config.lengths import Lengths
 from coati.config.rl import NUM_EPISODES
 from coati.data import Codec
-from coati.data.splits import PromptData, encoded_prompts
+from coati.data.splits import PromptData, read_prompts
+from coati.distributed.workers import Pending
 from coati.errors import UserError
-from coati.models import Actor, ActorNetwork, Model
+from coati.models import Actor, ActorNetwork
 from coati.objectives.shaping import KLController, RewardShaper
 from coati.rewards.build import reward_files
 from coati.rollout import Reply
@@ -41,7 +42,7 @@ from coati.trainer.callbacks import Callback
 
 
 class RLSetup(Trainer):
-    """The part of `RLTrainer` that loads its `task`, the `order` of prompts, the `sampler` and the actor's `engine`."""
+    """The part of `RLTrainer` that loads its `tasks`, the `order` of prompts, the `sampler` and the actor's `engine`."""
 
     settings: RLSettings
     default_rates = Rates(3e-6, 3e-5, 1e-4)
@@ -57,17 +58,19 @@ class RLSetup(Trainer):
     ) -> None:
         require_model(actor, Actor, "actor")
         self.actor, self.rewards = actor, rewards_of(reward, config)
-        models: dict[str, Model] = {"actor": actor, **reward_models(self.rewards)}
-        super().__init__(strategy, models, config, callbacks)
+        super().__init__(strategy, {"actor": actor}, config, callbacks)
+        self.task_rewards = rewards_by_task(self.config, self.rewards)
+        check_rewards(self.config, self.task_rewards, self.needs_reward)
+        self.models |= models_in(self.task_rewards)
         self.workers: RemoteWorkers | None = None  # under --placement, those of the models that live elsewhere
-        if self.rewards or self.needs_reward:
-            check_rewards(self.config, self.rewards)
 
     def with_arguments(self, config: Any) -> RLConfig:
         return with_rewards(config, self.rewards)
 
     def inputs(self) -> list[tuple[str, Path]]:
-        return [(f"--reward_fn {path}", path) for path in reward_files(self.config)] + agent_files(self.config)
+        configs = self.config.task_configs().values()
+        functions = [(f"--reward_fn {path}", path) for config in configs for path in reward_files(config)]
+        return functions + [file for config in configs for file in agent_files(config)]
 
     # The data.
 
@@ -79,32 +82,35 @@ class RLSetup(Trainer):
         assembly.workers = self.workers or {}
         check_rollout(config, self.world, assembly.workers)
 
-        lengths, resources = self.settings.lengths, self.run.resources
-        self.setup = SamplerSetup(config, assembly, self.rewards, lengths, resources, self.read_prompts)
+        self.setup = SamplerSetup(
+            self.settings.tasks, assembly, self.task_rewards, self.run.resources, self.read_prompts
+        )
         if self.needs_reward:
-            self.setup.require_reward()
+            self.setup.require_rewards()
         assembly.use_template(self.setup.codec)
-        self.task, self.longest = self.setup.task, self.setup.task.longest_prompt
-        self.order = PromptOrder(self.task, episodes, config.seed, config.max_epochs)
+        self.tasks = {task.name: task for task in self.setup.tasks}
+        self.ptx = self.setup.tasks[0].data.ptx  # the rows of --pretrain_dataset
+        self.longest = max(task.longest_prompt for task in self.setup.tasks)
+        self.order = PromptOrder(self.setup.tasks, episodes, config.seed, config.max_epochs)
         self.total_steps = min(filter(None, [config.num_episodes, self.order.episodes_needed()]), default=NUM_EPISODES)
         self.setup.context.total_steps = self.total_steps
-        return [self.task.data.prompts, self.task.data.ptx]
+        return [*(task.data.prompts for task in self.setup.tasks), self.ptx]
 
-    def read_prompts(self, config: RLConfig, codec: Codec, lengths: Lengths) -> PromptData:
-        return encoded_prompts(config, codec, lengths)
+    def read_prompts(self, config: RLConfig, codec: Codec, lengths: Lengths) -> Pending[PromptData]:
+        return read_prompts(config, codec, lengths)
 
     def chosen_from_data(self) -> dict[str, Any]:
         return super().chosen_from_data() | {"num_episodes": self.total_steps}
 
     @property
     def has_held_out_rows(self) -> bool:
-        return len(self.task.data.held_out) > 0
+        return any(task.data.held_out for task in self.tasks.values())
 
     # The models.
 
     def load_models(self) -> dict[str, Handle]:
         config, assembly = self.config, self.assembly
-        self.setup.load_reward()
+        self.setup.load_rewards()
         self.engine: TrainingEngine = self.load_trained("actor", ActorNetwork)
         reference = self._load_reference() if config.reference else None
         spec, placement = assembly.exports[""].spec, (assembly.workers, self.run.resources, init_worker)
@@ -116,7 +122,7 @@ class RLSetup(Trainer):
 
         self.kl = KLController(float(config.kl_coef), config.kl_target, config.kl_horizon)
         shaping = config.normalize_rewards, config.reward_scale, config.reward_clip, config.missing_eos_penalty
-        self.shaper = RewardShaper(*shaping)
+        self.shapers = {name: RewardShaper(*shaping) for name in self.tasks}
         self.smoothed: float | None = None  # the reward, for the log
         self.started: Started | None = None  # with --overlap, the next episode's replies
         return {"actor": self.engine}
@@ -132,7 +138,7 @@ class RLSetup(Trainer):
 
     @property
     def longest_trajectory(self) -> int:
-        return self.task.longest_trajectory
+        return self.setup.longest_trajectory
 
     def _load_reference(self) -> TokenScorer:
         assembly = self.assembly
@@ -161,8 +167,8 @@ class RLSetup(Trainer):
         return result
 
     def state(self) -> dict[str, Any]:
-        state = {"kl_coef": self.kl.coef, "rewards": asdict(self.shaper), "smoothed": self.smoothed}
-        state["replaced_prompts"] = self.order.replaced
+        state: dict[str, Any] = {"kl_coef": self.kl.coef, "smoothed": self.smoothed, "order": self.order.state()}
+        state["shapers"] = {name: asdict(shaper) for name, shaper in self.shapers.items()}
         if started := self.started:  # the weights that wrote these replies are in no checkpoint
             state["ahead"] = lambda: list(map(asdict, started.replies()))
         return super().state() | state
@@ -170,8 +176,8 @@ class RLSetup(Trainer):
     def restore(self, state: Mapping[str, Any]) -> None:
         super().restore(state)
         self.kl.coef, self.smoothed = state["kl_coef"], state["smoothed"]
-        self.order.replaced = state["replaced_prompts"]
-        self.shaper = replace(self.shaper, **state["rewards"])
+        self.order.restore(state["order"])
+        self.shapers = {name: replace(shaper, **state["shapers"][name]) for name, shaper in self.shapers.items()}
         if self.config.overlap and (replies := [Reply(**reply) for reply in state.get("ahead", ())]):
             self.started = Started(lambda: replies, policy_version=self.step - 1)
 

@@ -11,6 +11,7 @@ from coati.config.lengths import Lengths
 from coati.config.placement import PlacementOptions
 from coati.data import Codec, Conversation, EncodedPrompt, Prompt, Turn
 from coati.data.splits import PromptData
+from coati.distributed.workers import Pending
 from coati.distributed.world import World
 from coati.models import Actor, RewardModel
 from coati.recipes.builders import start_strategy
@@ -84,13 +85,13 @@ class _Timed(RLTrainer):
         self.timed_task = task
         return self
 
-    def read_prompts(self, config: RLConfig, codec: Codec, lengths: Lengths) -> PromptData:
+    def read_prompts(self, config: RLConfig, codec: Codec, lengths: Lengths) -> Pending[PromptData]:
         def encoded(tokens: list[int]) -> EncodedPrompt:
             text = codec.tokenizer.decode(tokens)
             said = Conversation((Turn("user", text),), "plain")
             return EncodedPrompt(Prompt(said, text, {}), said, tokens)
 
-        return PromptData([encoded(item.prompt) for item in self.timed_task.items])
+        return lambda: PromptData([encoded(item.prompt) for item in self.timed_task.items])
 
     def load_data(self) -> Sequence[Sequence[Any]]:
         data = super().load_data()

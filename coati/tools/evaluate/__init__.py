@@ -3,10 +3,10 @@
 import gc
 import logging
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -21,6 +21,8 @@ from coati.runs.console import console
 from coati.sampling.metrics import report_cut_off
 from coati.tools.evaluate.estimates import Estimate, mean_of, share_of, verdict
 from coati.tools.evaluate.measures import Measures, measure
+from coati.tools.generate import open_output, write_rows
+from coati.tools.generate.output import Output
 from coati.tools.generate.replies import Replies
 
 log = logging.getLogger(__name__)
@@ -34,11 +36,15 @@ class _Sampled(NamedTuple):
 
 
 @dataclass
-class _Assessment:
-    measures: list[Measures] = field(default_factory=list)  # of each prompt
-    sampled: list[list[_Sampled]] = field(default_factory=list)  # likewise, if a KL is to be measured
-    unscored: int = 0
-    is_bounded: bool = True  # every reward is from 0 to 1
+class _Prompt:
+    """What a model made of one prompt."""
+
+    task: str
+    measures: Measures
+    unscored: int  # replies without a finite reward
+    is_bounded: bool  # every reward is from 0 to 1
+    sampled: list[_Sampled]  # kept only if a KL is to be measured
+    kl: float | None = None
 
 
 def evaluate(config: EvalConfig) -> dict[str, Any]:
@@ -51,67 +57,97 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
     world = World.join(config.distributed_timeout)
     with console(world), ExitStack() as first, ExitStack() as second:
         model = Replies(config, "pretrain", world, first)
+        output = open_output(config, model, first)
         if config.baseline is None:
-            return _summary(config, _assess(config, model))
+            return _by_task(config, _assess(config, model, output))
         baseline = Replies(config, "baseline", world, second)
         with world.sync_errors():
             _check_pairing(model, baseline)
-        assessed = _assess(config, model, keeps_tokens=_has_kl(config, model, baseline))
+        new = _assess(config, model, output, keeps_tokens=_has_kl(config, model, baseline))
         first.close()
         del model  # one model at a time is in memory
         gc.collect()
-        other = _assess(config, baseline)
-        estimates = {"kl": mean_of(kls)} if (kls := _kls(assessed.sampled, baseline)) else {}
-        pairs = zip(assessed.measures, other.measures, strict=True)
-        gaps = [_gap(new["reward"], old["reward"]) for new, old in pairs if "reward" in new and "reward" in old]
-        comparison: dict[str, Any] = {"baseline": _summary(config, other)}
-        if gaps:
-            estimates["reward_difference"] = mean_of(gaps)
-            estimates["win_rate"] = share_of([1 if gap > 0 else 0 if gap < 0 else 0.5 for gap in gaps])
-            comparison |= {"prompts_that_differ": sum(map(bool, gaps)), "verdict": verdict(gaps)}
-        return _summary(config, assessed, estimates) | comparison
+        old = _assess(config, baseline, None)
+        _measure_kls([prompt for prompt in new if prompt.sampled], baseline)
+        return _by_task(config, new, old)
+
+
+def _assess(config: EvalConfig, replies: Replies, output: Output | None, keeps_tokens: bool = False) -> list[_Prompt]:
+    prompts = []
+    for groups in replies.batches():
+        if config.output is not None:
+            write_rows(groups, replies, output, Counter())
+        for group in groups:
+            has_reward = replies.has_reward(group[0])
+            rewards = [sample.reward for sample in group if math.isfinite(sample.reward)]
+            kept = [sample for sample in group if keeps_tokens and not sample.fault]
+            prompts.append(
+                _Prompt(
+                    group[0].task,
+                    measure(group, config.pass_threshold if has_reward else None),
+                    unscored=len(group) - len(rewards) if has_reward else 0,
+                    is_bounded=all(0 <= reward <= 1 for reward in rewards),
+                    sampled=[_Sampled(sample.rows, math.fsum(sample.log_probs.tolist())) for sample in kept],
+                )
+            )
+    if rates := [prompt.measures["eos_rate"] for prompt in prompts if "eos_rate" in prompt.measures]:
+        report_cut_off(1 - fmean(rates), replies.lengths)
+    if unscored := sum(prompt.unscored for prompt in prompts):
+        log.warning("%d replies have no finite reward. They do not pass, and are not in the mean.", unscored)
+    return prompts
+
+
+def _by_task(config: EvalConfig, new: Sequence[_Prompt], old: Sequence[_Prompt] = ()) -> dict[str, Any]:
+    """The result over all prompts. That of each named task is under `tasks`, and its means are also `task/NAME/...`."""
+    result = _compared(config, new, old)
+    for task in config.tasks:
+        of_task = _compared(config, *([prompt for prompt in side if prompt.task == task.name] for side in (new, old)))
+        result.setdefault("tasks", {})[task.name] = of_task
+        result[f"task/{task.name}/samples"] = of_task["prompts"] * config.samples
+        result |= {f"task/{task.name}/{key}": of_task[key] for key in of_task["intervals"]}
+    return result
+
+
+def _compared(config: EvalConfig, new: Sequence[_Prompt], old: Sequence[_Prompt]) -> dict[str, Any]:
+    """The model's measures, and if there is a baseline also that one's, with the differences prompt by prompt."""
+    if not old:
+        return _summary(config, new)
+    kls = [prompt.kl for prompt in new if prompt.kl is not None]
+    estimates = {"kl": mean_of(kls)} if kls else {}
+    comparison: dict[str, Any] = {"baseline": _summary(config, old)}
+    pairs = [(ours.measures, theirs.measures) for ours, theirs in zip(new, old, strict=True)]
+    if gaps := [_gap(ours["reward"], theirs["reward"]) for ours, theirs in pairs if "reward" in ours.keys() & theirs]:
+        estimates["reward_difference"] = mean_of(gaps)
+        estimates["win_rate"] = share_of([1 if gap > 0 else 0 if gap < 0 else 0.5 for gap in gaps])
+        comparison |= {"prompts_that_differ": sum(map(bool, gaps)), "verdict": verdict(gaps)}
+    return _summary(config, new, estimates) | comparison
 
 
 def _gap(new: float, old: float) -> float:
     return 0.0 if is_about(new, old) else new - old
 
 
-def _assess(config: EvalConfig, replies: Replies, keeps_tokens: bool = False) -> _Assessment:
-    found = _Assessment()
-    for group in (group for batch in replies.batches() for group in batch):
-        found.measures.append(measure(group, config.pass_threshold if replies.has_reward else None))
-        rewards = [sample.reward for sample in group if math.isfinite(sample.reward)]
-        found.unscored += len(group) - len(rewards) if replies.has_reward else 0
-        found.is_bounded &= all(0 <= reward <= 1 for reward in rewards)
-        if keeps_tokens and (intact := [sample for sample in group if not sample.fault]):
-            found.sampled.append([_Sampled(sample.rows, math.fsum(sample.log_probs.tolist())) for sample in intact])
-    if rates := [measures["eos_rate"] for measures in found.measures if "eos_rate" in measures]:
-        report_cut_off(1 - fmean(rates), replies.task.lengths)
-    if found.unscored:
-        log.warning("%d replies have no finite reward. They do not pass, and are not in the mean.", found.unscored)
-    return found
-
-
-def _summary(config: EvalConfig, found: _Assessment, more: Mapping[str, Estimate] = {}) -> dict[str, Any]:
+def _summary(config: EvalConfig, prompts: Sequence[_Prompt], more: Mapping[str, Estimate] = {}) -> dict[str, Any]:
     columns = defaultdict(list)
-    for measures in found.measures:
-        for key, value in measures.items():
+    for prompt in prompts:
+        for key, value in prompt.measures.items():
             columns[key].append(value)
     estimates = {}
     for key, values in columns.items():
-        is_share = key.startswith(_SHARES) or (key == "reward" and found.is_bounded)
+        is_share = key.startswith(_SHARES) or (key == "reward" and all(prompt.is_bounded for prompt in prompts))
         estimates[key] = share_of(values) if is_share else mean_of(values)
     estimates |= more
-    counts = {"prompts": len(found.measures), "samples": config.samples, "unscored": found.unscored}
+    unscored = sum(prompt.unscored for prompt in prompts)
+    counts = {"prompts": len(prompts), "samples": config.samples, "unscored": unscored}
     intervals = {key: estimate.interval and list(estimate.interval) for key, estimate in estimates.items()}
     return counts | {key: estimate.mean for key, estimate in estimates.items()} | {"intervals": intervals}
 
 
 def _check_pairing(model: Replies, baseline: Replies) -> None:
-    kept = [[item.prompt.conversation for item in side.prompts] for side in (model, baseline)]
+    kept = [[item.prompt.conversation for _, item in side.task_prompts()] for side in (model, baseline)]
     if kept[0] != kept[1]:
         raise UserError("--baseline and --pretrain have room for different prompts. Set --max_input_len to cut them.")
-    if len(limits := {side.task.lengths.reply for side in (model, baseline)}) > 1:
+    if len(limits := {side.lengths.reply for side in (model, baseline)}) > 1:
         problem = f"--baseline and --pretrain would get replies of up to {min(limits)} and {max(limits)} tokens"
         raise UserError(f"{problem}. Give --max_new_tokens.")
 
@@ -121,21 +157,18 @@ def _has_kl(config: EvalConfig, model: Replies, baseline: Replies) -> bool:
         log.info("There is no KL, because the replies are not drawn from the model's whole distribution.")
     elif model.codec.tokenizer.get_vocab() != baseline.codec.tokenizer.get_vocab():
         log.info("There is no KL, because --baseline has another vocabulary.")
-    elif (baseline.assembly.source.context or math.inf) < model.task.longest_trajectory:
+    elif (baseline.assembly.source.context or math.inf) < model.setup.longest_trajectory:
         log.info("There is no KL, because --baseline has too short a context.")
     else:
         return True
     return False
 
 
-def _kls(sampled: Sequence[Sequence[_Sampled]], baseline: Replies) -> list[float]:
-    """For each prompt, how much likelier its replies are under the model than under the baseline, in nats a reply."""
-    kls = []
-    for start in range(0, len(sampled), baseline.batch_size):
-        groups = sampled[start : start + baseline.batch_size]
-        rows = [row for group in groups for sample in group for row in sample.rows]
+def _measure_kls(prompts: Sequence[_Prompt], baseline: Replies) -> None:
+    """Set each prompt's `kl`: how much likelier its replies are under the model than the baseline, in nats a reply."""
+    for start in range(0, len(prompts), baseline.batch_size):
+        batch = prompts[start : start + baseline.batch_size]
+        rows = [row for prompt in batch for sample in prompt.sampled for row in sample.rows]
         totals = dict(zip(rows, (math.fsum(log_probs.tolist()) for log_probs in baseline.log_probs(rows)), strict=True))
-        kls += [
-            fmean(sample.log_prob - sum(totals[row] for row in sample.rows) for sample in group) for group in groups
-        ]
-    return kls
+        for prompt in batch:
+            prompt.kl = fmean(sample.log_prob - sum(totals[row] for row in sample.rows) for sample in prompt.sampled)

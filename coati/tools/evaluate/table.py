@@ -17,6 +17,12 @@ _PERCENTAGES = ("pass@", "eos_rate", "distinct_bigrams", "win_rate")
 
 
 def table(result: Mapping[str, Any]) -> str:
+    """One table for each task, and last that of all prompts."""
+    tasks = [f"=== Task {name}\n{_table(of_task)}" for name, of_task in result.get("tasks", {}).items()]
+    return "\n\n".join([*tasks, f"=== All tasks\n{_table(result)}"]) if tasks else _table(result)
+
+
+def _table(result: Mapping[str, Any]) -> str:
     columns = [result, result["baseline"]] if "baseline" in result else [result]
     rows = [["", "model", "baseline"]] if "baseline" in result else []
     rows += [[_NAMES.get(key, key), *(_cell(column, key) for column in columns)] for key in result["intervals"]]

@@ -12,13 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from coati.assembly.arguments import require_type
-from coati.config.after import GenerateConfig
+from coati.config.after import EvalConfig, GenerateConfig
 from coati.config.lengths import Lengths
 from coati.config.paths import check_paths
+from coati.config.tasks import DEFAULT_TASK
 from coati.data import Conversation, fingerprint
 from coati.distributed.world import World
 from coati.runs.console import console
 from coati.runs.settings import settings_of
+from coati.sampling import Task
 from coati.sampling.metrics import report_cut_off
 from coati.tools.generate.output import Output, as_resumed
 from coati.tools.generate.replies import Replies
@@ -47,36 +49,52 @@ def stream(config: GenerateConfig) -> Generator[list[dict[str, Any]], None, None
     world, counts = World.join(config.distributed_timeout), Counter[str]()
     with console(world), ExitStack() as resources:
         config, day = as_resumed(config, world)
-        replies, output = Replies(config, "pretrain", world, resources, day), None
-        with world.sync_errors():
-            if config.output is not None and world.is_main:
-                facts: dict[str, Any] = {"settings": settings_of(config), "data": fingerprint(replies.prompts)}
-                facts |= {"models": replies.assembly.fingerprints(), "day": replies.config.template_date}
-                output = Output(config, facts, resources)
+        replies = Replies(config, "pretrain", world, resources, day)
+        output = open_output(config, replies, resources)
         for groups in replies.batches(world.from_main(output.batches if output else 0)):
-            rows = [row for group in groups for row in _rows(group, replies, counts)]
-            with world.sync_errors():
-                if output:
-                    output.append(rows)
-            yield rows
-        _log_counts(counts, replies.task.lengths)
+            yield write_rows(groups, replies, output, counts)
+        _log_counts(counts, replies.lengths)
+
+
+def open_output(config: GenerateConfig | EvalConfig, replies: Replies, resources: ExitStack) -> Output | None:
+    """The file of --output on the first rank, if there is one. All ranks call this."""
+    with replies.world.sync_errors():
+        if config.output is None or not replies.world.is_main:
+            return None
+        facts: dict[str, Any] = {
+            "settings": settings_of(config),
+            "data": " ".join(map(fingerprint, replies.prompts.values())),
+        }
+        facts |= {"models": replies.assembly.fingerprints(), "day": replies.config.template_date}
+        return Output(config, facts, resources)
+
+
+def write_rows(
+    groups: Sequence[Sequence[Trajectory]], replies: Replies, output: Output | None, counts: Counter[str]
+) -> list[dict[str, Any]]:
+    """A batch's rows, once they are in `output`. All ranks call this."""
+    rows = [row for group in groups for row in _rows(group, replies, counts)]
+    with replies.world.sync_errors():
+        if output:
+            output.append(rows)
+    return rows
 
 
 def _rows(group: Sequence[Trajectory], replies: Replies, counts: Counter[str]) -> list[dict[str, Any]]:
-    """One, unless no reply is usable, or an environment has set the prompt's samples different tasks."""
-    usable = [
-        sample for sample in group if not sample.fault and (math.isfinite(sample.reward) or not replies.has_reward)
-    ]
+    """A prompt's row. There is none if no reply is usable, and several if an environment asked different questions."""
+    task, has_reward = replies.tasks[group[0].task], replies.has_reward(group[0])
+    usable = [sample for sample in group if not sample.fault and (math.isfinite(sample.reward) or not has_reward)]
     counts.update(
         replies=len(usable), lost=len(group) - len(usable), cut_off=sum(not sample.ended for sample in usable)
     )
     rows = []
     for seen, alike in groupby(usable, lambda sample: sample.source.seen):
         samples = list(alike)
-        row = _asked(replace(seen, tools=replies.tools_for(samples[0])), replies)
+        row = _asked(replace(seen, tools=replies.tools_for(samples[0])), replies, task)
+        row |= {} if task.name == DEFAULT_TASK else {"task": task.name}
         needs_messages = any(_needs_messages(sample, replies) for sample in samples)
         row["completions"] = [sample.messages if needs_messages else sample.text for sample in samples]
-        row |= {"scores": [sample.reward for sample in samples]} if replies.has_reward else {}
+        row |= {"scores": [sample.reward for sample in samples]} if has_reward else {}
         rows.append(row | {"ended": [sample.ended for sample in samples]})
     return rows
 
@@ -86,9 +104,9 @@ def _needs_messages(sample: Trajectory, replies: Replies) -> bool:
     return sample.is_multi_turn or (replies.codec.reader.has_channels and "tool_calls" in sample.messages[0])
 
 
-def _asked(seen: Conversation, replies: Replies) -> dict[str, Any]:
+def _asked(seen: Conversation, replies: Replies, task: Task) -> dict[str, Any]:
     """The prompt in the simplest form that is read back to the tokens that the model saw."""
-    reads_alike = replies.had_template or (seen.style == "plain" and not replies.task.player)
+    reads_alike = replies.had_template or (seen.style == "plain" and not task.player)
     is_text = reads_alike and [(turn.role, *turn.extra) for turn in seen.turns] == [("user",)]
     # As a text, a message that spells a whole turn would pass for a prompt that has been templated.
     is_text = is_text and replies.codec.is_raw_text(seen) == replies.codec.is_raw_text(replace(seen, style="plain"))

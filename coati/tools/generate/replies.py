@@ -14,22 +14,24 @@ from tqdm import tqdm
 
 from coati.assembly import Assembly
 from coati.assembly.builders import spec_of
-from coati.assembly.resolve import template_date
-from coati.assembly.rewards import check_rewards, reward_models
+from coati.assembly.resolve import task_settings, template_date
+from coati.assembly.rewards import check_rewards, models_in, rewards_by_task
+from coati.assembly.settings import widest
 from coati.batch import Row
 from coati.config import RLConfig
-from coati.config.after import RepliesConfig
+from coati.config.after import EvalConfig, RepliesConfig
 from coati.config.options import each
+from coati.config.tasks import Task as GivenTask
 from coati.data import EncodedPrompt
 from coati.distributed.world import World
-from coati.models import Actor, ActorNetwork, Model, Source
-from coati.models.lengths import sample_lengths
+from coati.models import Actor, ActorNetwork, Source
 from coati.recipes.builders import ModelBuilder, open_source, start_strategy
 from coati.rollout import NativeRollout, Rollout
 from coati.rollout.placement import check_rollout, start_rollout
 from coati.runs.launch import init_worker
-from coati.sampling import ScoringModels
+from coati.sampling import Draw, ScoringModels, Task
 from coati.sampling.setup import SamplerSetup
+from coati.sampling.task import TaskPrompt
 from coati.seeding import derive
 from coati.strategies import Engine, TrainingEngine
 from coati.strategies.compute import Compute
@@ -61,43 +63,52 @@ class Replies:
             run_config = _rl_config(config)
             self.config = replace(run_config, template_date=template_date(run_config, source, day))
             check_rollout(self.config, world, {})
-            rewards = [*ModelBuilder(self.config).reward_models(), *each(config.reward_fn), *each(config.reward_url)]
-            if rewards or config.reward_weights is not None:
-                check_rewards(self.config, rewards)
-            models: dict[str, Model] = {"policy": Actor(source), **reward_models(rewards)}
-            self.assembly = Assembly(strategy, models, self.config)
-            lengths = sample_lengths(self.config, self.assembly.sources | _rival(config, flag))
-            self._setup = setup = SamplerSetup(self.config, self.assembly, rewards, lengths, resources)
+            given = [*ModelBuilder(self.config).reward_models(), *each(config.reward_fn), *each(config.reward_url)]
+            rewards = rewards_by_task(self.config, given)
+            check_rewards(self.config, rewards, required=False)
+            self.assembly = Assembly(strategy, {"policy": Actor(source), **models_in(rewards)}, self.config)
+            tasks = task_settings(self.config, self.assembly, rewards, _rival(config, flag))
+            self.setup = setup = SamplerSetup(tasks, self.assembly, rewards, resources)
         setup.context.total_steps = 1
-        self.task, self.codec, self.has_reward = setup.task, setup.codec, setup.has_reward
-        self.prompts: Sequence[EncodedPrompt] = self.task.data.prompts
-        if config.prompt_dataset is None:
-            self.prompts = list(islice(cycle(self.prompts), config.max_datasets_size or RESETS))
+        self.tasks, self.codec = {task.name: task for task in setup.tasks}, setup.codec
+        self.lengths = widest(task.lengths for task in setup.tasks)
+        self.prompts: dict[Task, Sequence[EncodedPrompt]] = {}
+        for task in setup.tasks:
+            self.prompts[task], task_config = task.data.prompts, tasks[task.name].config
+            if task_config.prompt_dataset is None:
+                self.prompts[task] = list(islice(cycle(task.data.prompts), task_config.max_datasets_size or RESETS))
         self._spec = spec_of(ActorNetwork, source)
 
     def batches(self, first: int = 0) -> Iterator[list[list[Trajectory]]]:
         """Each prompt's trajectories, a batch at a time from batch number `first` on. Every rank gets them all."""
-        size, count = self.batch_size, len(self.prompts)
+        size, count = self.batch_size, sum(map(len, self.prompts.values()))
         if first * size >= count:
             return
         with stage("load"):
-            self._setup.load_reward()
-            sampler = self._setup.sampler(self._rollout(), ScoringModels())
+            self.setup.load_rewards()
+            sampler = self.setup.sampler(self._rollout(), ScoringModels())
+        remaining = islice(self.task_prompts(), first * size, None)
         pace, hidden = 0.2 if sys.stderr.isatty() else 10, not self.world.is_main
         with tqdm(total=count, initial=first * size, unit="prompt", disable=hidden, mininterval=pace) as bar:
             for number in range(first, math.ceil(count / size)):
-                batch = self.prompts[number * size : (number + 1) * size]
+                draw = Draw.of(islice(remaining, size), derive(self.config.seed, "replies", number), self.samples)
                 with stage("evaluate"):
-                    played = sampler.play(
-                        self.task.draw(batch, derive(self.config.seed, "replies", number), self.samples)
-                    )
+                    played = sampler.play(draw)
                 sampler.context.metrics.clear()
-                bar.update(len(batch))
+                bar.update(len(played) // self.samples)
                 yield [played[start : start + self.samples] for start in range(0, len(played), self.samples)]
+
+    def task_prompts(self) -> Iterator[TaskPrompt]:
+        """All prompts, task by task."""
+        return (TaskPrompt(task, prompt) for task, prompts in self.prompts.items() for prompt in prompts)
+
+    def has_reward(self, trajectory: Trajectory) -> bool:
+        """Whether the trajectory's task has one."""
+        return self.setup.has_reward(self.tasks[trajectory.task])
 
     def tools_for(self, trajectory: Trajectory) -> Sequence[Mapping[str, Any]]:
         """The schemas that the model was shown."""
-        player = self.task.player
+        player = self.tasks[trajectory.task].player
         name = player.environments.name_for(trajectory.columns) if player and player.environments.factories else ""
         return (player and player.schemas[name]) or trajectory.source.seen.tools
 
@@ -113,7 +124,7 @@ class Replies:
     def _rollout(self) -> Rollout:
         if self.config.rollout == "native":
             return NativeRollout(self._engine)
-        strategy, length = self.assembly.strategy, self.task.longest_trajectory
+        strategy, length = self.assembly.strategy, self.setup.longest_trajectory
         actor = cast(TrainingEngine, _NothingTrained(self.world, strategy.compute))
         return start_rollout(self.config, strategy, self._spec, actor, length, {}, self.resources, init_worker)
 
@@ -130,17 +141,24 @@ class _NothingTrained:
         return iter(())
 
 
-def _rival(config: RepliesConfig, flag: str) -> dict[str, Source]:
+def _rival(config: RepliesConfig, flag: str) -> Source | None:
     """The other model of a comparison. Both get the limits that suit the one with the shorter context."""
     other = "pretrain" if flag == "baseline" else "baseline"
     model = getattr(config, other, None)
-    return {} if model is None else {"rival": open_source(config, model, f"--{other}")}
+    return None if model is None else open_source(config, model, f"--{other}")
 
 
 def _rl_config(config: RepliesConfig) -> RLConfig:
     """The config of a training run with the same flags, from which the task and the rollout are built."""
     shared = {setting.name for setting in fields(config)} & {setting.name for setting in fields(RLConfig)}
     settings: dict[str, Any] = {name: getattr(config, name) for name in shared - {"resume", "overwrite"}}
+    settings["tasks"] = [_asked_task(task, is_measured=isinstance(config, EvalConfig)) for task in config.tasks]
     if config.rollout == "vllm" and not (config.rollout_memory or config.rm_path or getattr(config, "baseline", None)):
         settings["rollout_memory"] = 0.85
     return RLConfig(**settings)
+
+
+def _asked_task(task: GivenTask, is_measured: bool) -> GivenTask:
+    """The task with one set of prompts: its held-out ones if it is measured and has any, else those of training."""
+    prompts = task.eval_dataset if is_measured and task.eval_dataset is not None else task.prompt_dataset
+    return replace(task, prompt_dataset=prompts, eval_dataset=None)

@@ -13,7 +13,8 @@ from coati.assembly.arguments import require_type
 from coati.config import PPOConfig, RLConfig
 from coati.config.lengths import Lengths
 from coati.data import Codec, EncodedPrompt
-from coati.data.splits import PromptData, encoded_prompts
+from coati.data.splits import PromptData, read_prompts
+from coati.distributed.workers import Pending
 from coati.distributed.world import World
 from coati.errors import TrainingError, UserError
 from coati.recipes.builders import ModelBuilder, start_strategy
@@ -32,15 +33,15 @@ class _SteppedTrainer(PPOTrainer):
 
     needs_reward = False
 
-    def read_prompts(self, config: RLConfig, codec: Codec, lengths: Lengths) -> PromptData:
+    def read_prompts(self, config: RLConfig, codec: Codec, lengths: Lengths) -> Pending[PromptData]:
         if config.eval_dataset is not None and not self.rewards:
             raise UserError("eval_dataset needs a reward in the config. Give reward_fn or rm_path, or leave it out.")
-        return encoded_prompts(config, codec, lengths, needs_prompts=False)
+        return read_prompts(config, codec, lengths, needs_prompts=False)
 
     @property
     def longest_trajectory(self) -> int:
         """The user's queries may be longer than any prompt of the data."""
-        return self.task.lengths.reach(self.task.lengths.prompt.tokens)
+        return self.settings.lengths.reach(self.settings.lengths.prompt.tokens)
 
 
 class PPOLoop:
@@ -53,6 +54,8 @@ class PPOLoop:
         require_type(config, PPOConfig, "config")
         if config.placement or config.overlap:
             raise UserError("A hand-written loop takes neither placement nor overlap. Use train_ppo for those.")
+        if config.listed_tasks():
+            raise UserError("A hand-written loop has one task. Use train_ppo for several.")
         if config.is_multi_turn:
             raise UserError("A hand-written loop takes neither tools nor an environment. Use train_ppo for those.")
         self._world = world = World.join()
@@ -82,7 +85,7 @@ class PPOLoop:
 
     def prompts(self) -> list[Tensor]:
         """This rank's part of the `prompt_dataset` rows that `fit` would use next, as tokens."""
-        if not self._trainer.task.data.prompts:
+        if not self._trainer.setup.tasks[0].data.prompts:
             raise UserError("The config has no prompt_dataset. Give one, or bring your own queries to generate().")
         prompts = [prompt for _, prompt in self._trainer.order.draw(self.episode + 1).prompts]
         start, end = (len(prompts) * rank // self.ranks for rank in (self.rank, self.rank + 1))
@@ -149,7 +152,7 @@ class PPOLoop:
 
     def fit(self) -> Result:
         """Run the remaining episodes on the config's prompts and reward, and finish."""
-        if not self._trainer.rewards or not self._trainer.task.data.prompts:
+        if not self._trainer.rewards or not self._trainer.setup.tasks[0].data.prompts:
             raise UserError("fit() needs a prompt_dataset and a reward in the config. Without them, call step().")
         if self._result is None:
             with self._stack:
