@@ -148,7 +148,7 @@ class RewardModels:
 
 
 class RewardBuilder:
-    """A task's reward in two steps: the constructor checks settings and imports functions, and `build` loads weights."""
+    """A task's reward in two steps: the constructor checks and imports, and `build` loads weights."""
 
     def __init__(
         self,

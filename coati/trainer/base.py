@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 from coati.assembly import Assembly
@@ -50,7 +51,7 @@ class Trainer(TRLHints, ABC):
     """
 
     settings: Settings  # resolved when the run starts
-    task_rewards: RewardsByTask = {}  # in RL
+    task_rewards: RewardsByTask = MappingProxyType({})  # only RL has any
     command: ClassVar[str]
     config_class: ClassVar[type[TrainConfig]]
     default_rates: ClassVar[Rates]

@@ -42,7 +42,7 @@ from coati.trainer.callbacks import Callback
 
 
 class RLSetup(Trainer):
-    """The part of `RLTrainer` that loads its `tasks`, the `order` of prompts, the `sampler` and the actor's `engine`."""
+    """The part of `RLTrainer` that loads the `tasks`, their `order`, the `sampler` and the actor's `engine`."""
 
     settings: RLSettings
     default_rates = Rates(3e-6, 3e-5, 1e-4)

@@ -7,6 +7,7 @@ import torch
 
 from coati.assembly import Assembly
 from coati.assembly.builders import spec_of
+from coati.assembly.settings import TaskSettings
 from coati.config import RLConfig
 from coati.models import Actor, ActorNetwork
 from coati.models.lengths import sample_lengths
@@ -41,11 +42,11 @@ def build(tiny):
         def build(name, rewards, **settings):
             config = RLConfig(prompt_dataset=PROMPTS, precision="fp32", reward_fn=rewards or None, **settings)
             assembly = Assembly(create_strategy(), {"actor": Actor(tiny.causal("llama"))}, config)
-            setup = SamplerSetup(config, assembly, rewards, sample_lengths(config, assembly.sources), resources)
-            setup.task.name = name
-            setup.load_reward()
+            settings = TaskSettings(config, sample_lengths(config, assembly.sources), weight=1)
+            setup = SamplerSetup({name: settings}, assembly, {name: rewards}, resources)
+            setup.load_rewards()
             engine = assembly.strategy.prepare(spec_of(ActorNetwork, assembly.source))
-            return setup.task, setup.sampler(NativeRollout(engine), ScoringModels(), lambda: 7)
+            return setup.tasks[0], setup.sampler(NativeRollout(engine), ScoringModels(), lambda: 7)
 
         yield build
 
