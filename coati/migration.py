@@ -102,8 +102,9 @@ def upgraded_checkpoint(state: Stored) -> Stored:
     """
     began_in_first_release = state.get("first_release", "models" not in state)
     state = {"bare_models": began_in_first_release} | upgraded_run(state)
-    if "kl_coef" in state.get("trainer", ()):
-        state["trainer"] = {"replaced_prompts": 0} | state["trainer"]
+    if "kl_coef" in (trainer := state.get("trainer", {})) and "shapers" not in trainer:  # it had one task
+        order = [{"replaced": trainer.get("replaced_prompts", 0)}]
+        state["trainer"] = trainer | {"order": order, "shapers": [trainer["rewards"]]}
     return state
 
 

@@ -18,7 +18,7 @@ from coati.agents.tools import Toolbox, schemas_of
 from coati.config import RLConfig
 from coati.config.agents import ToolOptions
 from coati.config.lengths import Lengths
-from coati.data import Codec, Conversation, EncodedPrompt, Turn
+from coati.data import Codec, Conversation, Turn
 from coati.data.splits import PromptData, read_prompts
 from coati.distributed.workers import Pending
 from coati.distributed.world import World

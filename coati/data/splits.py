@@ -88,20 +88,20 @@ def prompt_rows(config: RLConfig, needs_prompts: bool = True, recognise: Recogni
     return prompts, held_out, read_rows(ptx, ptx.split(), as_answer, config, config.max_datasets_size, is_main=False)
 
 
-def encoded_prompts(
+def read_prompts(
     config: RLConfig,
     codec: Codec,
     lengths: Lengths,
     needs_prompts: bool = True,
     recognise: Recognise[Prompt] = as_prompt,
-) -> PromptData:
-    """All rows of a run that samples."""
+) -> Callable[[], PromptData]:
+    """Read the rows of a task, which may decide the chat template, and give the function that encodes them."""
     if needs_prompts:
         require_rows(config, "prompt_dataset", codec)
     prompts, held_out, ptx = prompt_rows(config, needs_prompts, recognise)
     codec.choose_template(config.template, chain((prompt.conversation for prompt in prompts), ptx))
     (max_len, cut), (ptx_len, cut_ptx) = lengths.prompt, lengths.ptx
-    return PromptData(
+    return lambda: PromptData(
         encode_prompts(prompts, codec, max_len, "--prompt_dataset", cut=cut) if prompts else [],
         encode_prompts(held_out, codec, max_len, "--eval_dataset", cut=cut) if held_out else [],
         encode_answers(ptx, codec, ptx_len, "--pretrain_dataset", "--max_seq_len", cut_ptx) if ptx else [],

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from coati.config import RunConfig
-from coati.config.options import each
+from coati.config.options import Options, each
 from coati.data.sources import files_of
 from coati.distributed.world import World
 from coati.runs.folder import RunFolder
@@ -24,7 +24,9 @@ def open_folder(
     return folder, world.from_main(folder and folder.path)
 
 
-def _named_inputs(config: RunConfig) -> Iterator[tuple[str, Path]]:
+def _named_inputs(config: Options) -> Iterator[tuple[str, Path]]:
+    for task in getattr(config, "tasks", ()):
+        yield from _named_inputs(task)
     for name in (*_FILES, *_DATA):
         for value in each(getattr(config, name, None)) if name in _FILES else [getattr(config, name, None)]:
             if isinstance(value, str):

@@ -4,13 +4,14 @@ import json
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
 from coati.config.common import LoadedModel
 from coati.config.options import Options
 from coati.config.secrets import without_secrets
+from coati.config.tasks import Task
 
 # These say where things are kept and what is reported, and not what is computed. Rows are compared by their content.
 _FREE = {
@@ -43,8 +44,10 @@ def _stored(value: Any, is_secret: bool) -> Any:
     if isinstance(value, LoadedModel):
         given = getattr(value, "settings", {}).get("pretrain", value)  # of a `coati.models.Model`
         return os.fspath(given) if isinstance(given, str | os.PathLike) else "<loaded model>"
+    if isinstance(value, Task):
+        return {name: setting for name, setting in settings_of(value).items() if setting is not None}
     if isinstance(value, tuple) and all(
-        isinstance(item, str | int | float | LoadedModel) or callable(item) for item in value
+        isinstance(item, str | int | float | LoadedModel | Task) or callable(item) for item in value
     ):
         return [_stored(item, is_secret) for item in value]
     if isinstance(value, str) and re.match(r"\w+://", value):
@@ -60,7 +63,8 @@ def batch_ranks(now: Settings, before: Settings, ranks: int, ranks_before: int) 
 def conflicts(now: Settings, before: Settings, ranks: int, ranks_before: int) -> list[str]:
     """A phrase for each setting that has changed and must not. Only settings that both sides have are compared."""
     found, batch_flags = [], {name for names in _BATCHES for name in names}
-    for name in sorted(now.keys() & before.keys() - _FREE - _ENDINGS - batch_flags):
+    found += _task_conflicts(now.get("tasks", []), before.get("tasks", []))
+    for name in sorted(now.keys() & before.keys() - _FREE - _ENDINGS - batch_flags - {"tasks"}):
         if not _same(now[name], before[name]):
             found.append(f"--{name} is {_shown(now[name])}, but was {_shown(before[name])}")
     for names in _BATCHES:
@@ -70,6 +74,18 @@ def conflicts(now: Settings, before: Settings, ranks: int, ranks_before: int) ->
                 flags = " times ".join(f"--{name}" for name in names)
                 found.append(f"{flags} is {new * ranks} over all ranks, but was {old * ranks_before}")
     return found
+
+
+def _task_conflicts(now: Sequence[Settings], before: Sequence[Settings]) -> list[str]:
+    names, names_before = ([task["name"] for task in tasks] for tasks in (now, before))
+    if names != names_before:
+        return [f"--tasks are {_shown(names)}, but were {_shown(names_before)}"]
+    return [
+        f"in --tasks, {new['name']} has {name} {_shown(new.get(name))}, but had {_shown(old.get(name))}"
+        for new, old in zip(now, before, strict=True)
+        for name in sorted((new.keys() | old.keys()) - _FREE)
+        if not _same(new.get(name), old.get(name))
+    ]
 
 
 def ends_alike(now: Settings, before: Settings) -> bool:

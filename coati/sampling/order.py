@@ -73,11 +73,12 @@ class PromptOrder:
         """Whether replacements have made --max_epochs end before all its episodes have."""
         return any(self.replaced.values()) and self.passes_after(episodes) >= (self.max_epochs or math.inf)
 
-    def state(self) -> dict[str, Any]:
-        return {task.name: {"replaced": count} for task, count in self.replaced.items()}
+    def state(self) -> list[dict[str, Any]]:
+        """What a checkpoint needs of each task, as JSON."""
+        return [{"replaced": count} for count in self.replaced.values()]
 
-    def restore(self, state: Mapping[str, Any]) -> None:
-        self.replaced = {task: state[task.name]["replaced"] for task in self.tasks}
+    def restore(self, state: Sequence[Mapping[str, Any]]) -> None:
+        self.replaced = {task: saved["replaced"] for task, saved in zip(self.tasks, state, strict=True)}
 
     @property
     def _prompt_count(self) -> int:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -168,7 +168,7 @@ class RLSetup(Trainer):
 
     def state(self) -> dict[str, Any]:
         state: dict[str, Any] = {"kl_coef": self.kl.coef, "smoothed": self.smoothed, "order": self.order.state()}
-        state["shapers"] = {name: asdict(shaper) for name, shaper in self.shapers.items()}
+        state["shapers"] = list(map(asdict, self.shapers.values()))
         if started := self.started:  # the weights that wrote these replies are in no checkpoint
             state["ahead"] = lambda: list(map(asdict, started.replies()))
         return super().state() | state
@@ -177,7 +177,7 @@ class RLSetup(Trainer):
         super().restore(state)
         self.kl.coef, self.smoothed = state["kl_coef"], state["smoothed"]
         self.order.restore(state["order"])
-        self.shapers = {name: replace(shaper, **state["shapers"][name]) for name, shaper in self.shapers.items()}
+        self.shapers = {name: RewardShaper(**saved) for name, saved in zip(self.tasks, state["shapers"], strict=True)}
         if self.config.overlap and (replies := [Reply(**reply) for reply in state.get("ahead", ())]):
             self.started = Started(lambda: replies, policy_version=self.step - 1)
 

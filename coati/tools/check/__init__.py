@@ -7,8 +7,8 @@ from coati.assembly import Assembly
 from coati.assembly.builders import spec_of
 from coati.assembly.resolve import episodes_of, task_settings
 from coati.assembly.rewards import check_rewards, models_in, rewards_by_task
-from coati.config.trials import CheckConfig
 from coati.config.tasks import DEFAULT_TASK
+from coati.config.trials import CheckConfig
 from coati.distributed.terminal import harmless
 from coati.distributed.world import World
 from coati.models import ActorNetwork

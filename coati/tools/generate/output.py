@@ -12,7 +12,7 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from coati.config.after import GenerateConfig
+from coati.config.after import EvalConfig, GenerateConfig
 from coati.data.sources import files_of
 from coati.distributed.janitor import Janitor, scratch
 from coati.distributed.world import World
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 class Output:
     """The file of generated rows, locked until `resources` end. An earlier file stays until there are new rows."""
 
-    def __init__(self, config: GenerateConfig, facts: Mapping[str, Any], resources: ExitStack) -> None:
+    def __init__(self, config: GenerateConfig | EvalConfig, facts: Mapping[str, Any], resources: ExitStack) -> None:
         self.path = Path(config.output or "")
         self.progress = _progress_of(self.path)
         self.header = {**FORMAT, **facts}
@@ -37,9 +37,11 @@ class Output:
         self._janitor: Janitor | None = None
         self._lock(resources)
         is_new = not self.path.stat().st_size
-        self.sizes = self._earlier_sizes() if config.resume and not is_new else []
-        if not (is_new or config.resume or config.overwrite):
-            raise UserError(f"{self.label} exists. Add --resume to go on with it, or --overwrite to replace it.")
+        resumes = isinstance(config, GenerateConfig) and config.resume
+        self.sizes = self._earlier_sizes() if resumes and not is_new else []
+        if not (is_new or resumes or config.overwrite):
+            to_resume = "--resume to go on with it, or " if isinstance(config, GenerateConfig) else ""
+            raise UserError(f"{self.label} exists. Add {to_resume}--overwrite to replace it.")
         if self.sizes:
             log.info("Resuming after batch %d.", self.batches)
 
@@ -88,11 +90,13 @@ class Output:
             self._janitor = Janitor(self.path, folders)
             resources.callback(self._janitor.clean_up)
 
-    def _check(self, config: GenerateConfig) -> None:
+    def _check(self, config: GenerateConfig | EvalConfig) -> None:
         nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
         if not (nearest.is_file() if nearest == self.path else nearest.is_dir()) or not os.access(nearest, os.W_OK):
             raise UserError(f"{self.label} is no file that can be written. Choose another path.")
-        if nearest == self.path and any(map(nearest.samefile, files_of(config.prompt_dataset, config.subset))):
+        read = [(task.prompt_dataset, task.subset) for task in config.task_configs().values()]
+        read += [(task.eval_dataset, task.subset) for task in config.tasks]
+        if nearest == self.path and any(nearest.samefile(file) for dataset in read for file in files_of(*dataset)):
             raise UserError(f"{self.label} is also the --prompt_dataset. Choose another path.")
 
     def _earlier_sizes(self) -> list[int]:

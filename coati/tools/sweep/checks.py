@@ -13,6 +13,7 @@ from coati.config import DistillConfig, DPOConfig, RLConfig, TrainConfig
 from coati.config.options import Options, each
 from coati.config.placement import read_placement
 from coati.config.plugins import import_file
+from coati.config.tasks import naming_task
 from coati.errors import UserError, brief, require_extra, written
 from coati.runs.tracker import dashboard_names
 from coati.tools.sweep.suite import Suite, Trial
@@ -30,8 +31,10 @@ def check_suite(suite: Suite, parse: Parser, file: str) -> None:
                 plugins.add(str(config.plugin))
             _check_training(config)
             if isinstance(config, RLConfig):
-                _check_sampling(config, trial)
-                _check_rewards(config)
+                for name, task in config.task_configs().items():
+                    with naming_task(name):
+                        _check_sampling(task, trial)
+                        _check_rewards(task)
         except UserError as error:
             raise UserError(f"{file}, run {trial.name}: {written(error)}") from None
 
