@@ -180,8 +180,8 @@ def test_a_mistake_is_refused_with_the_tasks_name_before_a_model_loads(tiny, tmp
 
 
 def test_a_tasks_secret_is_not_stored(config):
-    stored = json.dumps(settings_of(config(tasks=[Task(name="a", reward_url="http://u:secret@localhost/secret")])))
-    assert "localhost" in stored and "secret" not in stored
+    stored = json.dumps(settings_of(config(tasks=[Task(name="a", reward_url="http://u:hunter2@localhost/hunter2")])))
+    assert "localhost" in stored and "hunter2" not in stored
 
 
 def test_eval_measures_each_task_on_its_held_out_prompts_and_keeps_the_samples(tiny, tmp_path):
