@@ -113,6 +113,7 @@ def _upgraded_settings(settings: Stored) -> Stored:
     lacking: Stored = {"data_version": 1}
     if "kl_coef" in settings:
         lacking["reference"] = True  # also with --kl_coef 0
+        lacking["prompt_order"] = "shuffled"
     if "teacher" in settings:
         lacking["distill_loss"] = "sampled"
     if "clip_range" in settings and "policy_loss" not in settings:

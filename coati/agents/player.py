@@ -18,7 +18,7 @@ from coati.agents.tools import Toolbox, schemas_of
 from coati.config import RLConfig
 from coati.config.agents import ToolOptions
 from coati.config.lengths import Lengths
-from coati.data import Codec, Conversation, Turn
+from coati.data import Codec, Conversation, EncodedPrompt, Turn
 from coati.data.splits import PromptData, read_prompts
 from coati.distributed.workers import Pending
 from coati.distributed.world import World
@@ -79,10 +79,16 @@ class Player:
             return read_prompts(config, codec, lengths)
         encode = environment_prompts(config, codec, lengths, names)
 
+        def check(item: EncodedPrompt) -> EncodedPrompt:
+            self.environments.name_for(item.prompt.columns)  # refuses a row that names no environment
+            return item
+
         def checked() -> PromptData:
             data = encode()
             for item in chain(data.prompts, data.held_out) if len(names) > 1 else ():
-                self.environments.name_for(item.prompt.columns)  # refuses a row that names no environment
+                check(item)
+            if data.stream:
+                data.stream.changes.append(check)
             return data
 
         return checked

@@ -25,6 +25,8 @@ def _with_blank_prompts(data: PromptData, names: Sequence[str]) -> PromptData:
     if not data.prompts:
         rows = [{"environment": name} for name in names] if len(names) > 1 else [{}]
         data = replace(data, prompts=[EncodedPrompt(Prompt(_BLANK, _BLANK.messages, row), _BLANK, []) for row in rows])
+    if data.stream:
+        data.stream.changes.append(_restore)
     return replace(data, prompts=_restored(data.prompts), held_out=_restored(data.held_out))
 
 
@@ -37,10 +39,11 @@ def _as_task(record: Record) -> Prompt:
 
 
 def _restored(prompts: Sequence[EncodedPrompt]) -> Sequence[EncodedPrompt]:
-    def restore(item: EncodedPrompt) -> EncodedPrompt:
-        if item.prompt.conversation.turns != (_STAND_IN,):
-            return item
-        blank = item.prompt.conversation.with_turns(*_BLANK.turns)
-        return EncodedPrompt(replace(item.prompt, conversation=blank), blank, [])
+    return prompts.map(_restore) if isinstance(prompts, Mapped) else list(map(_restore, prompts))
 
-    return prompts.map(restore) if isinstance(prompts, Mapped) else prompts
+
+def _restore(item: EncodedPrompt) -> EncodedPrompt:
+    if item.prompt.conversation.turns != (_STAND_IN,):
+        return item
+    blank = item.prompt.conversation.with_turns(*_BLANK.turns)
+    return EncodedPrompt(replace(item.prompt, conversation=blank), blank, [])

@@ -1,7 +1,7 @@
 """Training on the policy's own samples."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from coati.config.agents import EnvironmentOptions
 from coati.config.common import SCHEDULES, WIDTHS, LoadedModel, Location, TrainConfig
@@ -11,7 +11,7 @@ from coati.config.options import option
 from coati.config.placement import PlacementOptions
 from coati.config.rewards import RewardOptions
 from coati.config.sampling import SamplingConfig
-from coati.config.tasks import TaskOptions
+from coati.config.tasks import PROMPT_ORDERS, TaskOptions
 from coati.errors import UserError
 
 KL_COEF = 0.05
@@ -32,6 +32,11 @@ class RLConfig(
 ):
     lr_scheduler: str = option("constant", "how the rate decays after the warm-up", choices=SCHEDULES)
     prompt_dataset: Dataset | None = option(None, f"{DATA}; {BUILT_IN} is the built-in task")
+    prompt_order: str = option(
+        "shuffled",
+        "file keeps the rows' order; adaptive, in GRPO, draws a prompt less often while its groups are tied",
+        choices=PROMPT_ORDERS,
+    )
     max_input_len: int | None = option(None, "a longer prompt loses its oldest text (default: cut none)", least=1)
     max_seq_len: int | None = option(None, "most tokens in a prompt and its reply, or all its turns, together", least=2)
     loss_divisor: int | None = option(
@@ -44,6 +49,9 @@ class RLConfig(
     reward_scale: float = option(1.0, "multiply rewards by this, after --normalize_rewards", above=0)
     reward_clip: float | None = option(None, "clip rewards to plus or minus this, after --reward_scale", above=0)
     missing_eos_penalty: float = option(0.0, "subtract this from the score of a reply that was cut off", least=0)
+    log_samples: int | Literal["all"] = option(
+        8, "lines of samples.jsonl for each episode and evaluation, or all", least=0
+    )
 
     num_episodes: int | None = option(None, "cycles of sampling and updating (default: 40, or --max_epochs)", least=1)
     max_epochs: int | None = option(

@@ -5,7 +5,8 @@ from typing import Any
 
 from coati.config.common import STATE_DICT, Location, TrainConfig
 from coati.config.data import BUILT_IN, DATA, Dataset
-from coati.config.options import option
+from coati.config.options import each, option
+from coati.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +17,21 @@ class SupervisedConfig(TrainConfig):
     batch_size: int = option(16, "rows (or pairs) for each rank", least=1)
     accumulation_steps: int = option(1, "batches in one optimizer step", least=1)
     max_len: int | None = option(None, "cut rows to this many tokens (default: cut none)", least=2)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (weights := each(self.dataset_weights)) and not any(weights):
+            raise UserError("All --dataset_weights are 0, which leaves nothing to train on. Raise one.")
+        if self.dataset is not None:  # otherwise `fit` may still bring it
+            self.weighted_sources()
+
+    def weighted_sources(self) -> list[tuple[Dataset, float]]:
+        """Each source with its weight. Without weights there are none, and all of --dataset is one source."""
+        weights, sources = each(self.dataset_weights), each(self.dataset)
+        if weights and len(weights) != len(sources):
+            counts = f"--dataset_weights has {len(weights)} weights, but --dataset lists {len(sources)}"
+            raise UserError(f"{counts}. Give a list of sources, and one weight for each.")
+        return list(zip(sources, weights, strict=True)) if weights else []
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,6 +17,7 @@ from coati.errors import UserError, written
 Config = TypeVar("Config", bound="TaskOptions")
 
 DEFAULT_TASK = "default"  # the name of a run's only task, if it lists none
+PROMPT_ORDERS = ("shuffled", "file", "adaptive")
 _OF_THE_RUN = ("rm_pretrain", "rm_model", "rm_quantize")
 
 
@@ -38,6 +39,7 @@ class Task(EnvironmentOptions, RewardOptions):
     name: str = required("the task's name in metrics and messages")
     weight: float = option(1.0, "its share of an episode's groups is this over the sum of all weights", least=0)
     prompt_dataset: Dataset | None = option(None, DATA)
+    prompt_order: str | None = option(None, "the order in which its prompts are drawn", choices=PROMPT_ORDERS)
     eval_dataset: Dataset | None = option(None, "held-out prompts")
     subset: str | None = option(None, "the configuration or sub-folder of a data set, or the sheet of a workbook")
     split: str | None = option(None, "the split of a data set or folder")

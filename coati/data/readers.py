@@ -46,7 +46,7 @@ def read_rows(
     is_main: bool = True,
 ) -> Mapped[T]:
     """The first `limit` good rows. All that --columns names must be in a run's main data, but not in its others."""
-    reading, packer = _Reading(source, recognise, options), RowPacker()
+    reading, packer = Reading(source, recognise, options), RowPacker()
     with private_file() as file:
         writer = Writer(file)
         for number, items in reading.recognised(split):
@@ -60,7 +60,9 @@ def read_rows(
     return Mapped(store.origins, lambda index: packer.unpack(store[index]), store.digest, reading.good + reading.bad)
 
 
-class _Reading:
+class Reading:
+    """One reading of a source, with the counts of what it has found."""
+
     def __init__(self, source: DataSource, recognise: Callable[[Record], Any], options: DataOptions) -> None:
         self.source, self.recognise, self.options = source, recognise, options
         self.task = _TASKS.get(recognise)
@@ -72,8 +74,9 @@ class _Reading:
         self.unused: Counter[str] = Counter()
         self.good = self.bad = self.kept = 0
 
-    def recognised(self, split: str) -> Iterator[tuple[int, list[Any]]]:
-        for number, group in enumerate(self._groups(split)):
+    def recognised(self, split: str, watch: Callable[[RawRows], RawRows] = iter) -> Iterator[tuple[int, list[Any]]]:
+        """The number and the items of each good row. All rows pass through `watch` first."""
+        for number, group in enumerate(self._groups(watch(self._raw_rows(split)))):
             try:
                 if isinstance(group, BadRow):
                     raise group
@@ -136,9 +139,9 @@ class _Reading:
             raise group[0].error(f"the row holds {len(records)} prompts, but scores go by rows. Split that row.")
         return records
 
-    def _groups(self, split: str) -> Iterator[list[Record] | BadRow]:
+    def _groups(self, rows: RawRows) -> Iterator[list[Record] | BadRow]:
         """Mostly one record each, but some layouts spread a row over several lines."""
-        records = (self._record(where, row) for where, row in self._raw_rows(split))
+        records = (self._record(where, row) for where, row in rows)
         for key, neighbours in groupby(records, self._group_of):
             if key is None:
                 yield from (record if isinstance(record, BadRow) else [record] for record in neighbours)

@@ -4,7 +4,7 @@ import glob
 import logging
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -66,6 +66,11 @@ class DataSource:
         """A test split other than `trained`. `train_sft` is tested on `test_sft`."""
         twins = [trained.replace("train", "test")] if trained else []
         return self._first(name for name in (*twins, *HELD_OUT_SPLITS) if name != trained)
+
+    def is_stream(self, split: str) -> bool:
+        """Whether the rows come one by one, as from a generator or an `IterableDataset`, and may never end."""
+        rows = self.splits[split]
+        return not isinstance(rows, Sized) or any(kind.__name__ == "IterableDataset" for kind in type(rows).__mro__)
 
     def _first(self, names: Iterable[str]) -> str | None:
         return next(filter(self.splits.__contains__, names), None)

@@ -29,6 +29,7 @@ class GRPOTrainer(RLTrainer):
     """Group relative policy optimization (Shao et al., 2024), and its variants. It needs no critic."""
 
     command, config_class = "grpo", GRPOConfig
+    notes_ties = True
 
     def train_step(self) -> Report:
         """One episode: sample a group for each prompt, shape the rewards, and `update`."""
@@ -37,6 +38,7 @@ class GRPOTrainer(RLTrainer):
             sampled, kept = self.sample_until_untied(watch)
         else:
             sampled = kept = self.sample(watch)
+            self.order.note(self.order.draw(self.step + 1), list(map(is_tied, self.groups(sampled))))
         report = self.learn(sampled, watch, kept)
         groups = self.groups(kept)
         report.metrics["tied_groups"] = fmean(map(is_tied, groups))
@@ -90,6 +92,7 @@ class GRPOTrainer(RLTrainer):
                 trajectories = self.score(draw, written)
             sampled += trajectories
             groups.update(zip(open_places, self.groups(trajectories), strict=True))
+            self.order.note(draw, [is_tied(groups[place]) for place in open_places])
             if not (open_places := [place for place in open_places if is_tied(groups[place])]):
                 break
         with watch("generate"):

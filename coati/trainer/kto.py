@@ -15,6 +15,7 @@ from coati.assembly.arguments import require_shape
 from coati.assembly.resolve import Rates
 from coati.batch import Row, TokenBatch
 from coati.config import KTOConfig
+from coati.config.options import each
 from coati.data import Codec
 from coati.data.conversation import common_start
 from coati.data.encode import encode_feedback
@@ -103,8 +104,9 @@ class KTOTrainer(ReferencedTrainer):
         log_probs = self.log_probs_of([self.texts_to_score(examples, index)[1] for index in share])
         log_ratios = [log_prob - references[index, 1].item() for index, log_prob in zip(share, log_probs, strict=True)]
         point = max(fmean(log_ratio for part in self.world.gather(log_ratios) for log_ratio in part), 0.0)
-        answers = {index: Answer(desirable[index], references[index, 0].item(), point) for index in indices}
-        return [[AnswerRow(row.tokens, row.trained, answers[index]) for row in examples[index]] for index in indices]
+        # A small source may fill a batch with one example several times, and each needs an `Answer` of its own.
+        answers = [(index, Answer(desirable[index], references[index, 0].item(), point)) for index in indices]
+        return [[AnswerRow(row.tokens, row.trained, answer) for row in examples[index]] for index, answer in answers]
 
     def encode(self, codec: Codec) -> tuple[Sequence[Example], Sequence[Example]]:
         config, (max_len, cut) = self.config, self.settings.row_limit
@@ -115,22 +117,29 @@ class KTOTrainer(ReferencedTrainer):
         for flag, rows in (("--dataset", examples), ("--eval_dataset", others)):
             if len(rows) == 1:
                 raise UserError(f"{flag} has one answer, but KTO pairs each prompt with another's too. Give more.")
-        self._warn_of_imbalance()
+        self.note_sources(train, examples)
         return examples, others
 
     def load_data(self) -> Sequence[Sequence[Any]]:
         data = super().load_data()
+        self._warn_of_imbalance()
         self.longest = min(2 * self.longest, self.settings.row_limit.tokens)  # one row's prompt, with another's answer
         return [*data, [Row(list(map(int, self.desirable)), ())]]  # a resumed run must find the same labels too
 
     def _warn_of_imbalance(self) -> None:
-        config, up, down = self.config, self.desirable.count(True), self.desirable.count(False)
+        config, up = self.config, float(self.desirable.count(True))
+        if self.sources:  # count the answers as an epoch draws them
+            shares = [fmean(self.desirable[source.start : source.stop] or [0]) for source in self.sources]
+            up = len(self.desirable) * float(np.average(shares, weights=each(config.dataset_weights)))
+        down = len(self.desirable) - up
         lighter, heavier = sorted((up * config.desirable_weight, down * config.undesirable_weight))
         if not (up and down):
             log.warning("All answers have the same label. KTO learns more from both kinds.")
         elif heavier > MOST_IMBALANCE * lighter:
             cure = f"--desirable_weight {down / up:.3g} with --undesirable_weight 1 evens them out"
-            log.warning("%d answers are desirable and %d are not, so one kind outweighs the other. %s.", up, down, cure)
+            log.warning(
+                "%.0f answers are desirable and %.0f are not, so one kind outweighs the other. %s.", up, down, cure
+            )
 
 
 def mismatched(asked: Row, answered: Sequence[Row], max_len: int) -> list[Row]:

@@ -36,10 +36,8 @@ class ReferencedTrainer(SupervisedTrainer):
     def before_training(self) -> None:
         if not self.has_reference:
             return
-        batching = self.batching
-        steps = range(1, min(batching.total_steps, batching.steps_per_epoch) + 1)
         is_due = np.isnan(self.references[:, 0])  # a resumed run may go further than the one that it goes on from
-        self._score(self.examples, [i for step in steps for i in batching.indices(step) if is_due[i]], self.references)
+        self._score(self.examples, [index for index in self.batching.all_indices() if is_due[index]], self.references)
         self._score(self.held_out, range(len(self.held_out)), self.held_out_references)
 
     def log_probs_of(self, texts: Sequence[Example]) -> list[float]:

@@ -20,6 +20,7 @@ from coati.batch import Row
 from coati.config import RLConfig
 from coati.config.lengths import Lengths
 from coati.config.rl import NUM_EPISODES
+from coati.config.tasks import naming_task
 from coati.data import Codec
 from coati.data.splits import PromptData, read_prompts
 from coati.distributed.workers import Pending
@@ -47,6 +48,7 @@ class RLSetup(Trainer):
     settings: RLSettings
     default_rates = Rates(3e-6, 3e-5, 1e-4)
     needs_reward = True
+    notes_ties = False  # whether the trainer tells `order` of its tied groups
 
     def __init__(
         self,
@@ -79,6 +81,7 @@ class RLSetup(Trainer):
         if config.placement and self.workers is None:
             raise UserError(f"--placement starts its own ranks. Pass the config to coati.train_{self.command}().")
         check_sampling(config, self.command, episodes)
+        self._check_orders()
         assembly.workers = self.workers or {}
         check_rollout(config, self.world, assembly.workers)
 
@@ -91,10 +94,20 @@ class RLSetup(Trainer):
         self.tasks = {task.name: task for task in self.setup.tasks}
         self.ptx = self.setup.tasks[0].data.ptx  # the rows of --pretrain_dataset
         self.longest = max(task.longest_prompt for task in self.setup.tasks)
-        self.order = PromptOrder(self.setup.tasks, episodes, config.seed, config.max_epochs)
+        self.order = PromptOrder(self.setup.tasks, episodes, config.seed, config.max_epochs, self.world)
+        if self.order.streams and config.max_epochs and not config.num_episodes:
+            problem = "--max_epochs cannot plan the run, because the length of a stream of prompts is unknown"
+            raise UserError(f"{problem}. Give --num_episodes too, or pass a list of the prompts.")
         self.total_steps = min(filter(None, [config.num_episodes, self.order.episodes_needed()]), default=NUM_EPISODES)
         self.setup.context.total_steps = self.total_steps
         return [*(task.data.prompts for task in self.setup.tasks), self.ptx]
+
+    def _check_orders(self) -> None:
+        for name, task in self.settings.tasks.items():
+            with naming_task(name):
+                if task.config.prompt_order == "adaptive" and not self.notes_ties:
+                    problem = "--prompt_order adaptive avoids tied groups, which only GRPO learns nothing from"
+                    raise UserError(f"{problem}. Use coati grpo, or another order.")
 
     def read_prompts(self, config: RLConfig, codec: Codec, lengths: Lengths) -> Pending[PromptData]:
         return read_prompts(config, codec, lengths)
@@ -138,7 +151,8 @@ class RLSetup(Trainer):
 
     @property
     def longest_trajectory(self) -> int:
-        return self.setup.longest_trajectory
+        of_streams = (task.lengths.reach(task.lengths.prompt.tokens) for task in self.order.streams)
+        return max([self.setup.longest_trajectory, *of_streams])
 
     def _load_reference(self) -> TokenScorer:
         assembly = self.assembly

@@ -2,9 +2,10 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from itertools import pairwise, starmap
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -14,11 +15,14 @@ from coati.assembly.builders import codec_of
 from coati.assembly.settings import SupervisedSettings
 from coati.batch import Row, TokenBatch
 from coati.config import Dataset, SupervisedConfig
-from coati.data import Codec, longest
-from coati.data.splits import require_rows
+from coati.config.options import each
+from coati.data import Codec, Mapped, longest
+from coati.data.splits import Joined, require_rows
+from coati.errors import UserError
 from coati.models import Actor, ActorNetwork, Model, Network
 from coati.runs.run import Result
-from coati.seeding import permutation
+from coati.sampling.order import Shares
+from coati.seeding import cycled, permutation
 from coati.strategies import Handle, Loss, Strategy, TrainingEngine
 from coati.trainer.base import Report, Trainer
 from coati.trainer.callbacks import Callback
@@ -53,6 +57,35 @@ class Batching:
     def indices(self, step: int) -> Sequence[int]:
         epoch, index = divmod(step - 1, self.steps_per_epoch)
         return permutation(self.examples, self.config.seed, "data", epoch)[index * self.size : (index + 1) * self.size]
+
+    def all_indices(self) -> Iterable[int]:
+        """Each example that the run trains on, once, in the order of their first use."""
+        steps = range(1, min(self.total_steps, self.steps_per_epoch) + 1)
+        return (index for step in steps for index in self.indices(step))
+
+
+@dataclass(frozen=True)
+class WeightedBatching(Batching):
+    """Full batches with a share of each source. A source is shuffled anew whenever it has been used up."""
+
+    sources: Sequence[range]  # the indices of each one's examples
+
+    @cached_property
+    def shares(self) -> Shares:
+        return Shares(each(self.config.dataset_weights), self.size)
+
+    def indices(self, step: int) -> Sequence[int]:
+        return self._between(self.shares.after(step - 1), self.shares.after(step))
+
+    def all_indices(self) -> Iterable[int]:
+        drawn = zip(self.shares.after(self.total_steps), self.sources, strict=True)
+        return self._between(self.shares.after(0), [min(count, len(source)) for count, source in drawn])
+
+    def _between(self, starts: Sequence[int], ends: Sequence[int]) -> list[int]:
+        indices = []
+        for number, (source, start, end) in enumerate(zip(self.sources, starts, ends, strict=True)):
+            indices += [source[i] for i in cycled(len(source), start, end - start, self.config.seed, "data", number)]
+        return indices
 
 
 class SupervisedTrainer(Trainer):
@@ -101,17 +134,35 @@ class SupervisedTrainer(Trainer):
         """Encode the training and the held-out rows with one of the `encode_` functions of `coati.data`."""
         max_len, cut = self.settings.row_limit
         examples = encode(train, codec, max_len, "--dataset", cut=cut)
+        self.note_sources(train, examples)
         return examples, encode(held_out, codec, max_len, "--eval_dataset", cut=cut) if held_out else ()
 
+    def note_sources(self, train: Sequence[Any], examples: Sequence[Any]) -> None:
+        """Find out which of the encoded `examples` each weighted source has given. Encoding may have dropped rows."""
+        if isinstance(train, Joined) and isinstance(examples, Mapped):
+            self.sources = list(starmap(range, pairwise(examples.origins.searchsorted(train.starts).tolist())))
+
     def load_data(self) -> Sequence[Sequence[Any]]:
+        self.sources: list[range] = []
         codec = codec_of(self.assembly.source, self.config)
         require_rows(self.config, "dataset", codec)
         self.examples, self.held_out = self.encode(codec)
         self.longest = max(longest(self.examples), longest(self.held_out))
         self.assembly.use_template(codec)
-        self.batching = Batching(self.config, len(self.examples), self.run.ranks)
+        self.batching = self._batching()
         self.total_steps = self.batching.total_steps
-        return [self.examples]
+        sizes = [Row(list(map(len, self.sources)), ())]  # a resumed run must find each row in the same source
+        return [self.examples, sizes] if self.sources else [self.examples]
+
+    def _batching(self) -> Batching:
+        if not (weights := each(self.config.dataset_weights)):
+            return Batching(self.config, len(self.examples), self.run.ranks)
+        if not self.sources:
+            raise UserError("This trainer reads its rows in its own way, so leave --dataset_weights out.")
+        for number, (source, weight) in enumerate(zip(self.sources, weights, strict=True), 1):
+            if weight and not source:
+                raise UserError(f"Source {number} of --dataset has no usable rows. Fix them, or leave it out.")
+        return WeightedBatching(self.config, len(self.examples), self.run.ranks, self.sources)
 
     def load_models(self) -> dict[str, Handle]:
         network, optimizer = type(self).network_class, self.settings.optimizers["model"]
