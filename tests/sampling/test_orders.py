@@ -196,13 +196,14 @@ def test_a_bad_row_is_named_and_the_run_resumes_once_it_is_mended(config):
     assert len(train(config(prompt_dataset=endless(), resume=True, **settings)).metrics) == 4
 
 
-def test_rows_that_are_left_out_and_new_columns_are_named(config, caplog):
+def test_rows_that_are_left_out_and_new_columns_are_named(config, capfd):
     rows = numbered(14)
     rows[9]["prompt"], rows[11]["level"] = "long " * 9999, 1
     train(config(prompt_dataset=iter(rows), reward_fn=(reward := Numbers()), num_episodes=3))
     assert reward.seen == [*range(9), 10, 11, 12]
-    assert "prompt_dataset, row 10: it does not fit" in caplog.text
-    assert "row 12: reward functions do not get the new column 'level'" in caplog.text
+    said = capfd.readouterr().err
+    assert "prompt_dataset, row 10: it does not fit" in said
+    assert "row 12: reward functions do not get the new column 'level'" in said
 
 
 def test_a_stream_may_give_an_environment_rows_without_text(config):
