@@ -13,6 +13,7 @@ class ReportConfig(Options):
     runs: tuple[Location, ...] = positional("the --save_path of a run, or a folder that holds runs", "DIR")
     output: Location = option("report.html", "the page, or a .png file for the curves alone")
     metrics: str | None = option(None, "draw only these, such as reward,kl,reward_vs_kl (default: the usual ones)")
+    watch: bool = option(False, "keep the page up to date, also in an open browser, until the run ends or Ctrl-C")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,8 +1,9 @@
 """What is going wrong in an RL run, in plain words. Each rule reads only the run's first and latest episodes."""
 
 import math
+import re
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,27 +11,50 @@ from coati.config.rl import MAX_KL, usual_max_kl
 from coati.migration import with_reward_range
 
 WINDOW = 5  # episodes. Their median is what counts, so that one odd batch raises nothing.
+REACH = 10 * WINDOW  # how far from either end a task of small weight is looked for
 NEAR = 0.1  # of the rewards' range: a mean that is so near to one end is taken to be there
 
 
 @dataclass(frozen=True)
 class Finding:
-    key: str
+    key: str  # the rule's name, after `task/NAME/` if it is about one of several tasks
     message: str
 
     @property
     def is_fault(self) -> bool:
-        return self.key != "task_is_solved"
+        return not self.key.endswith("task_is_solved")
 
 
 def findings(metrics: Sequence[Mapping[str, Any]], settings: Mapping[str, Any]) -> list[Finding]:
     """What holds at the last of these lines of metrics.jsonl. The cost does not grow with their number."""
     if not metrics or "reward" not in metrics[-1]:
         return []
-    history = _History(metrics, settings)
-    found = {key: message for key, rule in _RULES.items() if (message := rule(history))}
+    run, names = _History(metrics, settings), task_names(metrics[-1])
+    if len(names) < 2:
+        found, _ = _apply(_RULES, run)
+        return found
+    found, explained_by_task = [], []
+    for name in names:
+        if (task := run.of_task(name)).lines:
+            of_task, explained = _apply({key: rule for key, rule in _RULES.items() if key not in _OF_THE_RUN}, task)
+            found += [Finding(task.prefix + finding.key, f"Task {name}: {finding.message}") for finding in of_task]
+            explained_by_task.append(explained)
+    explained = set.intersection(*explained_by_task) if explained_by_task else set()
+    of_run, _ = _apply({key: _RULES[key] for key in _OF_THE_RUN if key not in explained}, run)
+    return found + of_run
+
+
+def task_names(keys: Iterable[str]) -> list[str]:
+    """The tasks that these metrics are about."""
+    matches = (re.fullmatch(r"(?:eval/)?task/([^/]+)/.+", key) for key in keys)
+    return list(dict.fromkeys(match[1] for match in matches if match))
+
+
+def _apply(rules: Mapping[str, Callable[["_History"], str | None]], run: "_History") -> tuple[list[Finding], set[str]]:
+    """What these rules find, and the keys of all rules whose findings would only be symptoms of that."""
+    found = {key: message for key, rule in rules.items() if (message := rule(run))}
     explained = {symptom for cause in found for symptom in _SYMPTOMS.get(cause, ())}
-    return [Finding(key, message) for key, message in found.items() if key not in explained]
+    return [Finding(key, message) for key, message in found.items() if key not in explained], explained
 
 
 def advice_on_one_reward(reward: float) -> str:
@@ -48,15 +72,23 @@ class _History:
 
     lines: Sequence[Mapping[str, Any]]
     settings: Mapping[str, Any]
+    prefix: str = ""  # of a task's metrics
+
+    def of_task(self, name: str) -> "_History":
+        """The first and the latest episodes that had samples of this task, with its metrics and settings."""
+        prefix = f"task/{name}/"
+        lines = [line for line in _ends(self.lines, REACH) if _number(line.get(prefix + "samples")) > 0]
+        listed = (task for task in self.settings.get("tasks") or () if isinstance(task, dict))
+        return _History(lines, {**self.settings, **next((t for t in listed if t.get("name") == name), {})}, prefix)
 
     def early(self, key: str) -> float:
-        return _median(self.lines[:WINDOW], key)
+        return _median(self.lines[:WINDOW], self.prefix + key)
 
     def late(self, key: str) -> float:
-        return _median(self.lines[-WINDOW:], key)
+        return _median(self.lines[-WINDOW:], self.prefix + key)
 
     def last(self, key: str) -> float:
-        return _number(self.lines[-1].get(key))
+        return _number(self.lines[-1].get(self.prefix + key))
 
     def setting(self, name: str, default: float = math.nan) -> float:
         value = _number(self.settings.get(name))
@@ -64,8 +96,8 @@ class _History:
 
     def ends(self, key: str) -> list[float]:
         """The values in the first and the latest episodes."""
-        lines = [*self.lines[:WINDOW], *self.lines[max(WINDOW, len(self.lines) - WINDOW) :]]
-        return [value for line in with_reward_range(lines) if not math.isnan(value := _number(line.get(key)))]
+        lines = with_reward_range(_ends(self.lines, WINDOW))
+        return [value for line in lines if not math.isnan(value := _number(line.get(self.prefix + key)))]
 
     def standing(self) -> float:
         """Where the late reward lies between the lowest that a reply has earned (0) and the highest (1)."""
@@ -89,12 +121,14 @@ def _reward_never_varies(run: _History) -> str | None:
 
 def _task_is_solved(run: _History) -> str | None:
     """Only a reward that has a ceiling can be reached. A reward model has none, and is gamed instead."""
-    has_ceiling = len({line.get("reward_max") for line in run.lines[-WINDOW:]}) == 1 and not run.settings.get("rm_path")
+    highest = {line.get(run.prefix + "reward_max") for line in run.lines[-WINDOW:]}
+    has_ceiling = len(highest) == 1 and not run.settings.get("rm_path")
     if not (has_ceiling and run.standing() >= 1 - NEAR and run.learns_from_reward_alone):
         return None
+    cure = "lower its weight" if run.prefix else "stop here"
     return (
         f"Nearly every reply earns the highest reward so far (the mean is {run.late('reward'):.3g}), so further "
-        "episodes teach little. If that is full marks, the task is solved: stop here, or go on with harder prompts."
+        f"episodes teach little. If that is full marks, the task is solved: {cure}, or go on with harder prompts."
     )
 
 
@@ -138,7 +172,7 @@ def _replies_do_not_end(run: _History) -> str | None:
 def _replies_are_cut_off(run: _History) -> str | None:
     if not (ending := run.late("eos_rate")) < 0.5 or _replies_do_not_end(run):
         return None
-    more = ", --max_turns or --max_seq_len" if "turns" in run.lines[-1] else ""
+    more = ", --max_turns or --max_seq_len" if run.prefix + "turns" in run.lines[-1] else ""
     return (
         f"Most replies are cut off: {1 - ending:.0%} reach their limit, so the reward judges unfinished text. Unless "
         f"that is meant, try a --missing_eos_penalty or, if the context has room, a higher --max_new_tokens{more}."
@@ -217,12 +251,17 @@ _RULES = {
     "reward_tracks_length": _reward_tracks_length,
     "critic_diverges": _critic_diverges,
 }
+_OF_THE_RUN = ("runaway_kl", "policy_barely_moves", "critic_diverges")  # the other rules look at each task
 # What follows from a finding. Advice on these would point away from their cause.
 _SYMPTOMS = {
     "reward_never_varies": ("task_is_solved", "groups_are_tied", "policy_barely_moves", "entropy_collapse"),
     "task_is_solved": ("groups_are_tied", "policy_barely_moves", "entropy_collapse", "reward_tracks_length"),
     "groups_are_tied": ("policy_barely_moves",),
 }
+
+
+def _ends(lines: Sequence[Mapping[str, Any]], count: int) -> list[Mapping[str, Any]]:
+    return [*lines[:count], *lines[max(count, len(lines) - count) :]]
 
 
 def _number(value: Any) -> float:

@@ -8,10 +8,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
@@ -28,8 +27,9 @@ from coati.runs.folder import run_to_resume
 from coati.runs.inputs import open_folder
 from coati.runs.resuming import EarlierRun
 from coati.runs.room import Room
+from coati.runs.samples import Rows, chosen_samples
 from coati.runs.settings import settings_of
-from coati.runs.tracker import Rows, Tracker, dashboard_names, json_line
+from coati.runs.tracker import Tracker, dashboard_names, json_line
 from coati.strategies import Handle
 from coati.strategies.precision import DTYPES
 from coati.strategies.spec import ModelSpec
@@ -37,7 +37,7 @@ from coati.strategies.state import counters
 
 log = logging.getLogger(__name__)
 
-LOGGED_SAMPLES = 8
+START_SAMPLES = 8  # the most that run.json holds
 _HEADLINES = ("eval/reward", "eval/loss", "eval/accuracy")
 
 
@@ -162,8 +162,9 @@ class Run:
 
     def note_start(self, metrics: Mapping[str, float], samples: Rows) -> None:
         """Note the starting model's evaluation. It goes into run.json, because metrics.jsonl holds only steps."""
-        keys = ("prompt", "completion", "reward", "messages")
-        shown = [{key: sample[key] for key in keys if key in sample} for sample in varied(samples)]
+        keys = ("task", "prompt", "completion", "reward", "messages")
+        samples = chosen_samples(chosen_samples(samples, self._sample_limit), START_SAMPLES)
+        shown = [{key: sample[key] for key in keys if key in sample} for sample in samples]
         self.facts["start"] = {"metrics": _as_json(metrics), "samples": list(map(_as_json, shown))}
 
     def load_weights(self) -> None:
@@ -191,7 +192,13 @@ class Run:
         self._signals = self.resources.enter_context(noted_signals())
 
     def log(self, step: int, metrics: Mapping[str, float], samples: Rows, held_out_samples: Rows) -> None:
-        self.tracker.log(step, metrics, varied(samples), varied(held_out_samples))
+        # Every evaluation logs the same prompts, so that their replies can be compared.
+        limit = self._sample_limit
+        self.tracker.log(step, metrics, chosen_samples(samples, limit, step), chosen_samples(held_out_samples, limit))
+
+    @property
+    def _sample_limit(self) -> int | Literal["all"]:
+        return getattr(self.config, "log_samples", 8)  # only RL has samples
 
     def poll(self) -> Poll:
         """Look for a signal and at the clock, between two steps. Each rank has its own, so here they agree on one."""
@@ -221,7 +228,7 @@ class Run:
         with self.world.sync_errors():
             if self.folder:
                 self.folder.claim()
-        state = json.loads(json.dumps(snapshot.state | {"trainer": trainer}, default=str))  # samples hold any extras
+        state = json.loads(json.dumps(snapshot.state | {"trainer": trainer}, default=str))
         state |= {"timed": True} if timed else {}
         keep = self.config.keep_checkpoints
         path = save_checkpoint(self.engines, Checkpoints(self.path), snapshot.step, state, keep, self.tracker.flush)
@@ -318,13 +325,6 @@ class Run:
 
     def close(self) -> None:
         self.resources.close()
-
-
-def varied(samples: Rows) -> Rows:
-    """The few samples to log, in their order. Every prompt's first is chosen before any prompt's second."""
-    places = [place for _, group in groupby(samples, lambda row: row.get("prompt")) for place, _ in enumerate(group)]
-    chosen = sorted(range(len(samples)), key=places.__getitem__)[:LOGGED_SAMPLES]
-    return [samples[index] for index in sorted(chosen)]
 
 
 def _as_json(row: Mapping[str, Any]) -> Any:

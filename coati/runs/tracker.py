@@ -17,13 +17,13 @@ from coati.errors import UserError, brief, require_extra
 from coati.runs.disk import flush
 from coati.runs.findings import findings
 from coati.runs.folder import RunFolder
+from coati.runs.samples import Rows, readable
 
 log = logging.getLogger(__name__)
 
 _ON_THE_BAR = ("loss", "reward_smoothed", "kl", "eval/accuracy", "time/tokens_per_second")
 _FILES = ("metrics", "samples", "eval_samples")
-
-Rows = Sequence[Mapping[str, Any]]
+_TABLE = ("step", "task", "group", "prompt", "reply", "reward", "advantage", "notes")
 _EXIT_CODES = {"finished": 0, "stopped": 0, "interrupted": 255}  # the last is wandb's own for Ctrl-C
 
 
@@ -35,7 +35,7 @@ class Tracker:
     ) -> None:
         self.folder, self.total, self.interval = folder, total, interval
         self.files = {name: Lines(folder.path / f"{name}.jsonl") for name in _FILES} if folder else {}
-        earlier = {name: file.rewind(start) for name, file in self.files.items() if start}
+        earlier = {name: file.rewind(start, name == "metrics") for name, file in self.files.items() if start}
         self.history: list[dict[str, float]] = earlier.get("metrics", [])
         self.dashboards: dict[str, Dashboard] = {}
         self.reported: set[str] = set()
@@ -56,6 +56,9 @@ class Tracker:
             shown = {key.removeprefix("time/"): metrics[key] for key in _ON_THE_BAR if key in metrics}
             self.bar.set_postfix(shown, refresh=False)
             self._tell_dashboards(lambda dashboard: dashboard.log(step, metrics))
+            tables = {name: rows for name, rows in zip(_FILES[1:], (samples, held_out_samples), strict=True) if rows}
+            if tables:
+                self._tell_dashboards(lambda dashboard: dashboard.log_samples(step, tables))
         with suppress(OSError):  # stderr may go to a file on a full disk
             self.bar.update()
         for finding in findings(self.history, self.folder.record["settings"]):
@@ -126,6 +129,12 @@ class Wandb:
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         self.run.log({**metrics, "step": step})
 
+    def log_samples(self, step: int, tables: Mapping[str, Rows]) -> None:
+        import wandb
+
+        cells = {name: [_cells(step, sample) for sample in samples] for name, samples in tables.items()}
+        self.run.log({name: wandb.Table(list(_TABLE), rows) for name, rows in cells.items()} | {"step": step})
+
     def close(self, status: str) -> None:
         self.run.finish(exit_code=_EXIT_CODES.get(status, 1))
 
@@ -142,9 +151,29 @@ class TensorBoard:
         for key, value in metrics.items():
             self.writer.add_scalar(key, value, step)
 
+    def log_samples(self, step: int, tables: Mapping[str, Rows]) -> None:
+        for name, samples in tables.items():
+            blocks = (_code_block(zip(_TABLE, _cells(step, sample), strict=True)) for sample in samples)
+            self.writer.add_text(name, "\n\n---\n\n".join(blocks), step)
+
     def close(self, status: str) -> None:
         if self.writer is not None:
             self.writer.close()
+
+
+def _cells(step: int, sample: Mapping[str, Any]) -> list[Any]:
+    """A sample's row under `_TABLE`. A column of wandb's holds one type, so the user's values go together, as text."""
+    shown = readable(sample)
+    shown["notes"] = "\n".join(f"{name}: {text}" for name, text in shown["notes"].items())
+    shown = {name: text.encode(errors="replace").decode() for name, text in shown.items()}
+    row = {**sample, **shown, "step": step}
+    return [_finite_or_none(row.get(name)) for name in _TABLE]
+
+
+def _code_block(fields: Iterable[tuple[str, Any]]) -> str:
+    """TensorBoard renders Markdown. Text can close a fence, but it cannot leave a block whose lines are indented."""
+    text = "\n".join(f"{name}: {value}" for name, value in fields if value not in (None, ""))
+    return "\n".join(f"    {line}" for line in text.splitlines())
 
 
 Dashboard = Wandb | TensorBoard
@@ -170,20 +199,26 @@ class Lines:
         self.written = 0  # bytes of whole lines
         self.waiting = b""
 
-    def rewind(self, step: int) -> list[dict[str, Any]]:
-        """Go on after `step`, and return the rows up to there. The next write drops the others."""
+    def rewind(self, step: int, returns_rows: bool) -> list[dict[str, Any]]:
+        """Go on after `step`, and return the rows up to there if asked to. The next write drops the others."""
         rows = []
-        for line in self.path.read_bytes().splitlines(keepends=True) if self.path.exists() else ():
+        for line in self._lines():
             try:
                 row = json.loads(line)
                 if row["step"] > step or not line.endswith(b"\n"):
                     break
-                rows.append({key: math.nan if value is None else value for key, value in row.items()})
+                if returns_rows:
+                    rows.append({key: math.nan if value is None else value for key, value in row.items()})
             except (ValueError, LookupError, TypeError):
                 if not line.endswith(b"\n"):  # the run was killed while writing it
                     break
             self.written += len(line)
         return rows
+
+    def _lines(self) -> Iterator[bytes]:
+        if self.path.exists():
+            with open(self.path, "rb") as file:
+                yield from file
 
     def append(self, rows: Iterable[Mapping[str, Any]] = ()) -> None:
         was_behind = bool(self.waiting)
@@ -202,6 +237,8 @@ class Lines:
 
 def json_line(row: Mapping[str, Any]) -> str:
     """Strict JSON, which has no NaN: a number that is not finite becomes null."""
-    return json.dumps(
-        {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}, default=str
-    )
+    return json.dumps({key: _finite_or_none(value) for key, value in row.items()}, default=str)
+
+
+def _finite_or_none(value: Any) -> Any:
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -9,9 +9,12 @@ from typing import Any
 
 from coati.config.lengths import Lengths
 from coati.config.tasks import DEFAULT_TASK
+from coati.runs.samples import strict_json
 from coati.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
+
+MOST_COLUMN_LENGTH = 10_000  # characters; every sample of a group repeats its row's columns
 
 
 def is_tied(group: Sequence[Trajectory]) -> bool:
@@ -19,15 +22,25 @@ def is_tied(group: Sequence[Trajectory]) -> bool:
     return len({trajectory.reward for trajectory in group if trajectory.is_finite}) < 2
 
 
-def logged_sample(trajectory: Trajectory) -> dict[str, Any]:
-    """A line of samples.jsonl."""
-    line = {"prompt": trajectory.prompt, "completion": trajectory.text, "reward": trajectory.reward}
+def logged_samples(trajectories: Sequence[Trajectory], group_size: int) -> list[dict[str, Any]]:
+    """The lines of samples.jsonl for whole groups, without their `step`. They hold only the types of JSON."""
+    return [_logged_sample(trajectory, place // group_size) for place, trajectory in enumerate(trajectories)]
+
+
+def _logged_sample(trajectory: Trajectory, group: int) -> dict[str, Any]:
+    line: dict[str, Any] = {"task": trajectory.task, "group": group}
+    line |= {"prompt": trajectory.prompt, "completion": trajectory.text, "reward": trajectory.reward}
+    line["reward_parts"] = trajectory.reward_parts
+    line["advantage"] = trajectory.advantages.double().mean().item()  # NaN for a sample that was not trained on
+    line["columns"] = {name: strict_json(value, MOST_COLUMN_LENGTH) for name, value in trajectory.columns.items()}
     if not trajectory.ended:
         line["ended"] = False  # so that `coati sft` does not take it for a whole answer
     if trajectory.is_multi_turn:
         line["messages"] = trajectory.messages
         line |= {name: value for name in ("turn_rewards", "cut_off", "fault") if (value := getattr(trajectory, name))}
-    return line | {name: value for name, value in trajectory.extras.items() if name not in (*line, "step")}
+    taken = {*line, "step"}
+    line |= {f"extra/{name}" if name in taken else name: value for name, value in trajectory.extras.items()}
+    return strict_json(line) | {"reward": trajectory.reward}  # a callback can do sums with NaN, but not with None
 
 
 def report_cut_off(share: float, lengths: Lengths) -> None:

@@ -23,7 +23,7 @@ class Callback:
         """After each optimizer step, counted from 1. In RL these are the actor's."""
 
     def on_episode(self, episode: int, metrics: Mapping[str, float], samples: Sequence[Mapping[str, Any]]) -> None:
-        """After each RL episode. Each sample has its `prompt`, `completion` and `reward`."""
+        """After each RL episode. `samples` are all of its samples, each as a line of samples.jsonl without `step`."""
 
     def on_save(self, step: int, path: Path) -> None:
         """After a checkpoint, the best policy or the final model has been written whole."""

@@ -24,7 +24,7 @@ from coati.objectives.losses import RATIOS, cispo_loss, clipped_loss, loss_weigh
 from coati.objectives.shaping import length_penalty, standardized_sum
 from coati.runs.run import Result, Stop
 from coati.sampling import Draw
-from coati.sampling.metrics import logged_sample, summarize_tasks
+from coati.sampling.metrics import logged_samples, summarize_tasks
 from coati.sampling.task import TaskPrompt
 from coati.seeding import cycled, derive, permutation
 from coati.strategies import Loss, StepStats
@@ -92,7 +92,7 @@ class RLTrainer(RLSetup):
             return Report()
         draw = Draw(prompts, derive(self.config.seed, "evaluation"))
         trajectories = self.score(draw, self.sampler.write(draw))
-        return Report(self.summarize(trajectories), list(map(logged_sample, trajectories)))
+        return Report(self.summarize(trajectories), logged_samples(trajectories, draw.group_size))
 
     def summarize(self, trajectories: Sequence[Trajectory]) -> dict[str, float]:
         return self.sampler.logged_metrics() | summarize_tasks(trajectories, list(self.tasks))
@@ -120,7 +120,8 @@ class RLTrainer(RLSetup):
 
         metrics["reward_smoothed"] = self._smooth(metrics["reward"])
         times = watch.metrics(len(sampled), sum(trajectory.length for trajectory in sampled))
-        return Report(metrics | {"time/update": 0.0} | times, list(map(logged_sample, sampled)))
+        samples = logged_samples(sampled, self.settings.episodes.group_size)
+        return Report(metrics | {"time/update": 0.0} | times, samples)
 
     def set_scores(self, trajectories: Sequence[Trajectory]) -> None:
         """Set each trajectory's `score`: its reward after normalizing, scaling, clipping and penalties."""

@@ -1,4 +1,4 @@
-"""The starting model's evaluation, the logged samples, and --lr auto."""
+"""The starting model's evaluation and --lr auto."""
 
 import json
 import random
@@ -9,9 +9,8 @@ import pytest
 
 import coati
 from coati.cli.parser import parse
-from coati.runs.run import varied
 from coati.trainer import SFTTrainer
-from tests.support.runs import ANSWERS, PROMPTS, count_vowels, outcome, read_rows
+from tests.support.runs import ANSWERS, PROMPTS, count_vowels, outcome
 
 
 @pytest.fixture
@@ -32,7 +31,6 @@ def test_evaluating_the_start_changes_no_log_and_no_weight(config, tmp_path):
             coati.train_grpo(replace(config, reward_fn=noisy, eval_start=asked, save_path=tmp_path / f"{asked}"))
         )
     assert outcome(results[0].path) == outcome(results[1].path) and results[0].start and not results[1].start
-    assert len({row["prompt"] for row in read_rows(results[0].path / "samples.jsonl")[:8]}) == 4
 
 
 def test_the_start_is_the_untrained_model_also_after_a_resume(config, tmp_path):
@@ -46,12 +44,6 @@ def test_the_start_is_the_untrained_model_also_after_a_resume(config, tmp_path):
     assert len(json.loads((tmp_path / "run/run.json").read_text())["start"]["samples"]) == 3
     other = {"eval_dataset": PROMPTS[3:]}
     assert coati.train_grpo(replace(resumable, num_episodes=3, **other)).start == untrained(**other) != wanted
-
-
-def test_logged_samples_are_spread_over_the_prompts():
-    groups = [{"prompt": prompt, "n": n} for prompt in "abc" for n in range(8)]
-    assert [f"{row['prompt']}{row['n']}" for row in varied(groups)] == ["a0", "a1", "a2", "b0", "b1", "b2", "c0", "c1"]
-    assert varied(singles := [{"prompt": n} for n in range(20)]) == singles[:8]
 
 
 @pytest.mark.parametrize("width", [576, 768, 2000, 4096, 8192])

@@ -1,6 +1,4 @@
 import json
-import os
-import shutil
 import sys
 import threading
 from functools import partial
@@ -19,10 +17,10 @@ from coati.tools.report.curves import MOST_POINTS, curve, usual
 from coati.tools.report.groups import RunGroup, by_stage
 from coati.tools.report.runs import LoggedRun, find_runs, read_run
 from tests.support.runs import PROMPTS, count_vowels, run
+from tests.tools.browser import BROWSER, FLAGS
 from tests.tools.folders import episodes, page_of, write_run
 
 MARKUP = "</div></td><img src='/fetched'><script>document.title = 'ran'</script> &amp; {{ 7 * 7 }} $\\nope$"
-BROWSER = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 BRIEF = ("--metrics", "reward")
 
 
@@ -235,18 +233,18 @@ def test_without_matplotlib_the_install_command_is_given(monkeypatch, capsys):
     assert 'pip install ".[report]"' in capsys.readouterr().err
 
 
-# The report lets no script run, so a page around it measures it, at a desktop's width and at a phone's.
+# The report lets no other script run, so a page around it measures it, at a desktop's width and at a phone's.
 PROBE = """<!DOCTYPE html><link rel="icon" href="data:,">
 <iframe src="report.html" width="1200"></iframe><iframe src="report.html" width="400"></iframe>
 <script>onload = () => document.body.textContent = encodeURIComponent(JSON.stringify([0, 1].map(index => {
   const page = frames[index].document, all = selector => [...page.querySelectorAll(selector)];
   return {
     title: page.title,
-    active: all("script, img, link, [src]").length,
+    active: all("script:not([type]), img, link, [src]").length,
     overflows: page.documentElement.scrollWidth > page.documentElement.clientWidth,
     charts: all("svg").map(chart => chart.getBoundingClientRect().toJSON()),
     curves: all("svg path[clip-path][style*='#0072b2']").map(path => path.getBoundingClientRect().width),
-    texts: all(".prompt, .completion").map(sample => sample.innerText),
+    texts: all("table .prompt, table .completion").map(sample => sample.innerText),
   };
 })))</script>"""
 
@@ -263,20 +261,17 @@ def test_in_a_browser_curves_are_drawn_markup_stays_text_and_nothing_is_fetched(
         def log_message(self, *_):
             asked.add(self.path)
 
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
-    flags += " --disable-component-update --dump-dom" + " --no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
-    offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path / "site")) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             address = f"http://127.0.0.1:{server.server_port}/probe.html"
-            dom = run(BROWSER, *flags.split(), offline, f"--user-data-dir={tmp_path / 'profile'}", address).stdout
+            dom = run(BROWSER, *FLAGS, "--dump-dom", f"--user-data-dir={tmp_path / 'profile'}", address).stdout
         finally:
             server.shutdown()
     wide, narrow = json.loads(unquote(dom.partition("<body>")[2].partition("</body>")[0]))
     assert asked == {"/probe.html", "/report.html"}
     for seen in (wide, narrow):
-        assert (seen["title"], seen["active"], seen["overflows"]) == ("coati report", 0, False)
+        assert (seen["title"], seen["active"], seen["overflows"]) == ("coati report", 1, False)
         assert seen["texts"] == [MARKUP] * 4
         assert len(seen["curves"]) >= 3 and min(seen["curves"]) > 200
     assert len({chart["top"] for chart in wide["charts"]}) == len({chart["left"] for chart in narrow["charts"]}) == 1

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from coati.tools.report.curves import REWARD_AGAINST_KL, TITLES, curve
+from coati.tools.report.curves import REWARD_AGAINST_KL, curve, title_of
 from coati.tools.report.groups import RunGroup, StageRuns
 
 WIDTH, HEIGHT = 4.0, 2.6  # of a chart, in inches
@@ -89,5 +89,5 @@ def _draw(axes: Axes, groups: Sequence[RunGroup], key: str) -> None:
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter("{x:g}")
         axes.minorticks_off()
-    axes.set(title=TITLES.get(key, key), xlabel="KL" if key == REWARD_AGAINST_KL else "step")
+    axes.set(title=title_of(key), xlabel="KL" if key == REWARD_AGAINST_KL else "step")
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=key != REWARD_AGAINST_KL, steps=[1, 2, 5, 10], min_n_ticks=1))

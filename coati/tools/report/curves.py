@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
+from coati.runs.findings import task_names
 from coati.tools.report.groups import RunGroup
 
 MOST_POINTS = 300
@@ -36,6 +37,7 @@ TITLES = {
     "time/score": "Time to score, seconds",
     "time/update": "Time to update, seconds",
 }
+_BY_TASK = ("response_length", "eos_rate", "tied_groups", "turns", "tool_errors")  # beside the reward and its parts
 
 
 class Curve(NamedTuple):
@@ -57,7 +59,24 @@ def usual(groups: Sequence[RunGroup]) -> list[str]:
     """Held-out results have no chart of their own: they are drawn over the training curve."""
     keys = available(groups)
     wanted = [*(key for key in TITLES if key in keys), *(key for key in keys if key.startswith("reward/"))]
-    return [key for key in wanted if not _is_flat(groups, key)]
+    drawn = [key for key in wanted if not _is_flat(groups, key)]
+    for task in task_names(keys):
+        prefix = f"task/{task}/"
+        wanted = [*(key for key in keys if key.startswith(prefix + "reward/")), *(prefix + key for key in _BY_TASK)]
+        if {f"{prefix}reward", f"eval/{prefix}reward"} & set(keys):  # even a flat one, or the task would seem absent
+            drawn.append(f"{prefix}reward")
+        drawn += [key for key in wanted if key in keys and not _is_flat(groups, key)]
+    return drawn
+
+
+def task_of(key: str) -> str:
+    """The task that a metric is about, or nothing for one of the whole run."""
+    return "".join(task_names([key]))
+
+
+def title_of(key: str) -> str:
+    metric = key.removeprefix(f"task/{task_of(key)}/")
+    return TITLES.get(key, key) if metric == key else f"{task_of(key)}: {TITLES.get(metric, metric)}"
 
 
 def _is_flat(groups: Sequence[RunGroup], key: str) -> bool:

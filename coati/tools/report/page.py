@@ -1,18 +1,24 @@
-"""The HTML page. Jinja escapes all text, and the page's policy lets it run and fetch nothing."""
+"""The HTML page. Jinja escapes all text, and the page's policy lets it run only its own script."""
 
-import json
+import base64
+import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from importlib.resources import files
 from itertools import zip_longest
 from statistics import fmean
 from typing import Any, NamedTuple
 
 from jinja2 import Environment, StrictUndefined
 
+from coati.config.tasks import DEFAULT_TASK
+from coati.runs.findings import task_names
+from coati.runs.samples import chosen_samples, readable
 from coati.tools.report.charts import pen, svg
-from coati.tools.report.curves import available
+from coati.tools.report.curves import available, task_of
 from coati.tools.report.groups import RunGroup, StageRuns, compare_settings
-from coati.tools.report.runs import LoggedRun, json_lines
+from coati.tools.report.runs import LoggedRun
+from coati.tools.report.samples import Entry, SampleLog, SampleReader, entry_of
 
 _RESULTS = ("reward", "kl", "loss", "accuracy", "eval/reward", "eval/kl", "eval/loss", "eval/accuracy")
 
@@ -20,7 +26,8 @@ _PAGE = """\
 <!DOCTYPE html>
 <html lang="en">
 <meta charset="utf-8">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline';
+script-src 'sha256-{{ script_hash }}'{{ " 'strict-dynamic'" | safe if watch else "" }}">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>coati report</title>
 <style>
@@ -41,6 +48,24 @@ details { margin: 1rem 0; }
 .samples, .held-out { display: table; table-layout: fixed; width: 100%; }
 .prompt, .completion { white-space: pre-wrap; max-height: 16rem; overflow: auto; }
 .prompt { color: #666; }
+#browser { min-height: 100vh; }
+#filters { position: sticky; top: 0; background: #fff; padding: .4rem 0; border-bottom: 1px solid #ddd; }
+#filters { display: flex; flex-wrap: wrap; gap: .4rem 1rem; align-items: center; }
+#filters input { width: 4.5rem; }
+#filters select { max-width: 15rem; }
+#filters :is(input, select, button) { font: inherit; }
+@media (max-width: 40rem) { #filters { position: static; } }
+#live { position: fixed; right: 0; bottom: 0; z-index: 1; background: #ecf8f4; padding: .3rem .8rem; }
+.group { margin: 1.2rem 0 2rem; overflow-wrap: anywhere; }
+.group h4 { margin: .3rem 0; }
+.replies { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(16rem, 100%), 1fr)); gap: .5rem; }
+.replies { margin-top: .5rem; }
+.reply { border: 1px solid #ddd; border-top: 3px solid #bbb; padding: .4rem .6rem; }
+.reply.better { border-top-color: #009e73; }
+.reply.worse { border-top-color: #d55e00; }
+.reply .completion:empty::before { content: "(empty)"; color: #666; font-style: italic; }
+.reply .completion { margin-bottom: .3rem; }
+.extra { font-size: .85rem; color: #666; white-space: pre-wrap; max-height: 7rem; overflow: auto; }
 </style>
 {% macro name(group, index) %}
 {% set colour, dashes = pen(index) %}
@@ -54,11 +79,19 @@ details { margin: 1rem 0; }
 {% for pair in pairs %}
 <tr>{% for sample in pair %}<td>{% if sample %}
 <div class="prompt">{{ sample.prompt }}</div><div class="completion">{{ sample.completion }}</div>
-<small>step {{ sample.step }}, reward {{ number(sample.reward) }}</small>
+<small>{{ sample.task ~ ", " if sample.task != default_task else "" }}step {{ sample.step }},
+{{- " " }}reward {{ number(sample.reward) }}</small>
 {% endif %}</td>{% endfor %}</tr>
 {% endfor %}
 {% endmacro %}
 <h1>coati report</h1>
+{% if watch %}
+<label id="live" data-file="{{ watch.file | urlencode }}" data-version="{{ watch.version }}">
+<input type="checkbox" checked/> <span>Follow the run</span></label>
+{% endif %}
+{% if logs %}
+<p><a href="#browser">Read the samples</a></p>
+{% endif %}
 
 {% if answers %}
 <h2>Before and after</h2>
@@ -129,7 +162,10 @@ Whether a change in reward is more than noise, <code>coati eval --baseline</code
 <h3>Curves</h3>
 <div>
 <div class="legend">{% for group in groups %}{{ name(group, loop.index0) }}{% endfor %}</div>
-<div class="charts">{% for key in keys %}{{ svg(groups, key) | safe }}{% endfor %}</div>
+{% for task, of_task in by_task(keys).items() %}
+{% if task %}<h4>Task {{ task }}</h4>{% endif %}
+<div class="charts">{% for key in of_task %}{{ svg(groups, key) | safe }}{% endfor %}</div>
+{% endfor %}
 </div>
 {% if groups | selectattr("runs.1", "defined") | list %}
 <p class="note">A line is the mean of the seeds that reached the step. Its band runs from the lowest to the highest.</p>
@@ -138,7 +174,7 @@ Whether a change in reward is more than noise, <code>coati eval --baseline</code
 
 {% for group in groups %}
 {% set run = group.runs | max(attribute="steps") %}
-{% set held_out, pairs = before_and_after(run), early_and_late(run) %}
+{% set held_out, pairs = before_and_after(run, held_out_logs[run]), early_and_late(training_logs[run]) %}
 {% if held_out %}
 <h3>Held-out replies from {{ run.name }}</h3>
 <table class="held-out">{{ replies(held_out, "early" if held_out[0][0].step else "before", "after") }}</table>
@@ -150,6 +186,42 @@ Whether a change in reward is more than noise, <code>coati eval --baseline</code
 {% endif %}
 {% endfor %}
 {% endfor %}
+
+{% if logs %}
+<section id="browser">
+<h2>Samples</h2>
+<noscript>Reading the samples needs JavaScript.</noscript>
+<form id="filters" autocomplete="off">
+<label>from <select name="log">{% for name in logs %}<option>{{ name }}</option>{% endfor %}</select></label>
+<label>task <select name="task"></select></label>
+<label>reward <input name="lowest" type="number" step="any"/></label>
+<label>to <input name="highest" type="number" step="any"/></label>
+<label>replies <select name="cut">
+<option value="">all</option><option value="1">cut off</option><option value="0">ended</option></select></label>
+<label>step <input name="step" type="number" min="0"/></label>
+<label>first <select name="order">
+<option value="newest">newest</option><option value="oldest">oldest</option>
+<option value="lowest">lowest reward</option><option value="highest">highest reward</option></select></label>
+<span><button type="button" name="previous">Previous</button> <button type="button" name="next">Next</button></span>
+<output name="count" class="note"></output>
+</form>
+<div id="groups"></div>
+{% for name, log in logs.items() %}
+{% if log.blocks | sum("damaged_lines") %}
+<p class="note">Damaged lines left out of {{ name }}: {{ log.blocks | sum("damaged_lines") }}.</p>
+{% endif %}
+<div class="log" hidden>
+{% for block in log.blocks %}
+<script type="application/json" class="index">{{ block.index | tojson }}</script>
+<script type="text/plain">{{ block.packed | safe }}</script>
+{% endfor %}
+</div>
+{% endfor %}
+</section>
+{% endif %}
+{% if logs or watch %}
+<script>{{ script | safe }}</script>
+{% endif %}
 </html>
 """
 # The first of these measures that a run has logged is its main one.
@@ -162,22 +234,54 @@ _MEASURES = {
     "teacher_kl": "training KL from the teacher",
     "loss": "training loss",
 }
-SHOWN = 5
+SHOWN, SHOWN_HELD_OUT = 5, 8
 
 
-def page(stages: Sequence[StageRuns]) -> str:
+class Watch(NamedTuple):
+    """How a page learns that there is a newer one: a script beside it names the newest version."""
+
+    file: str
+    version: str
+
+
+def page(stages: Sequence[StageRuns], reader: SampleReader, watch: Watch | None = None) -> str:
     runs = [run for _, groups, _ in stages for group in groups for run in group.runs]
     findings = [(run, step, finding) for run in runs for step, finding in run.findings()]
+    training = {run: reader.read(run.path / "samples.jsonl") for run in runs}
+    held_out = {run: reader.read(run.path / "eval_samples.jsonl") for run in runs}
+    logs = {}
+    for run in runs:
+        logs |= {f"{run.name}, training": training[run], f"{run.name}, held out": held_out[run]}
+    script = files("coati.tools.report").joinpath("page.js").read_text("utf-8")
+
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.globals.update(pen=pen, svg=svg, compare_settings=compare_settings, early_and_late=early_and_late)
     environment.globals.update(results=_results, result=_result, number=_number, spread=_spread)
-    environment.globals.update(before_and_after=before_and_after)
-    return environment.from_string(_PAGE).render(stages=stages, runs=runs, findings=findings, answers=answers(stages))
+    environment.globals.update(before_and_after=before_and_after, by_task=_by_task, default_task=DEFAULT_TASK)
+    return environment.from_string(_PAGE).render(
+        stages=stages,
+        runs=runs,
+        findings=findings,
+        answers=answers(stages),
+        training_logs=training,
+        held_out_logs=held_out,
+        logs={name: log for name, log in logs.items() if log.blocks},
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        watch=watch,
+    )
+
+
+def _by_task(keys: Sequence[str]) -> dict[str, list[str]]:
+    tasks = sorted({task_of(key) for key in keys})
+    return {task: [key for key in keys if task_of(key) == task] for task in tasks}
 
 
 def _results(groups: Sequence[RunGroup]) -> list[str]:
     keys = available(groups)
-    return [key for key in _RESULTS if key in keys]
+    by_task = [f"{kind}task/{task}/reward" for task in task_names(keys) for kind in ("", "eval/")]
+    return [key for key in (*_RESULTS, *by_task) if key in keys]
 
 
 def _result(group: RunGroup, key: str) -> str:
@@ -205,75 +309,70 @@ class Answer(NamedTuple):
 
 
 def answers(stages: Sequence[StageRuns]) -> list[Answer]:
-    """Rewards come first."""
-    groups = [(key, group) for stage in stages for group in stage.groups if (key := _main_key(group))]
-    return [_answer(group, key) for key, group in sorted(groups, key=lambda pair: list(_MEASURES).index(pair[0]))]
+    """Rewards come first. A group's answer is followed by one for each of its tasks."""
+    groups = [(key, group) for stage in stages for group in stage.groups if (key := _first_logged(group, _MEASURES))]
+    found = []
+    for main_key, group in sorted(groups, key=lambda pair: list(_MEASURES).index(pair[0])):
+        found.append(_answer(group, main_key, _MEASURES[main_key]))
+        for task in task_names(available([group])):
+            keys = {f"eval/task/{task}/reward": "held-out reward", f"task/{task}/reward": "training reward"}
+            if key := _first_logged(group, keys):
+                found.append(_answer(group, key, f"{keys[key]} of {task}"))
+    return found
 
 
-def _main_key(group: RunGroup) -> str | None:
-    return next((key for key in _MEASURES if any(run.result(key) is not None for run in group.runs)), None)
+def _first_logged(group: RunGroup, keys: Iterable[str]) -> str | None:
+    return next((key for key in keys if any(run.result(key) is not None for run in group.runs)), None)
 
 
-def _answer(group: RunGroup, key: str) -> Answer:
+def _answer(group: RunGroup, key: str, measure: str) -> Answer:
     seeds = [(run.before(key), after) for run in group.runs if (after := run.result(key)) is not None]
     paired = [(before, after) for before, after in seeds if before is not None]
     before, changes = [before for before, _ in paired], [after - before for before, after in paired]
-    return Answer(group.label, _MEASURES[key], key.startswith("eval/"), before, [after for _, after in seeds], changes)
+    return Answer(group.label, measure, key.startswith("eval/"), before, [after for _, after in seeds], changes)
 
 
 class Sample(NamedTuple):
     step: int
+    task: str
     prompt: str
     completion: str
-    reward: Any
+    reward: float | None
 
 
-def before_and_after(run: LoggedRun) -> list[tuple[Sample, Sample]]:
+def before_and_after(run: LoggedRun, log: SampleLog) -> list[tuple[Sample, Sample]]:
     """Replies to the same held-out prompts: of the starting model, else the first evaluation, and of the last."""
     start = run.start("samples") if isinstance(run.start("samples"), list) else []
-    rows = [{**row, "step": 0} for row in start if isinstance(row, dict)]
-    samples = list(map(_sample, [*rows, *filter(None, json_lines(run.path / "eval_samples.jsonl"))]))
-    steps = sorted({sample.step for sample in samples})
-    if len(steps) < 2:
+    rows, steps = [{**row, "step": 0} for row in start if isinstance(row, dict)], log.steps
+    if len(steps) + bool(rows) < 2:
         return []
-    first, last = ([sample for sample in samples if sample.step == step] for step in (steps[0], steps[-1]))
-    return [(old, new) for old, new in zip(first, last, strict=False) if old.prompt == new.prompt]
+    first = [(entry_of(row), readable(row)) for row in rows] or log.at({steps[0]})
+    early, late = _by_prompt(first), _by_prompt(log.at({steps[-1]}))
+    return _of_all_tasks([(early[key], late[key]) for key in early if key in late], SHOWN_HELD_OUT)
 
 
-def early_and_late(run: LoggedRun) -> list[tuple[Sample | None, Sample | None]]:
+def early_and_late(log: SampleLog) -> list[tuple[Sample | None, Sample | None]]:
     """From the first and the last tenth of the steps. Pairs that answer the same prompt come first."""
-    file = run.path / "samples.jsonl"
-    steps = sorted({row["step"] for row in json_lines(file) if row})
+    steps = log.steps
     count = math.ceil(len(steps) / 10)
-    first, last = set(steps[:count]), set(steps[1:][-count:])
-    early: dict[str, Sample] = {}
-    late: dict[str, Sample] = {}
-    for row in filter(None, json_lines(file)):
-        sample = _sample(row)
-        if sample.step in first:
-            early.setdefault(sample.prompt, sample)
-        elif sample.step in last:
-            late[sample.prompt] = sample
-    same = [(early.pop(prompt), late.pop(prompt)) for prompt in list(early) if prompt in late]
-    return [*same, *zip_longest(early.values(), sorted(late.values(), key=lambda sample: -sample.step))][:SHOWN]
+    early, late = _by_prompt(log.at(set(steps[:count]))), _by_prompt(log.at(set(steps[1:][-count:])), latest=True)
+    pairs: list[Any] = [(early.pop(key), late.pop(key)) for key in list(early) if key in late]
+    newest = sorted(late.values(), key=lambda sample: -sample.step)
+    for task in dict.fromkeys(task for task, _ in [*early, *late]):
+        pairs += zip_longest(*([one for one in side if one.task == task] for side in (early.values(), newest)))
+    return _of_all_tasks(pairs, SHOWN)
 
 
-def _sample(row: dict[str, Any]) -> Sample:
-    """A logged row as text. A trajectory of several turns shows them all."""
-    reply = _text(row.get("messages") or row.get("completion"))
-    broke = f"\n(its environment broke: {row['fault']})" if row.get("fault") else ""
-    return Sample(row["step"], _text(row.get("prompt")), reply + broke, row.get("reward"))
+def _by_prompt(samples: Iterable[tuple[Entry, dict[str, Any]]], latest: bool = False) -> dict[tuple[str, str], Sample]:
+    """The first or the latest sample of each task's prompts."""
+    found = {}
+    for entry, text in samples:
+        if (key := (entry.task, text["prompt"])) not in found or latest:
+            found[key] = Sample(entry.step, entry.task, text["prompt"], text["reply"], entry.reward)
+    return found
 
 
-def _text(value: Any) -> str:
-    if isinstance(value, list) and all(isinstance(turn, dict) and "content" in turn for turn in value):
-        return "\n".join(map(_turn, value))
-    return str(value)
-
-
-def _turn(message: dict[str, Any]) -> str:
-    thought = f"(thinks: {message['reasoning_content']})" if message.get("reasoning_content") else ""
-    calls = message["tool_calls"] if isinstance(message.get("tool_calls"), list) else []
-    called = [call.get("function", call) if isinstance(call, dict) else call for call in calls]
-    parts = [thought, message["content"], *(f"(calls {json.dumps(call, ensure_ascii=False)})" for call in called)]
-    return f"{message.get('role')}: {' '.join(str(part) for part in parts if part)}"
+def _of_all_tasks(pairs: Sequence[Any], count: int) -> list[Any]:
+    """The first few pairs, with the tasks taking turns."""
+    rows = [{"task": (pair[0] or pair[1]).task, "pair": pair} for pair in pairs]
+    return [row["pair"] for row in chosen_samples(rows, count)]

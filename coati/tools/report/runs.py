@@ -4,10 +4,12 @@ import json
 import math
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from io import BytesIO
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, BinaryIO
 
 from coati.errors import UserError, brief
 from coati.migration import check_format
@@ -50,7 +52,7 @@ class LoggedRun:
         if not key.startswith("eval/"):
             values = list(self._logged(key).values())
             return fmean(values[: math.ceil(len(values) / 10)]) if len(values) > 1 else None
-        value = _number(metrics.get(key)) if isinstance(metrics := self.start("metrics"), dict) else math.nan
+        value = number(metrics.get(key)) if isinstance(metrics := self.start("metrics"), dict) else math.nan
         return None if math.isnan(value) else value
 
     def curve(self, key: str) -> dict[float, float]:
@@ -79,7 +81,13 @@ class LoggedRun:
 
 
 def find_runs(folders: Sequence[str | Path]) -> list[LoggedRun]:
-    """Those in and under `folders`, each once."""
+    paths = run_paths(folders)
+    root = os.path.commonpath([path.parent for path in paths])
+    return [read_run(path, path.relative_to(root).as_posix()) for path in paths]
+
+
+def run_paths(folders: Sequence[str | Path]) -> list[Path]:
+    """The runs in and under `folders`, each once."""
     paths: list[Path] = []
     for folder in folders:
         if not Path(folder).is_dir():
@@ -87,9 +95,7 @@ def find_runs(folders: Sequence[str | Path]) -> list[LoggedRun]:
         if not (found := list(_run_paths(Path(folder).resolve()))):
             raise UserError(f"{folder} holds no run that has made a step. Give the --save_path of one.")
         paths += found
-    paths = list(dict.fromkeys(paths))
-    root = os.path.commonpath([path.parent for path in paths])
-    return [read_run(path, path.relative_to(root).as_posix()) for path in paths]
+    return list(dict.fromkeys(paths))
 
 
 def read_run(path: Path, name: str) -> LoggedRun:
@@ -99,19 +105,24 @@ def read_run(path: Path, name: str) -> LoggedRun:
     if record:
         check_format(record, path)
     lines = list(json_lines(path / "metrics.jsonl"))
-    by_step = {line["step"]: {key: _number(value) for key, value in line.items()} for line in lines if line}
+    by_step = {line["step"]: {key: number(value) for key, value in line.items()} for line in lines if line}
     return LoggedRun(path, name, record, [by_step[step] for step in sorted(by_step)], lines.count(None))
 
 
 def json_lines(file: Path) -> Iterator[dict[str, Any] | None]:
     """A file's rows, with None for a damaged one. A last line that is only half written is left out."""
+    with reading(file) as lines:
+        for line in lines:
+            if (row := parsed_row(line)) or (line.strip() and line.endswith(b"\n")):
+                yield row
+
+
+@contextmanager
+def reading(file: Path) -> Iterator[BinaryIO]:
+    """Open a log. One that has not been written yet is empty."""
     try:
-        with file.open("rb") as lines:
-            for line in lines:
-                if (row := _row(line)) or (line.strip() and line.endswith(b"\n")):
-                    yield row
-    except FileNotFoundError:
-        return
+        with file.open("rb") if file.exists() else BytesIO() as opened:
+            yield opened
     except OSError as error:
         raise UserError(f"{file} cannot be read: {brief(error)}. Mend that, or leave this run out.") from None
 
@@ -127,7 +138,7 @@ def _run_paths(folder: Path) -> Iterator[Path]:
         children[:] = sorted(name for name in children if ".before-" not in name and not name.startswith("."))
 
 
-def _row(line: bytes) -> dict[str, Any] | None:
+def parsed_row(line: bytes) -> dict[str, Any] | None:
     try:
         row = json.loads(line)
     except ValueError:
@@ -135,5 +146,5 @@ def _row(line: bytes) -> dict[str, Any] | None:
     return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
 
 
-def _number(value: Any) -> float:
+def number(value: Any) -> float:
     return float(value) if isinstance(value, int | float) and math.isfinite(value) else math.nan
