@@ -45,7 +45,8 @@ class Tab:
 
     def _next_message(self):
         while b"\0" not in self.unread:
-            assert (more := self.process.stdout.read(2**20)), "the browser has ended"
+            more = self.process.stdout.read(2**20)
+            assert more, "the browser has ended"
             self.unread += more
         message, _, self.unread = self.unread.partition(b"\0")
         return json.loads(message)
