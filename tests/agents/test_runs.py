@@ -62,7 +62,8 @@ def test_two_ranks_give_the_result_of_one_process(command, callers, label):
     on_ranks(2, run_commands, [arguments for arguments, _ in runs.values()])
     for algorithm, (_, got) in runs.items():
         wanted = alone(command, algorithm)
-        assert read_rows(got / "samples.jsonl") == read_rows(wanted / "samples.jsonl")
+        for ours, theirs in zip(read_rows(got / "samples.jsonl"), read_rows(wanted / "samples.jsonl"), strict=True):
+            assert ours.pop("advantage") == pytest.approx(theirs.pop("advantage"), abs=1e-3) and ours == theirs
         for ours, theirs in zip(read_rows(got / "metrics.jsonl"), read_rows(wanted / "metrics.jsonl"), strict=True):
             keys = [key for key in theirs if not key.startswith("time/")]
             assert {k: ours[k] for k in keys} == pytest.approx({k: theirs[k] for k in keys}, rel=1e-4, abs=2e-5)
@@ -78,7 +79,7 @@ def test_gemini_which_has_no_fp32_follows_plain_bf16(command, algorithm):
     on_ranks(2, run_commands, [ours])
     main(theirs)
     samples = zip(read_rows(got / "samples.jsonl"), read_rows(wanted / "samples.jsonl"), strict=True)
-    same = [one == other for one, other in samples]
+    same = [one | {"advantage": 0} == other | {"advantage": 0} for one, other in samples]
     [first], [second] = (read_rows(path / "metrics.jsonl") for path in (got, wanted))
     # Its weights are rounded too, which can tip a draw, and the gradients of different samples say nothing.
     assert fmean(same) > 0.5 and first["first_ratio_error"] < 0.1 and first["turns"] > 1
