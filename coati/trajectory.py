@@ -59,7 +59,7 @@ class Trajectory:
 
     reward: float = math.nan  # as the rewards gave it
     reward_parts: dict[str, float] = field(default_factory=dict)  # where several add up: each before its weight
-    extras: dict[str, Any] = field(default_factory=dict)  # what reward functions have passed to `log_extra`
+    extras: dict[str, Any] = field(default_factory=dict)  # for the log: from `log_extra`, and a judge's reasons
     score: float = math.nan  # the reward after normalizing, scaling, clipping and penalties
 
     advantages: Tensor = field(default_factory=_EMPTY)

@@ -96,6 +96,8 @@ def _built_in(value: Any, room: float) -> Any:
 def readable(sample: Mapping[str, Any]) -> dict[str, Any]:
     """A logged line for people: its `prompt`, its `reply` with all turns, and the rest as `notes`, all as text."""
     notes = {name: value for name, value in sample.items() if name not in _SHOWN_ELSEWHERE and value not in (None, {})}
+    if isinstance(parts := notes.get("reward_parts"), dict):
+        notes["reward_parts"] = ", ".join(f"{name} {_rounded(part)}" for name, part in parts.items())
     reply = _transcript(sample.get("messages") or sample.get("completion"))
     broke = f"\n(its environment broke: {sample['fault']})" if sample.get("fault") else ""
     return {
@@ -106,6 +108,10 @@ def readable(sample: Mapping[str, Any]) -> dict[str, Any]:
 
 
 _SHOWN_ELSEWHERE = {"step", "task", "group", "prompt", "completion", "messages", "reward", "advantage", "fault"}
+
+
+def _rounded(value: Any) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else _text(value)
 
 
 def _text(value: Any) -> str:

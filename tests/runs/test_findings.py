@@ -12,7 +12,7 @@ import coati
 from coati.runs.findings import findings
 from tests.support.runs import PROMPTS
 
-SETTINGS = asdict(coati.PPOConfig())
+SETTINGS = asdict(coati.PPOConfig(num_episodes=40))
 NEWER = ("reward_length_correlation", "explained_variance")
 # Each metric's first and last value, shaped after PPO on the embedded task.
 HEALTHY = {

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -13,7 +14,7 @@ from coati.errors import UserError
 from coati.runs.findings import findings
 from coati.tools.report import report
 from coati.tools.report.samples import SampleReader
-from tests.support.runs import write_rows
+from tests.support.runs import read_rows, write_rows
 from tests.tools.browser import BROWSER, browser_tab, wait_for
 from tests.tools.folders import episodes, page_of, write_run
 
@@ -100,6 +101,14 @@ def test_a_log_that_was_rewound_is_read_anew_and_only_where_it_changed(tmp_path)
     after = reader.read(file)
     assert after.blocks[0] is before.blocks[0] and after.steps == list(range(1, 501))
     assert [text["reply"] for _, text in after.at({500})] == ["again"]
+
+
+def test_the_samples_of_earlier_releases_open():
+    files = list(Path(__file__).parents[1].glob("fixtures/*/*/samples.jsonl"))
+    assert files
+    for file in files:
+        log = SampleReader().read(file)
+        assert [entry.reward for entry, _ in log.at(set(log.steps))] == [row["reward"] for row in read_rows(file)]
 
 
 def test_the_filters_choose_among_all_samples_and_a_group_is_side_by_side(tab, tmp_path):

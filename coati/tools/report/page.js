@@ -84,7 +84,7 @@ function element(tag, className, ...children) {
   return made;
 }
 
-const rounded = value => (value === null ? "-" : String(+value.toPrecision(4)));
+const rounded = value => (value === null ? "-" : String(+value.toPrecision(Math.abs(value) < 1 ? 3 : 4)));
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 const extra = ([name, text]) => element("div", "extra", element("b", "", name), " ", text);
 const notesOf = sample => Object.entries(sample.notes).filter(([name]) => name !== "ended");
@@ -92,7 +92,7 @@ const notesOf = sample => Object.entries(sample.notes).filter(([name]) => name !
 function replyCard(sample, shared) {
   const facts = [element("b", "", `reward ${rounded(sample.reward)}`)];
   if (sample.advantage !== null) facts.push(`, advantage ${rounded(sample.advantage)}`);
-  if (sample.cut) facts.push(", cut off");
+  if (sample.cut) facts.push(", ", element("mark", "", "cut off"));
   const standing = sample.advantage > 0 ? " better" : sample.advantage < 0 ? " worse" : "";
   const notes = notesOf(sample).filter(([name]) => !shared.has(name));
   const text = element("div", "completion", ...(sample.reply ? [sample.reply] : []));
@@ -158,7 +158,7 @@ function place() {
     // A reader who has scrolled or paged into the samples keeps them. Others get the newest.
     group: first > 0 || list?.getBoundingClientRect().top < 0 ? found[first]?.id : undefined,
     open: all("details").map(details => details.open),
-    boxes: all(BOXES, list ?? document).map(box => box.scrollTop),
+    boxes: all(BOXES).map(box => box.scrollTop),
     mark: [nameOf(mark), passed.filter(other => nameOf(other) === nameOf(mark)).length - 1],
     top: mark.getBoundingClientRect().top,
   };
@@ -166,7 +166,7 @@ function place() {
 
 function returnToPlace() {
   all("details").forEach((details, number) => (details.open = saved.open[number] ?? details.open));
-  all(BOXES, list ?? document).forEach((box, number) => (box.scrollTop = saved.boxes[number] ?? 0));
+  all(BOXES).forEach((box, number) => (box.scrollTop = saved.boxes[number] ?? 0));
   const mark = landmarks().filter(mark => nameOf(mark) === saved.mark[0])[saved.mark[1]];
   if (mark) scrollBy(0, mark.getBoundingClientRect().top - saved.top);
   fields().find(field => field.name === saved.focus)?.focus({ preventScroll: true });
@@ -215,7 +215,7 @@ async function start() {
   history.replaceState(null, "");
   history.scrollRestoration = "auto";
   if (live) {
-    for (const kind of ["input", "keydown", "pointerdown", "wheel", "touchmove"]) {
+    for (const kind of ["input", "keydown", "pointerdown", "scroll"]) {
       addEventListener(kind, () => (busyAt = performance.now()), { capture: true, passive: true });
     }
     poll();

@@ -61,6 +61,9 @@ details { margin: 1rem 0; }
 .replies { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(16rem, 100%), 1fr)); gap: .5rem; }
 .replies { margin-top: .5rem; }
 .reply { border: 1px solid #ddd; border-top: 3px solid #bbb; padding: .4rem .6rem; }
+.reply mark { background: #fdf3ec; color: #a04600; white-space: nowrap; }
+.group div { scrollbar-width: thin; }
+.group .prompt { color: #222; background: #f4f4f4; padding: .4rem .6rem; margin-bottom: .3rem; }
 .reply.better { border-top-color: #009e73; }
 .reply.worse { border-top-color: #d55e00; }
 .reply .completion:empty::before { content: "(empty)"; color: #666; font-style: italic; }
