@@ -51,6 +51,8 @@ def wandb_runs(tmp_path_factory, monkeypatch):
     import wandb
 
     monkeypatch.setenv("WANDB_DIR", str(folder := tmp_path_factory.mktemp("wandb")))
+    for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR"):  # a table is staged there
+        monkeypatch.setenv(name, str(tmp_path_factory.mktemp("wandb-tables")))
     wandb.teardown()  # it reads its variables once, and would go on in an earlier test's folder
     yield lambda: list(folder.glob("wandb/offline-run-*/*.wandb"))
     wandb.teardown()
