@@ -39,7 +39,7 @@ def train(method: str, flags: argparse.Namespace, lines: Sentences, mixed: list[
         rows = [{"text": pair[side], "label": side == "chosen"} for pair in pairs for side in pair]
         return KTOTrainer(strategy, actor, coati.KTOConfig(lr=4e-5, warmup_steps=5, **settings)).fit(rows).path
     settings |= {"num_episodes": flags.num_episodes, "experience_batch_size": 8, "max_new_tokens": 16}
-    config = coati.DistillConfig(lr=7e-5, lr_scheduler="linear", **settings)
+    config = coati.DistillConfig(lr=7e-5, lr_scheduler="linear", distill_loss="sampled", **settings)
     trainer = DistillTrainer(strategy, actor, Actor(flags.save_path / "ppo"), config=config)
     return trainer.fit([{"prompt": prompt} for prompt in first_words(mixed)]).path
 
