@@ -143,7 +143,8 @@ class InMemory:
         return {**vars(self), "tensors": {name: tensor.cpu() for name, tensor in self.tensors.items()}}
 
 
-_LOADING = {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True}
+# With the hub's kernels on, each call of `train` or `eval` resets the layers' `forward`, also where coati has set it.
+_LOADING = {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True, "use_kernels": False}
 
 
 def without_adapters(state: Mapping[str, Tensor]) -> dict[str, Tensor]:

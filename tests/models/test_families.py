@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoConfig, AutoTokenizer
 
 import coati
-from coati.batch import Row
+from coati.batch import Row, trial_batch
 from coati.cli import main
 from coati.models import ActorNetwork, Source, Tuning, export
 from tests.support import families, models
@@ -126,6 +126,17 @@ def test_each_algorithm_has_the_loss_and_the_gradient_of_plain_transformers(tmp_
     hidden = torch.cat([backbone(torch.tensor([row.tokens]))[0][0, [i - 1 for i in row.trained]] for row in rows])
     to_head = torch.cat([rewards @ hidden, rewards.sum()[None]]) / len(rewards)
     assert cell.line["critic_grad_norm"] == pytest.approx(to_head.norm().item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_text", "qwen3_next", "lfm2"])
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_a_hybrid_keeps_packed_rows_apart_after_its_mode_has_changed(tmp_path, name, is_loaded):
+    plain = families.plain(name, start := families.build(name, tmp_path))
+    network = ActorNetwork(Source.of(plain if is_loaded else start, None, "--pretrain"))
+    batch = trial_batch()
+    wanted = torch.cat([plain_log_probs(plain, row) for row in batch.rows])
+    for is_training in (True, False):
+        assert_close(network.train(is_training)(batch), wanted, atol=1e-5, rtol=0)
 
 
 @pytest.mark.extra
