@@ -22,6 +22,7 @@ OTHER_PROGRAMS = {
     "job",
     "array",
     "partition",
+    "pty",
     "time",
     "cpus",
     "mem",

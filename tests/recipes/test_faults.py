@@ -201,7 +201,8 @@ def train_with_one_rank_poisoned(config, steps):
 
 
 def test_a_non_finite_step_on_one_rank_is_skipped_by_all_and_ten_in_a_row_stop_the_run(sft, tmp_path):
-    config = replace(sft, strategy="ddp", batch_size=1, max_steps=20)
+    rows = sft.dataset[:10]  # an odd number would leave the second rank without a real pass in an epoch's last step
+    config = replace(sft, dataset=rows, strategy="ddp", batch_size=1, max_steps=20)
     assert Ranks(2, train_with_one_rank_poisoned, config, {2, *range(4, 20)}).wait() == [7, 7]
     skipped = [row["step"] for row in read_rows(tmp_path / "run/metrics.jsonl") if row["grad_norm"] is None]
     assert skipped == [2, *range(4, 14)] and "10 steps in a row" in record(tmp_path)["stop_reason"]

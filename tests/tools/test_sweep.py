@@ -106,7 +106,7 @@ def test_variants_grid_and_seeds_multiply_and_end_in_one_report(place, capsys):
         made[config.save_path] = (config.lr, config.lora_rank, config.kl_coef, config.seed, call.get("nproc_per_node"))
     assert made == {
         f"runs/suite/{name}_kl_coef-{coef}_seed-{seed}": (rate, rank, coef, seed, ranks)
-        for name, rate, rank, ranks in (("full", None, 0, None), ("lora", 1e-4, 2, "2"))
+        for name, rate, rank, ranks in (("full", "auto", 0, None), ("lora", 1e-4, 2, "2"))
         for coef in (0.1, 0.2)
         for seed in (3, 4)
     }
