@@ -8,13 +8,14 @@ its own value, and reads S with its query:
 
 import importlib.util
 import logging
+import math
 from functools import cache, cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import pad, threshold
 
 from coati.errors import brief
 from coati.prefixes import take
@@ -22,6 +23,7 @@ from coati.prefixes import take
 log = logging.getLogger(__name__)
 
 CHUNK = 32  # so many tokens are solved together by matrix products, and only the chunks follow one another
+FORGOTTEN = -25.0  # what has faded by this log-factor is far below fp32's rounding
 
 
 class Tokens(NamedTuple):
@@ -80,12 +82,12 @@ class Scan:
 
         # Within each chunk [chunks, heads, CHUNK, ...]. Token i writes `new[i] - held[i] @ state` under its key.
         faded = log_decay.cumsum(2)
-        between = (faded - faded.mT).masked_fill(plan.is_later, -torch.inf).exp()
-        overlaps = strength * (key @ key.mT) * between
-        inverse = torch.linalg.solve_triangular(overlaps, plan.identity, upper=False, unitriangular=True)
-        new, held = (inverse * strength.mT) @ value, (inverse * (strength * faded.exp()).mT) @ key
-        attention, query = (query @ key.mT) * between, query * faded.exp()
-        key, whole_decay = (key * (faded[:, :, -1:] - faded).exp()).mT, faded[:, :, -1:].exp()
+        since_start, between = _decay(faded), _decay((faded - faded.mT).masked_fill(plan.is_later, -torch.inf))
+        overlaps = strength * (key @ key.mT)  # without the decay, which comes out of the inverse as `between`
+        inverse = torch.linalg.solve_triangular(overlaps, plan.identity, upper=False, unitriangular=True) * strength.mT
+        new, held = (inverse * between) @ value, (inverse * since_start) @ key
+        attention, query = (query @ key.mT) * between, query * since_start
+        key, whole_decay = (key * _decay(faded[:, :, -1:] - faded)).mT, since_start[:, :, -1:]
 
         # From chunk to chunk. Spans stand longest first, so those that have ended are the last.
         state, outputs, last_states = states[plan.order], [], []
@@ -140,6 +142,11 @@ def one_step(tokens: Tokens, states: Tensor) -> tuple[Tensor, Tensor]:
     written = (tokens.value - decay * for_key) * tokens.strength[..., None]
     output = decay * for_query + (query * key).sum(-1, keepdim=True) * written
     return output.to(tokens.value.dtype), (states * decay[..., None]).addcmul_(key[..., None], written[:, :, None])
+
+
+def _decay(log_decay: Tensor) -> Tensor:
+    """`exp`, but 0 for what is forgotten. That would lead to subnormal numbers, on which a CPU is many times slower."""
+    return threshold(log_decay.clamp(min=FORGOTTEN - 1).exp(), math.exp(FORGOTTEN), 0.0)
 
 
 def _normalized(query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:

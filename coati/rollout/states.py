@@ -66,7 +66,7 @@ class CachedRecurrence:
         if len(inputs) == len(self.lengths):  # a decoding step, which a CUDA graph must be able to record
             window = torch.cat([earlier, inputs[:, None]], 1)
             pool.index_copy_(0, self.slots, window[:, 1:])
-            return (window * weight.float().T).sum(1).to(inputs.dtype)
+            return (window * weight.float().T.contiguous()).sum(1).to(inputs.dtype)
         if reach not in self._convolutions:
             before = torch.arange(len(earlier) * reach).view(-1, reach) + len(inputs)
             self._convolutions[reach] = Convolution(self.lengths, before.tolist(), inputs.device)

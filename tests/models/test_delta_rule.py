@@ -57,6 +57,18 @@ def test_spans_give_the_outputs_states_and_gradients_of_the_formula(lengths):
     assert_close(*(with_gradients(results, [*tokens, states]) for results in (got, wanted)), **CLOSE)
 
 
+def test_a_head_that_forgets_quickly_follows_the_formula_without_subnormal_numbers():
+    tokens, saved = random_tokens(70), []
+    tokens = tokens._replace(log_decay=(10 * tokens.log_decay).detach().requires_grad_())
+    states = torch.ones(1, 2, 4, 3)
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        got = Scan([70], CPU)(tokens, states)
+    sizes = torch.cat([part.abs().flatten() for part in saved if part.is_floating_point()])
+    assert sizes[sizes > 0].min() >= torch.finfo().tiny
+    wanted = span_by_span(tokens, states, [70])
+    assert_close(*(with_gradients(results, tokens) for results in (got, wanted)), **CLOSE)
+
+
 @given(
     st.lists(
         st.lists(st.sampled_from([[1] * 16, [2] * 17, [3], [4, 4]]), min_size=1, max_size=4), min_size=1, max_size=6
