@@ -68,13 +68,14 @@ class DeepSpeedEngine(TrainingEngine):
         read, [state, *_] = self.deepspeed.utils.safe_get_full_optimizer_state, self.optimizer.state.values()
         return {key: read(self.trainable[name], key) for key in MOMENTS} | {"step": state["step"]}
 
-    def set_moments(self, name: str, moments: Mapping[str, Tensor]) -> None:
-        for key in MOMENTS:
-            self.set_moment(name, key, moments[key])
-        for state in self.optimizer.state.values():  # weights are stepped together, in a few flat tensors
-            state["step"].copy_(moments["step"])
-
     def set_moment(self, name: str, key: str, whole: Tensor) -> None:
+        if key in MOMENTS:
+            self._set_average(name, key, whole)
+        else:
+            for state in self.optimizer.state.values():  # weights are stepped together, in a few flat tensors
+                state[key].copy_(whole)
+
+    def _set_average(self, name: str, key: str, whole: Tensor) -> None:
         self.deepspeed.utils.safe_set_full_optimizer_state(self.trainable[name], whole, key)
 
 
@@ -84,7 +85,7 @@ class Zero3Engine(ShardedTrainingEngine, DeepSpeedEngine):
     def set_weight(self, name: str, whole: Tensor) -> None:
         self.deepspeed.utils.safe_set_local_fp32_param(self.trainable[name], self.world.slice(whole))
 
-    def set_moment(self, name: str, key: str, whole: Tensor) -> None:
+    def _set_average(self, name: str, key: str, whole: Tensor) -> None:
         self.deepspeed.utils.safe_set_local_optimizer_state(self.trainable[name], self.world.slice(whole), key)
 
     def gather(self, weights: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:

@@ -1,6 +1,8 @@
 """Note that a pass has run out of memory, so that its work can be done again in smaller passes."""
 
+import ctypes
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -53,3 +55,5 @@ def among_collectives(communicates: bool = True) -> Iterator[None]:
 def free_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)  # glibc keeps what was freed in pieces of up to 32 MiB

@@ -3,11 +3,13 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from coati.strategies.shortage import free_memory
 from coati.strategies.training import MOMENTS, TrainingEngine, fresh_moments
 
 
@@ -41,10 +43,12 @@ def load_state(engine: TrainingEngine, saved: Mapping[str, Any], read: Callable[
     with torch.no_grad():
         for name in engine.trainable:
             engine.set_weight(name, read(f"{name}/weight"))
-    # Whatever the engine, this makes it build Adam's state, and round the masters into its working weights.
-    engine.idle_step()
+    free_memory()
+    if engine.resumes_by_a_step:
+        engine.idle_step()
+        free_memory()
     with torch.no_grad():
-        for name in engine.trainable:
-            engine.set_moments(name, {key: read(f"{name}/{key}") for key in (*MOMENTS, "step")})
+        for name, key in product(engine.trainable, (*MOMENTS, "step")):
+            engine.set_moment(name, key, read(f"{name}/{key}"))
     engine.steps = saved["steps"]
     engine.loss_scale.value, engine.loss_scale.clean_steps = saved["loss_scale"], saved["clean_steps"]

@@ -3,7 +3,7 @@
 import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -45,6 +45,7 @@ class TrainingEngine(Engine, ABC):
 
     reduces_every_pass = False  # whether each backward pass communicates, and not only a step's last
     reduces_last_pass = False  # that one is then on a dummy row, so that every real pass can be made again
+    resumes_by_a_step = True  # an idle one makes it build Adam's state, and round the masters into its working weights
 
     def __init__(self, module: nn.Module, compute: Compute, config: OptimizerConfig) -> None:
         Engine.__init__(self, module, compute)
@@ -226,13 +227,12 @@ class TrainingEngine(Engine, ABC):
         state = self.adam.state.get(self.master(name)) or fresh_moments(self.master(name))
         return {key: self.whole(name, state[key]) for key in MOMENTS} | {"step": state["step"]}
 
-    def set_moments(self, name: str, moments: Mapping[str, Tensor]) -> None:
+    def set_moment(self, name: str, key: str, whole: Tensor) -> None:
+        """Set one of the tensors that `moments` gives."""
         assert self.adam is not None
         master = self.master(name)
         state = self.adam.state[master] = self.adam.state[master] or fresh_moments(master)
-        for key in MOMENTS:
-            state[key].copy_(self.part(name, moments[key]))
-        state["step"].copy_(moments["step"])
+        state[key].copy_(self.part(name, whole) if key in MOMENTS else whole)
 
 
 def fresh_moments(weight: Tensor) -> dict[str, Tensor]:

@@ -81,10 +81,10 @@ class GeminiEngine(ShardedTrainingEngine):
         step = next((state["step"] for state in states.values()), torch.zeros(()))
         return {key: flat.view(weight.shape) for key, flat in zip(MOMENTS, moments, strict=True)} | {"step": step}
 
-    def set_moments(self, name: str, moments: Mapping[str, Tensor]) -> None:
-        if (shard := self.shards.get(id(self.trainable[name]))) is not None:
-            for key, own in self.optimizer.optim.state[shard].items():
-                own.copy_(moments[key].flatten()[self._span(name)] if key in MOMENTS else moments[key])
+    def set_moment(self, name: str, key: str, whole: Tensor) -> None:
+        shard = self.shards.get(id(self.trainable[name]))
+        if shard is not None and (own := self.optimizer.optim.state[shard].get(key)) is not None:
+            own.copy_(whole.flatten()[self._span(name)] if key in MOMENTS else whole)
 
     def _span(self, name: str) -> slice:
         """The part of a flattened weight that is on this rank."""
