@@ -35,7 +35,7 @@ def rl_config(config: BenchConfig, workload: Workload) -> PPOConfig | GRPOConfig
     }
     if workload.command == "grpo":
         return GRPOConfig(**settings, group_size=workload.group_size, kl_coef=0, reference=False, lr=LOW_RATE)
-    return PPOConfig(**settings)
+    return PPOConfig(**settings, lr=3e-6, critic_lr=1.5e-5)  # fixed, or a new default would change the timed replies
 
 
 def build_trainer(config: BenchConfig, task: Task, folder: str, workers: RemoteWorkers) -> Trainer:
