@@ -20,7 +20,7 @@ from coati.strategies.loading import WeightStream
 from coati.strategies.precision import bucket_size, buffers_kept
 from coati.strategies.sharded import Root, ShardedTrainingEngine
 from coati.strategies.spec import ModelSpec, OptimizerConfig
-from coati.strategies.training import MOMENTS, TrainingEngine, set_lr
+from coati.strategies.training import MOMENTS, TrainingEngine, fresh_moments, set_lr
 
 SERIES = "0.20"
 
@@ -84,6 +84,14 @@ class Zero3Engine(ShardedTrainingEngine, DeepSpeedEngine):
 
     def set_weight(self, name: str, whole: Tensor) -> None:
         self.deepspeed.utils.safe_set_local_fp32_param(self.trainable[name], self.world.slice(whole))
+
+    def take_up_weights(self) -> None:
+        """This makes no step, which on top of reading a checkpoint would need more memory than training does."""
+        zero = self.optimizer
+        zero._partition_all_parameters()  # small weights stay gathered between passes, with their old values
+        for number, masters in enumerate(zero.fp32_partitioned_groups_flat):
+            zero._reassign_or_swap_out_partitioned_parameters(number)
+            zero.state[masters] = zero.state[masters] or fresh_moments(masters)
 
     def _set_average(self, name: str, key: str, whole: Tensor) -> None:
         self.deepspeed.utils.safe_set_local_optimizer_state(self.trainable[name], self.world.slice(whole), key)

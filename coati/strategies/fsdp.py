@@ -19,11 +19,12 @@ from coati.strategies.training import TrainingEngine
 class FSDPEngine(ShardedTrainingEngine, NaiveEngine):
     """The plain optimizer step, on parameters that are DTensors."""
 
-    resumes_by_a_step = False  # its shards are the masters, and Adam's state is made as it is set
-
     def __init__(self, stream: WeightStream, compute: Compute, config: OptimizerConfig) -> None:
         self.root, self.skeleton = fully_sharded(stream, compute, compute.offload), stream.skeleton
         super().__init__(stream.module, replace(compute, offload=False), config)  # FSDP has offloaded the shards
+
+    def take_up_weights(self) -> None:
+        """There is nothing to do: the shards are the masters, and Adam's state is made as it is set."""
 
     def gradient_norm(self, gradients: list[Any]) -> float:
         return sharded_norm((gradient.to_local() for gradient in gradients), self.world)

@@ -44,9 +44,8 @@ def load_state(engine: TrainingEngine, saved: Mapping[str, Any], read: Callable[
         for name in engine.trainable:
             engine.set_weight(name, read(f"{name}/weight"))
     free_memory()
-    if engine.resumes_by_a_step:
-        engine.idle_step()
-        free_memory()
+    engine.take_up_weights()
+    free_memory()
     with torch.no_grad():
         for name, key in product(engine.trainable, (*MOMENTS, "step")):
             engine.set_moment(name, key, read(f"{name}/{key}"))

@@ -45,7 +45,6 @@ class TrainingEngine(Engine, ABC):
 
     reduces_every_pass = False  # whether each backward pass communicates, and not only a step's last
     reduces_last_pass = False  # that one is then on a dummy row, so that every real pass can be made again
-    resumes_by_a_step = True  # an idle one makes it build Adam's state, and round the masters into its working weights
 
     def __init__(self, module: nn.Module, compute: Compute, config: OptimizerConfig) -> None:
         Engine.__init__(self, module, compute)
@@ -82,8 +81,11 @@ class TrainingEngine(Engine, ABC):
                 log.warning("Skipped optimizer step %d: non-finite loss (%g) or gradient.", self.steps, metrics["loss"])
                 return stats
 
-    def idle_step(self) -> None:
-        """Go through the motions of a step, with no rows and a rate of 0."""
+    def take_up_weights(self) -> None:
+        """Round the masters that `set_weight` was given into the working weights, and build Adam's state.
+
+        Every engine does both in its own way during a step, so by default this is a step with no rows and a rate of 0.
+        """
         self._accumulate([], lambda output, batch: Loss(output.sum() * 0))
         self.update(0.0)
 
