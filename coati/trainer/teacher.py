@@ -10,8 +10,8 @@ from coati.batch import Row, TokenBatch
 from coati.deferred import read
 from coati.errors import UserError
 from coati.models import ActorNetwork, Source
+from coati.models.entropy import ABSENT, TeacherDistribution
 from coati.models.heads import LogitTransform
-from coati.models.teacher import ABSENT, TeacherDistribution
 from coati.strategies import Engine, Handle
 from coati.strategies.compute import Compute
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from coati.models import entropy
+from coati.models.entropy import TeacherDistribution
 from coati.models.heads import LogitTransform, VocabularyHead
-from coati.models.teacher import TeacherDistribution
 
 
 @pytest.mark.parametrize("transform", [LogitTransform(), LogitTransform(1.3), LogitTransform(4.0, 0.4)])

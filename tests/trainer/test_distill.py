@@ -8,9 +8,8 @@ from transformers import AutoTokenizer
 import coati
 from coati.cli import main
 from coati.models import Actor
-from coati.models.entropy import TiledWithEntropy
+from coati.models.entropy import TeacherDistribution, TiledWithEntropy
 from coati.models.heads import LogitTransform
-from coati.models.teacher import TeacherDistribution
 from coati.strategies import create_strategy
 from coati.trainer import DistillTrainer
 from tests.support.models import plain_lm, plain_log_probs
@@ -79,8 +78,7 @@ def test_the_full_kl_never_holds_the_logits_of_all_tokens():
 @pytest.mark.parametrize("reward", [{}, {"reward_fn": count_vowels, "group_size": 3}, {"reward_fn": count_vowels}])
 @pytest.mark.parametrize("kind", [None, "sampled"])
 def test_distillation_equals_its_formula(distill, models, steps, episodes, reward, kind, monkeypatch):
-    for module in ("entropy", "teacher"):
-        monkeypatch.setattr(f"coati.models.{module}.tile_width", lambda *_: 70)
+    monkeypatch.setattr("coati.models.entropy.tile_width", lambda *_: 70)
     result = distill(temperature=0.8, teacher_coef=0.5, micro_batch_tokens=20, distill_loss=kind, **reward)
     teacher = plain_lm(models["teacher"]).requires_grad_(False)
     for line, step, samples in zip(result.metrics, steps, episodes, strict=True):
