@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -86,8 +86,7 @@ class VocabularyHead(nn.Linear):
         if function is not None:
             return _apply(function.apply, hidden, self.weight, self.bias, targets, transform, *extras)
         if targets is not None:
-            passes = _fused_passes(self.fusing_backend, hidden.device) if self.fusing_backend else _PLAIN_PASSES
-            rest = targets, transform or LogitTransform(), passes, KEPT_LOGITS * torch.is_grad_enabled()
+            rest = targets, transform or LogitTransform(), self.fusing_backend, KEPT_LOGITS * torch.is_grad_enabled()
             return _apply(_TiledLogProbs.apply, hidden, self.weight, self.bias, *rest)
         if _compute_type(hidden) == torch.bfloat16 and not torch.is_grad_enabled():
             logits = _apply(lambda *layer: RawLogits(*layer)[:], hidden.flatten(0, -2), self.weight, self.bias)
@@ -134,23 +133,15 @@ def _differentiate(raw: Tensor, transform: LogitTransform, total: Tensor, scale:
     return (shares if slope is None else shares.mul_(slope)).to(dtype)
 
 
-class _Passes(NamedTuple):
-    """All the element-wise work on a tile of raw logits [N, tile], which it may overwrite."""
-
-    exponentiate: Callable[..., Any]
-    differentiate: Callable[..., Tensor]
-
-
-_PLAIN_PASSES = _Passes(_exponentiate, _differentiate)
-
-
 @cache
-def _fused_passes(backend: str, device: torch.device) -> _Passes:
-    """Compiled on first use. Each kind of call is held once against the plain passes, which take over on a fault."""
-    return _Passes(*(_checked(plain, torch.compile(plain, dynamic=True, backend=backend)) for plain in _PLAIN_PASSES))
+def _fused(plain: Callable[..., Any], backend: str | None, device: torch.device) -> Callable[..., Any]:
+    """Compile a pass over a tile of raw logits [N, tile], if there is a `backend`. The pass may overwrite the tile.
 
-
-def _checked(plain: Callable[..., Any], fused: Callable[..., Any]) -> Callable[..., Any]:
+    On each device, each kind of call is held once against the plain pass, which takes over on a fault.
+    """
+    if backend is None:
+        return plain
+    fused = torch.compile(plain, dynamic=True, backend=backend)
     trusted: dict[tuple[Any, ...], bool] = {}
 
     def run(raw: Tensor, *rest: Any) -> Any:
@@ -181,19 +172,20 @@ class _TiledLogProbs(torch.autograd.Function):
         bias: Tensor | None,
         targets: Tensor,
         transform: LogitTransform,
-        passes: _Passes,
+        backend: str | None,
         keep: int,
     ) -> Tensor:
         width = tile_width(len(hidden), hidden.device)
         ctx.tiles = [slice(start, start + width) for start in range(0, len(weight), width)]
-        ctx.transform, ctx.passes, ctx.kept = transform, passes, {}
+        exponentiate, ctx.differentiate = (_fused(f, backend, hidden.device) for f in (_exponentiate, _differentiate))
+        ctx.transform, ctx.kept = transform, {}
         picked, totals, logits = hidden.new_zeros(len(hidden), 1), [], RawLogits(hidden, weight, bias)
         for tile in ctx.tiles:
             raw = logits[tile]
             columns, inside = target_columns(targets, tile.start, raw.shape[1])
             picked = torch.where(inside, raw.gather(1, columns), picked)
             is_kept = len(hidden) * min(tile.stop, len(weight)) <= keep
-            total, ctx.kept[tile.start] = passes.exponentiate(raw, transform, is_kept)
+            total, ctx.kept[tile.start] = exponentiate(raw, transform, is_kept)
             totals.append(total)
         total = torch.cat(totals, 1).logsumexp(1, keepdim=True)
         picked, slope = transform.in_place(picked)
@@ -219,7 +211,7 @@ class _TiledLogProbs(torch.autograd.Function):
                 shares, top = kept
                 to_logits = shares.mul_((top - total).exp_().mul_(-scale)).to(hidden.dtype)
             else:
-                to_logits = ctx.passes.differentiate(logits[tile], ctx.transform, total, -scale, hidden.dtype)
+                to_logits = ctx.differentiate(logits[tile], ctx.transform, total, -scale, hidden.dtype)
             columns, inside = target_columns(targets, tile.start, to_logits.shape[1])
             to_logits.scatter_(1, columns, torch.where(inside, at_target, to_logits.gather(1, columns)))
             if to_bias is not None:
