@@ -1,14 +1,14 @@
 """Actor, critic and reward model around `transformers` models. The names in `__all__` are public."""
 
 from coati.models.actor import ActorNetwork as ActorNetwork
-from coati.models.critic import CriticNetwork as CriticNetwork
 from coati.models.export import export as export
 from coati.models.families import Family, register_family
 from coati.models.model import Actor, Critic, RewardModel
 from coati.models.model import Model as Model
 from coati.models.network import Network as Network
-from coati.models.reward_model import MeanRewardNetwork as MeanRewardNetwork
-from coati.models.reward_model import RewardNetwork as RewardNetwork
+from coati.models.scorers import CriticNetwork as CriticNetwork
+from coati.models.scorers import MeanRewardNetwork as MeanRewardNetwork
+from coati.models.scorers import RewardNetwork as RewardNetwork
 from coati.models.source import Source as Source
 from coati.models.tuning import Tuning as Tuning
 
