@@ -1,35 +1,42 @@
 """Where a model comes from: a hub name, a folder, a loaded model, an adapter on its base, or a tiny random one."""
 
 import copy
+import json
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+from peft import PeftModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
-from coati.errors import UserError
+from coati.errors import CoatiError, UserError, brief
 from coati.models import fingerprints
 from coati.models.adapters import Adapter
 from coati.models.architectures import classifier_class, from_config, head_names, language_model_class
 from coati.models.colossalchat import StateDictFile
 from coati.models.families import Family, family_named, family_of
 from coati.models.lora import merge
-from coati.models.opening import Opened, explained, open_loaded, open_stored
 from coati.models.origins import InMemory, Stored
 from coati.models.towers import is_wrapper, park_towers, restore_towers
-from coati.models.vocabulary import (
-    embeddings_needed,
-    pad_apart_from_eos,
-    resize_embeddings,
-    tokens_without_embeddings,
-    with_vocabulary,
-)
+from coati.models.vocabulary import embeddings_needed, pad_apart_from_eos, resize_embeddings, with_vocabulary
 from coati.seeding import seeded
 
 log = logging.getLogger(__name__)
+
+_LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 
 
 @dataclass(frozen=True)
@@ -51,7 +58,7 @@ class Source:
     resized_from: int | None = None  # the origin's vocabulary, if the config's is another
     text_only: bool = False  # whether the text model is taken out of a wrapper that also reads images
     opened_as: tuple[str, ...] = ()  # the fingerprints of its weights when it was opened
-    tokenizer_print: str = ""  # that of a tokenizer from elsewhere
+    tokenizer_print: str = ""  # the fingerprint of a tokenizer from elsewhere; empty if the model's files cover it
 
     @staticmethod
     def of(model: object, tokenizer: object, label: str, seed: int = 0, trust_remote_code: bool = False) -> "Source":
@@ -64,7 +71,19 @@ class Source:
         tokenizer = copy.deepcopy(tokenizer)  # a run may set its pad token and template
         if isinstance(model, str | PathLike):
             return Source.open(str(model), label, seed, trust_remote_code, tokenizer)
-        return Source._of(open_loaded(model, tokenizer, label, trust_remote_code), seed, trust_remote_code)
+        model = getattr(model, "_orig_mod", model)  # under torch.compile
+        plain = model.get_base_model() if isinstance(model, PeftModel) else model
+        if not isinstance(plain, PreTrainedModel):
+            raise UserError(
+                f"{label} must be a hub name, a folder, or a model of transformers or peft, not {type(model).__name__}."
+            )
+        label = f"{label} (a loaded {type(plain).__name__})"
+        adapter = Adapter.of(model, label) if getattr(model, "peft_config", None) else None
+        origin = InMemory.of(plain, label)
+        if tokenizer is None:
+            tokenizer = _tokenizer_beside(plain, label, trust_remote_code)
+        source = Source(label, copy.deepcopy(origin.config), tokenizer, seed, origin, adapter, trust_remote_code)
+        return source._opened(fingerprints.of_tokenizer(tokenizer))
 
     @staticmethod
     def open(
@@ -75,15 +94,34 @@ class Source:
         tokenizer: PreTrainedTokenizerBase | None = None,
     ) -> "Source":
         """Given a `tokenizer` to stand in for the model's own, it fetches only the config and any adapter."""
-        opened = open_stored(location, tokenizer, f"{flag} {location}", trust_remote_code)
-        return Source._of(opened, seed, trust_remote_code)
+        label = f"{flag} {location}"
+        tokenizer_print = "" if tokenizer is None else fingerprints.of_tokenizer(tokenizer)
+        with explained(label):
+            named = origin = Stored.find(location, label)
+            adapter = Adapter.read(named, label) if named.file("adapter_config.json") else None
+        if adapter and not adapter.base:
+            raise UserError(f"{label} names no base. Set base_model_name_or_path in its adapter_config.json.")
+        with explained(base_label := f"{label} (its base, {adapter.base})" if adapter else label):
+            if adapter:
+                origin = Stored.find(adapter.base, base_label)
+            config = origin.read(AutoConfig, trust_remote_code=trust_remote_code)
+            if tokenizer is None:
+                holder = named if adapter and named.file("tokenizer_config.json") else origin
+                tokenizer = holder.read(AutoTokenizer, trust_remote_code=trust_remote_code)
+                if not tokenizer.chat_template and (file := origin.file("chat_template.json")):  # the processor's
+                    tokenizer.chat_template = json.loads(file.read_text("utf-8"))["chat_template"]
+            if adapter:
+                changes = adapter.base_config()
+                config.update(changes)
+                config.get_text_config().update(changes)
+        if _is_empty(tokenizer):
+            raise UserError(f"{label} has no tokenizer. Save the model's tokenizer into the same folder.")
+        return Source(label, config, tokenizer, seed, origin, adapter, trust_remote_code)._opened(tokenizer_print)
 
-    @staticmethod
-    def _of(opened: Opened, seed: int, trust_remote_code: bool) -> "Source":
-        label, config, tokenizer, origin, adapter, tokenizer_print = opened
-        source = Source(label, config, tokenizer, seed, origin, adapter, trust_remote_code)
-        source = replace(source, altered=isinstance(origin, InMemory), tokenizer_print=tokenizer_print)
-        return replace(source._fit_vocabulary(), opened_as=source._fingerprints())
+    def _opened(self, tokenizer_print: str) -> "Source":
+        """Give every token an embedding, and take the fingerprints that later show any change."""
+        source = replace(self, altered=isinstance(self.origin, InMemory), tokenizer_print=tokenizer_print)
+        return replace(source._fit_vocabulary(), opened_as=self._fingerprints())
 
     def _fit_vocabulary(self) -> "Source":
         stored = getattr(self.config.get_text_config(), "vocab_size", None)
@@ -216,7 +254,8 @@ class Source:
                 resize_embeddings(model, max(size, model.get_input_embeddings().num_embeddings))
         if is_wrapper(self.config) and not is_wrapper(model.config):
             log.warning("Only the text model of %s is loaded, so an export of it will not read images.", self.label)
-        if unreadable := tokens_without_embeddings(self.tokenizer, model):
+        size = model.get_input_embeddings().num_embeddings
+        if unreadable := [token for token, index in self.tokenizer.get_added_vocab().items() if index >= size]:
             log.warning("%s has no embedding for %s, so no row may hold that.", self.label, ", ".join(unreadable[:3]))
         park_towers(model)
         return model
@@ -275,3 +314,45 @@ class Source:
         config.update(changes)
         config.get_text_config().update(for_text_model)
         return config
+
+
+def _tokenizer_beside(model: PreTrainedModel, label: str, trust_remote_code: bool) -> PreTrainedTokenizerBase:
+    refusal = UserError(f"{label} needs its tokenizer. Give that after the model, as tokenizer=.")
+    if not model.name_or_path:
+        raise refusal
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        raise refusal from error
+    if _is_empty(tokenizer):
+        raise refusal
+    return tokenizer
+
+
+def _is_empty(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """transformers makes such a one up for a folder that has none."""
+    return len(tokenizer) <= len(set(tokenizer.all_special_ids))
+
+
+@contextmanager
+def explained(label: str) -> Iterator[None]:
+    """Turn whatever goes wrong while a model is read into a UserError."""
+    try:
+        yield
+    except (CoatiError, MemoryError):
+        raise
+    except Exception as error:  # the hub, safetensors and transformers each have their own kinds
+        raise UserError(f"{label} cannot be loaded: {brief(error)}. {_cure(error)}.") from error
+
+
+def _cure(error: Exception) -> str:
+    cause = error.__cause__ or error
+    if isinstance(cause, GatedRepoError):
+        return f"Ask for access on its page, and {_LOG_IN}"
+    if isinstance(cause, RepositoryNotFoundError):
+        return f"Check the name. If the model is private, {_LOG_IN}"
+    if isinstance(cause, RevisionNotFoundError):
+        return "After the @, give one of its branches, tags or commits"
+    if "trust_remote_code" in str(error):
+        return "If you trust its code, pass --trust_remote_code"
+    return "Give a hub name, or a folder with config.json, the weights and the tokenizer"

@@ -14,9 +14,8 @@ from coati.config import TrainConfig
 from coati.errors import UserError
 from coati.migration import rules_of
 from coati.models.lora import adapt, check_new, check_trainable, checked_targets, leaves_base_alone, without_routers
-from coati.models.opening import explained
 from coati.models.patches import checkpoint_blocks
-from coati.models.source import Source
+from coati.models.source import Source, explained
 from coati.seeding import seeded
 
 log = logging.getLogger(__name__)

@@ -16,11 +16,6 @@ def embeddings_needed(tokenizer: PreTrainedTokenizerBase) -> int:
     return 1 + max(index for token, index in tokenizer.get_vocab().items() if token not in unused)
 
 
-def tokens_without_embeddings(tokenizer: PreTrainedTokenizerBase, model: PreTrainedModel) -> list[str]:
-    size = model.get_input_embeddings().num_embeddings
-    return [token for token, index in tokenizer.get_added_vocab().items() if index >= size]
-
-
 def with_vocabulary(config: PreTrainedConfig, size: int | None) -> PreTrainedConfig:
     """A copy of `config`, for that many tokens if a `size` is given."""
     config = copy.deepcopy(config)

@@ -8,8 +8,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from coati.models import Source, Tuning
+from coati.models.architectures import head_names
 from coati.models.heads import LogitTransform, ScalarHead
-from coati.models.source import head_names
 from coati.planner.footprints import Weights
 from coati.strategies.loading import blocks
 from coati.strategies.quantization import packed_bytes
