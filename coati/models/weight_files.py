@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
@@ -102,10 +103,15 @@ def _without_repeats(model: PreTrainedModel, state: State) -> State:
 
 def _write(shapes: State, tensors: Iterator[tuple[str, Tensor]], folder: Path) -> None:
     """Write each file's header first, from the `shapes`. Then each tensor goes to its place as it comes."""
-    shards = _shards(shapes)
+    shards = split_state_dict_into_shards_factory(
+        dict(shapes),
+        get_storage_size=lambda tensor: tensor.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=LARGEST_FILE,
+    )
     places: dict[str, tuple[BinaryIO, int]] = {}
     with ExitStack() as stack:
-        for file_name, names in shards.items():
+        for file_name, names in shards.filename_to_tensors.items():
             file: BinaryIO = stack.enter_context(open(folder / file_name, "wb"))
             header, starts = _header({name: shapes[name] for name in names})
             file.write(header)
@@ -115,24 +121,9 @@ def _write(shapes: State, tensors: Iterator[tuple[str, Tensor]], folder: Path) -
             file.seek(start)
             file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
     assert not places, f"{min(places)} was not written"
-    if len(shards) > 1:
-        files = {name: file_name for file_name, names in shards.items() for name in names}
-        index = {"metadata": {"total_size": sum(tensor.nbytes for tensor in shapes.values())}, "weight_map": files}
+    if shards.is_sharded:
+        index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n", "utf-8")
-
-
-def _shards(shapes: State) -> dict[str, list[str]]:
-    """The names of the tensors in each file."""
-    shards, size = [list[str]()], 0
-    for name, tensor in shapes.items():
-        if shards[-1] and size + tensor.nbytes > LARGEST_FILE:
-            shards.append([])
-            size = 0
-        shards[-1].append(name)
-        size += tensor.nbytes
-    if len(shards) == 1:
-        return {"model.safetensors": shards[0]}
-    return {f"model-{number:05d}-of-{len(shards):05d}.safetensors": names for number, names in enumerate(shards, 1)}
 
 
 def _header(shapes: State) -> tuple[bytes, dict[str, int]]:
