@@ -40,7 +40,8 @@ class Deferred(Tensor):
     def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         options, is_setter = options or {}, function.__name__ == "__set__"
         name = function.__self__.__name__ if function.__name__ in ("__get__", "__set__") else function.__name__
-        unread = [leaf for leaf in tree_leaves((arguments, options)) if isinstance(leaf, Deferred)]
+        tensors = [leaf for leaf in tree_leaves((arguments, options)) if isinstance(leaf, Tensor)]
+        unread = [tensor for tensor in tensors if isinstance(tensor, Deferred)]
         may_stay = _is_only_looking.get() or not any(isinstance(tensor, nn.Parameter) for tensor in unread)
         with torch._C.DisableTorchFunctionSubclass():
             if name in _NEED_NO_VALUES:
@@ -49,8 +50,8 @@ class Deferred(Tensor):
                 return _detached(arguments[0])
             if name == "to" and may_stay and (widened := _widened(*arguments, **options)) is not None:
                 return widened
-            if name in _REARRANGE and may_stay and (rearranged := _rearranged(function, arguments, options)):
-                return rearranged[0]
+            if name in _REARRANGE and may_stay and len(unread) == len(tensors):
+                return _rearranged(function, arguments, options)
             if name == "data" and is_setter and isinstance(arguments[0], Deferred):
                 _make_ordinary(unread.pop(0))  # its values are about to be replaced
         if _is_only_looking.get():
@@ -127,11 +128,9 @@ def _widened(tensor: Tensor, *arguments: Any, **options: Any) -> Tensor | None:
     return deferred(partial(_stored, tensor), tensor.shape, like.dtype) if is_exact else None
 
 
-def _rearranged(function: Any, arguments: Any, options: Any) -> list[Any]:
-    """The deferred result of `function`, in a list. It is empty if ordinary tensors take part."""
+def _rearranged(function: Any, arguments: Any, options: Any) -> Tensor | tuple[Tensor, ...]:
+    """The deferred result of `function`, all of whose tensors are deferred."""
     inputs = tree_map_only(list, list, (arguments, options))
-    if not all(isinstance(leaf, Deferred) for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor)):
-        return []
 
     def run(values: Callable[[Tensor], Tensor]) -> Any:
         given, named = tree_map_only(Tensor, values, inputs)
@@ -139,9 +138,9 @@ def _rearranged(function: Any, arguments: Any, options: Any) -> list[Any]:
 
     shapes = run(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
     if isinstance(shapes, Tensor):
-        return [deferred(partial(run, _stored), shapes.shape, shapes.dtype)]
+        return deferred(partial(run, _stored), shapes.shape, shapes.dtype)
     readers = [partial(lambda index: run(_stored)[index], index) for index in range(len(shapes))]
-    return [tuple(deferred(reader, part.shape, part.dtype) for reader, part in zip(readers, shapes, strict=True))]
+    return tuple(deferred(reader, part.shape, part.dtype) for reader, part in zip(readers, shapes, strict=True))
 
 
 def _fill(tensor: Tensor) -> None:

@@ -32,8 +32,8 @@ def language_model_class(config: PreTrainedConfig, given: type[PreTrainedModel] 
 def classifier_class(config: PreTrainedConfig, given: type[PreTrainedModel] | None = None) -> Any:
     if given and given.__name__.endswith("SequenceClassification"):
         return given
-    has_own = "AutoModelForSequenceClassification" in getattr(config, "auto_map", {})
-    if has_own or type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or type(config) not in MODEL_MAPPING:
+    is_remote = "AutoModelForSequenceClassification" in getattr(config, "auto_map", {})
+    if is_remote or type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or type(config) not in MODEL_MAPPING:
         return AutoModelForSequenceClassification
     return _classifier_over(MODEL_MAPPING[type(config)])
 

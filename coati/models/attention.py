@@ -99,12 +99,12 @@ class PackedAttention:
         self.causal = causal
         self.device = device
         borrowed = tree.borrowed if tree else [0] * len(lengths)
-        shapes = [(own, own + prefix) for own, prefix in zip(lengths, borrowed, strict=True)]
+        shapes = [(length, length + prefix) for length, prefix in zip(lengths, borrowed, strict=True)]
         self.shapes = [shape for shape in shapes if shape[0]]  # each row's queries and keys; it may lie within another
         self.key_places = None  # which token each of those keys is, unless they are simply all the tokens in order
         if tree and any(keys > queries for queries, keys in self.shapes):
             paths = zip(tree.places.split([keys for _, keys in shapes]), lengths, strict=True)
-            self.key_places = torch.cat([path for path, own in paths if own])
+            self.key_places = torch.cat([path for path, length in paths if length])
         self._masks: dict[tuple[int, int, int | None], Tensor] = {}  # made once for all layers
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
@@ -187,7 +187,7 @@ class PackedAttention:
     def _bounds(self) -> list[Tensor]:
         """Where each row's queries start, and where its keys do."""
         starts = ([0, *accumulate(sizes)] for sizes in zip(*self.shapes, strict=True))
-        return [torch.tensor(each, dtype=torch.int32, device=self.device) for each in starts]
+        return [torch.tensor(bounds, dtype=torch.int32, device=self.device) for bounds in starts]
 
 
 @cache

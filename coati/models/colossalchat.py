@@ -79,19 +79,16 @@ class StateDictFile:
         return up @ down * (self.lora_alpha / len(down))
 
     def _read(self) -> dict[str, Tensor]:
+        cure = "Save one with torch.save(model.state_dict(), ...)"
+        refusal = UserError(f"{self.label} is not a file of tensors alone. {cure}.")
         try:
             is_safetensors = self.path.suffix == ".safetensors"
             state = load_file(self.path) if is_safetensors else torch.load(self.path, "cpu", weights_only=True)
             if all(isinstance(value, Tensor) for value in state.values()):
                 return {key.removeprefix("module."): value for key, value in state.items()}
         except Exception as error:  # what a damaged pickle raises depends on its bytes
-            raise self._not_a_state_dict() from error
-        raise self._not_a_state_dict()
-
-    def _not_a_state_dict(self) -> UserError:
-        return UserError(
-            f"{self.label} is not a file of tensors alone. Save one with torch.save(model.state_dict(), ...)."
-        )
+            raise refusal from error
+        raise refusal
 
 
 def _without_prefix(state: dict[str, Tensor], expected: Mapping[str, Tensor]) -> dict[str, Tensor]:

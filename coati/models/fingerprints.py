@@ -35,8 +35,10 @@ def of_file(path: Path) -> str:
     with path.open("rb", buffering=0) as file:
         if size <= _READ_WHOLE or path.suffix not in _WEIGHTS:
             spans = [(0, size)]
-        else:
-            spans = list(_tensor_spans(file) if path.suffix == ".safetensors" else _even_spans(size))
+        elif path.suffix == ".safetensors":
+            spans = list(_tensor_spans(file))
+        else:  # samples throughout, and the end, where torch.save puts a checksum of each tensor
+            spans = [(size * step // 256, _SAMPLE) for step in range(256)] + [(size - 2**20, 2**20)]
         for start, length in spans:
             file.seek(start)
             hashed.update(file.read(length))
@@ -53,11 +55,6 @@ def _tensor_spans(file: BinaryIO) -> Iterator[tuple[int, int]]:
         start, end = (8 + length + offset for offset in tensor["data_offsets"])
         for place in (start, (start + end) // 2, max(start, end - _SAMPLE)):
             yield place, _SAMPLE
-
-
-def _even_spans(size: int) -> Iterator[tuple[int, int]]:
-    yield from ((size * step // 256, _SAMPLE) for step in range(256))
-    yield size - 2**20, 2**20  # torch.save ends with a checksum of each tensor
 
 
 def of_tensors(tensors: Mapping[str, Tensor]) -> str:

@@ -168,18 +168,14 @@ def checked_targets(model: PreTrainedModel, asked: Sequence[str]) -> Sequence[st
     names = [name.strip() for several in asked for name in several.split(",") if name.strip()]
     if names == [ALL_LINEAR]:
         return ALL_LINEAR
-    layers = [name for name, layer in model.named_modules() if hasattr(layer, "weight")]
+    weights = {path: layer.weight for path, layer in model.named_modules() if hasattr(layer, "weight")}
     for name in names:
         is_experts = name in _EXPERT_LAYERS and _has_experts(model)
-        if not is_experts and not any(f".{layer}".endswith(f".{name}") for layer in layers):
-            matrices = {layer.rpartition(".")[2] for layer in layers if _is_matrix(model.get_submodule(layer))}
+        if not is_experts and not any(f".{path}".endswith(f".{name}") for path in weights):
+            matrices = {path.rpartition(".")[2] for path, weight in weights.items() if getattr(weight, "ndim", 0) == 2}
             raise UserError(f"--lora_targets: the model has no layer {name}. It has {', '.join(sorted(matrices))}.")
     return names
 
 
 def _has_experts(model: PreTrainedModel) -> bool:
     return any(name.endswith(".experts") for name, _ in model.named_modules())
-
-
-def _is_matrix(layer: nn.Module) -> bool:
-    return getattr(layer.weight, "ndim", 0) == 2

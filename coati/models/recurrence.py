@@ -71,8 +71,8 @@ class PackedRecurrence:
         states, outputs = tokens.zero_state(1), []
         sizes = [len(level.tokens) for level in self._levels]
         parts = [take(part, self._order).split(sizes) if len(sizes) > 1 else [part] for part in tokens]
-        for level, *own in zip(self._levels, *parts, strict=True):
-            output, states = level.scan(Tokens(*own), take(states, level.parents))
+        for level, *tensors in zip(self._levels, *parts, strict=True):
+            output, states = level.scan(Tokens(*tensors), take(states, level.parents))
             outputs.append(output)
         return take(torch.cat(outputs), self._order.argsort()) if len(sizes) > 1 else outputs[0]
 
@@ -98,6 +98,6 @@ class PackedRecurrence:
         while spans := [(parent, span) for parent, end in enumerate(ends) for span in following[end]]:
             indices = [token for _, span in spans for token in span], [parent for parent, _ in spans]
             scan = Scan([len(span) for _, span in spans], self.device)
-            levels.append(_Level(scan, *(torch.tensor(each, device=self.device) for each in indices)))
+            levels.append(_Level(scan, *(torch.tensor(values, device=self.device) for values in indices)))
             ends = [span[-1] for _, span in spans]
         return levels
