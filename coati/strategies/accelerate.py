@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from coati.errors import UserError, brief
 from coati.strategies.base import Strategy
 from coati.strategies.compute import Compute, StrategyOptions
-from coati.strategies.ddp import DDPEngine
+from coati.strategies.naive import DDPEngine
 from coati.strategies.spec import ModelSpec, OptimizerConfig
 from coati.strategies.training import TrainingEngine
 

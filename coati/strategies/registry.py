@@ -11,10 +11,9 @@ from coati.strategies.accelerate import AccelerateStrategy, delegate
 from coati.strategies.base import Strategy
 from coati.strategies.colossalai import GeminiStrategy, Zero2CpuStrategy, Zero2Strategy
 from coati.strategies.compute import StrategyOptions
-from coati.strategies.ddp import DDPStrategy
 from coati.strategies.deepspeed import DeepSpeedZero1Strategy, DeepSpeedZero2Strategy, DeepSpeedZero3Strategy
 from coati.strategies.fsdp import FSDPStrategy
-from coati.strategies.naive import NaiveStrategy
+from coati.strategies.naive import DDPStrategy, NaiveStrategy
 
 log = logging.getLogger(__name__)
 
