@@ -1,21 +1,25 @@
+"""A strategy turns models into engines. Under any of them, a frozen model is replicated, sharded or offloaded."""
+
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import ClassVar, overload
 
 import torch
 from torch import Tensor, nn
 
+from coati.batch import Row, TokenBatch
 from coati.deferred import load, read, snapshot
 from coati.distributed.process_group import limit_waiting
 from coati.distributed.world import World
 from coati.errors import UserError
 from coati.strategies.compute import Compute, StrategyOptions, token_budget
 from coati.strategies.engine import Engine
-from coati.strategies.frozen import frozen_engine
+from coati.strategies.loading import WeightStream
 from coati.strategies.precision import DTYPES, choose_precision
 from coati.strategies.quantization import check_quantization, quantized
+from coati.strategies.sharded import ShardedEngine, fully_sharded
 from coati.strategies.spec import ModelSpec, OptimizerConfig
 from coati.strategies.training import TrainingEngine
 
@@ -28,7 +32,6 @@ class Strategy(ABC):
     compiles: ClassVar[bool] = True  # not where weights are gathered from inside a block
 
     def __init__(self, world: World, options: StrategyOptions) -> None:
-        on_gpu = world.device.type == "cuda"
         self.world = world
         self.options = options
         self.asked_name, self.asked_options = self.name, options  # as `create_strategy` got them
@@ -36,7 +39,7 @@ class Strategy(ABC):
         budget = token_budget(options.micro_batch_tokens, world.device)
         self.compute = Compute(world, DTYPES[self.precision], budget, options.offload, options.generation)
         self._engines: list[Engine] = []
-        if on_gpu:
+        if world.device.type == "cuda":
             torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN attention plans anew for every length
 
     def fresh_copy(self) -> "Strategy":
@@ -107,3 +110,43 @@ class Strategy(ABC):
         with self.world.sync_errors():
             load(module.parameters(), self.world.device, self.compute.dtype)
         return module.to(self.world.device), exact
+
+
+class OffloadedEngine(Engine):
+    """The weights visit the device only while the model scores."""
+
+    def __init__(self, module: nn.Module, compute: Compute) -> None:
+        super().__init__(module, compute)
+        self.host = {}
+        for tensor in (*module.parameters(), *module.buffers()):
+            data = tensor.data.cpu()
+            tensor.data = self.host[tensor] = data.pin_memory() if self.world.device.type == "cuda" else data
+
+    def outputs(self, batches: Sequence[TokenBatch[Row]]) -> list[Tensor]:
+        try:
+            for tensor, data in self.host.items():
+                tensor.data = data.to(self.world.device, non_blocking=True)
+            return super().outputs(batches)
+        finally:
+            for tensor, data in self.host.items():
+                tensor.data = data
+
+
+def frozen_engine(model: ModelSpec, compute: Compute, placement: str, loads_once: bool) -> Engine:
+    if placement == "shard":
+        stream = WeightStream(model, compute, frozen=True)
+        engine = ShardedEngine(stream.module, compute)
+        engine.root = fully_sharded(stream, compute, offload=False)
+        return engine
+    offloads = placement == "offload"
+    if loads_once:
+        stream = WeightStream(model, compute, frozen=True)
+        for part in stream.parts(compute.dtype):
+            if offloads:  # the device holds a block at a time
+                load(part.parameters(), "cpu")
+        module = stream.module
+    else:
+        with compute.world.sync_errors():
+            module = model.build().requires_grad_(False).eval()
+            load(module.parameters(), "cpu" if offloads else compute.world.device, compute.dtype)
+    return OffloadedEngine(module, compute) if offloads else Engine(module.to(compute.world.device), compute)
