@@ -46,7 +46,7 @@ from coati.planner.shape import PlannedModel
 from coati.runs.checkpoints import Checkpoints, export_model, load_checkpoint, save_checkpoint
 from coati.runs.console import console
 from coati.strategies import Loss, Strategy, StrategyOptions, TrainingEngine, create_strategy
-from coati.strategies.colossalai import Zero2Strategy
+from coati.strategies.colossalai.zero2 import Zero2Strategy
 from coati.strategies.registry import STRATEGIES
 from coati.strategies.spec import OptimizerConfig
 from coati.strategies.state import counters

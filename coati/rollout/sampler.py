@@ -101,14 +101,10 @@ def _gumbel_max(weights: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
 def exponential_noise(seeds: Tensor, positions: Tensor, count: int) -> Tensor:
     """Make noise [B, count] in float64. It comes from an integer hash (SplitMix64), so every device gives the same."""
     counters = positions[:, None] * count + torch.arange(count, device=seeds.device)
-    bits = seeds[:, None] + counters * _signed(0x9E3779B97F4A7C15)
-    bits = (bits ^ _shifted(bits, 30)) * _signed(0xBF58476D1CE4E5B9)
-    bits = (bits ^ _shifted(bits, 27)) * _signed(0x94D049BB133111EB)
+    bits = seeds[:, None] + counters * (0x9E3779B97F4A7C15 - 2**64)  # the constants, as signed integers
+    bits = (bits ^ _shifted(bits, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
+    bits = (bits ^ _shifted(bits, 27)) * (0x94D049BB133111EB - 2**64)
     return -((_shifted(bits, 12).double() + 0.5) / 2**52).log()
-
-
-def _signed(value: int) -> int:
-    return value - 2**64
 
 
 def _shifted(bits: Tensor, by: int) -> Tensor:

@@ -5,7 +5,6 @@ from coati.strategies.compute import StrategyOptions as StrategyOptions
 from coati.strategies.engine import Engine as Engine
 from coati.strategies.engine import Handle as Handle
 from coati.strategies.engine import Loss as Loss
-from coati.strategies.engine import LossFunction as LossFunction
 from coati.strategies.registry import create_strategy, register_strategy
 from coati.strategies.training import StepStats as StepStats
 from coati.strategies.training import TrainingEngine

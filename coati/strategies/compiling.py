@@ -29,7 +29,7 @@ def compile_blocks(module: nn.Module) -> None:
 
 
 def compile_checked(
-    module: nn.Module, trial: Callable[[], Tensor], world: World, forward: Callable[[], Tensor] | None = None
+    module: nn.Module, trial: Callable[[], Tensor], world: World, forward: Callable[[], Tensor]
 ) -> bool:
     """Keep the compiled blocks only if, on every rank, they give what the plain ones gave.
 
@@ -67,11 +67,11 @@ def survive_later_failures(module: nn.Module) -> None:
         block.forward = update_wrapper(partial(run, block.forward), block.forward)
 
 
-def _first_gradient(module: nn.Module, forward: Callable[[], Tensor] | None) -> Tensor:
+def _first_gradient(module: nn.Module, forward: Callable[[], Tensor]) -> Tensor:
     """[n]: that of the first trained block, which has come through all later ones. It leaves no gradient behind."""
     trained = ([weight for weight in block.parameters() if weight.requires_grad] for block in blocks(module))
     weights = next(filter(None, trained), None)
-    if forward is None or weights is None:
+    if weights is None:
         return torch.zeros(0)
     gradients: Sequence[Any]
     with torch.enable_grad():

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 import torch
 
 from coati.distributed.world import World
@@ -38,8 +39,6 @@ class Compute:
         """The memory that this rank may still take on its device."""
         device = self.world.device
         if device.type != "cuda":
-            import psutil
-
             return psutil.virtual_memory().available // self.world.local_size
         (free, total), allocated = torch.cuda.mem_get_info(device), torch.cuda.memory_allocated(device)
         cap = int(total * torch.cuda.get_per_process_memory_fraction(device))

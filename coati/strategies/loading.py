@@ -2,7 +2,7 @@
 
 import io
 import pickle
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -57,17 +57,14 @@ class WeightStream:
     def parts(self, trainable_dtype: torch.dtype) -> Iterator[nn.Module]:
         """Each block and then the whole module, filled just before it is given out."""
         for part in (*blocks(self.module), self.module):
-            self._fill(part.parameters(), trainable_dtype)
+            for weight in part.parameters():
+                if (name := self._names.pop(weight, None)) is not None:
+                    weight.data = self.exact(name).to(trainable_dtype if weight.requires_grad else self.dtype)
             yield part
 
     def exact(self, name: str) -> Tensor:
         """One weight, whole and in fp32, on every rank."""
         return self.world.broadcast(read(self._weights[name], self.world.device) if self.world.is_main else None)
-
-    def _fill(self, weights: Iterable[nn.Parameter], trainable_dtype: torch.dtype) -> None:
-        for weight in weights:
-            if (name := self._names.pop(weight, None)) is not None:
-                weight.data = self.exact(name).to(trainable_dtype if weight.requires_grad else self.dtype)
 
 
 def blocks(module: nn.Module) -> Iterator[nn.Module]:

@@ -9,7 +9,8 @@ from coati.distributed.world import World
 from coati.errors import UserError
 from coati.strategies.accelerate import AccelerateStrategy, delegate
 from coati.strategies.base import Strategy
-from coati.strategies.colossalai import GeminiStrategy, Zero2CpuStrategy, Zero2Strategy
+from coati.strategies.colossalai.gemini import GeminiStrategy
+from coati.strategies.colossalai.zero2 import Zero2CpuStrategy, Zero2Strategy
 from coati.strategies.compute import StrategyOptions
 from coati.strategies.deepspeed import DeepSpeedZero1Strategy, DeepSpeedZero2Strategy, DeepSpeedZero3Strategy
 from coati.strategies.fsdp import FSDPStrategy

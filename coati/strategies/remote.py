@@ -46,8 +46,7 @@ class RemoteStrategy:
 
     def prepare(self, model: ModelSpec, optimizer: OptimizerConfig | None = None) -> RemoteEngine:
         key = f"{self.role} {len(self.engines)}"
-        _on_all(self.world, self.workers, _set_timeout, self.timeout)()
-        _on_all(self.world, self.workers, _prepare, key, self.name, self.options, model, optimizer)()
+        _on_all(self.world, self.workers, _prepare, key, self.name, self.options, self.timeout, model, optimizer)()
         self.engines.append(RemoteEngine(self.world, self.workers, key))
         return self.engines[-1]
 
@@ -74,11 +73,10 @@ def _as_a_rank(state: WorkerState, work: Callable[..., T], *arguments: Any) -> T
     return result if state["world"].is_main else None
 
 
-def _set_timeout(state: WorkerState, timeout: float | None) -> None:
+def _prepare(
+    state: WorkerState, key: str, name: str | None, options: StrategyOptions, timeout: float | None, *model: Any
+) -> None:
     state["world"] = World.join(timeout)
-
-
-def _prepare(state: WorkerState, key: str, name: str | None, options: StrategyOptions, *model: Any) -> None:
     strategy = state[f"{key} strategy"] = create_strategy(name, state["world"], options)
     state[key] = strategy.prepare(*model)
 

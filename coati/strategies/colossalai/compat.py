@@ -28,7 +28,7 @@ def import_zero(device: torch.device) -> ModuleType:
     require("colossalai", VERSION, INSTALL)
     require("einops", "", INSTALL)
     importlib.import_module("peft")  # first, or it would take the placeholder for the real bitsandbytes
-    with _placeholders("galore_torch", "bitsandbytes"), warnings.catch_warnings():
+    with _placeholders(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about optional CUDA extensions, which ZeRO does not use
         zero = importlib.import_module("colossalai.zero")
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning)  # its calls
@@ -46,10 +46,9 @@ class _Placeholder(ModuleType):
 
 
 @contextmanager
-def _placeholders(*packages: str) -> Iterator[None]:
-    submodules = {"galore_torch": [], "bitsandbytes": ["optim", "optim.optimizer"]}
-    missing = [package for package in packages if importlib.util.find_spec(package) is None]
-    names = [name for package in missing for name in (package, *(f"{package}.{sub}" for sub in submodules[package]))]
+def _placeholders() -> Iterator[None]:
+    imported = ("galore_torch", "bitsandbytes", "bitsandbytes.optim", "bitsandbytes.optim.optimizer")
+    names = [name for name in imported if importlib.util.find_spec(name.partition(".")[0]) is None]
     sys.modules.update({name: _Placeholder(name) for name in names})
     try:
         yield
