@@ -1,16 +1,23 @@
-"""The memory of a host: how much there is, and what a run on its GPUs needs of it."""
+"""What a run needs of its host: memory, and disk for its checkpoints and exports."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
+from coati.config import TrainConfig
+from coati.models import Critic, Model, Source, Tuning
 from coati.models.origins import is_quantized
+from coati.models.towers import restore_towers
 from coati.planner.shape import PlannedModel, Shape
+from coati.strategies.precision import DTYPES
 
 PROCESS_BYTES = 2**31  # Python, torch and CUDA's libraries in each process: an allowance, not a measurement
 _CGROUPS = Path("/sys/fs/cgroup")
+CHECKPOINT_BYTES = 12  # for each trained parameter: its fp32 master, and Adam's two moments
 
 
 @dataclass(frozen=True)
@@ -58,10 +65,42 @@ def _limit_files() -> list[Path]:
     """Those of this process's control group and of all groups above it, in both versions of cgroups."""
     files = []
     with suppress(OSError):
-        for _, controllers, group in (
-            line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()
-        ):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
             root, name = (_CGROUPS / "memory", "memory.limit_in_bytes") if controllers else (_CGROUPS, "memory.max")
             if controllers in ("", "memory"):
                 files += [root / folder.relative_to("/") / name for folder in (Path(group), *Path(group).parents)]
     return files
+
+
+class SavedSizes(NamedTuple):
+    """In bytes, and of the weights alone."""
+
+    checkpoint: int
+    exports: list[int]  # of each trained model, with the run's own first
+
+
+def saved_sizes(
+    models: Mapping[str, Model], sources: Mapping[str, Source], tunings: Mapping[str, Tuning], config: TrainConfig
+) -> SavedSizes:
+    """Read the sizes off twins of the models that have no weights. All is by role; only trained ones have a tuning."""
+    checkpoint, exports, value_bytes = 0, [], DTYPES[config.export_dtype].itemsize
+    for role, tuning in tunings.items():
+        source, is_critic = sources[role], isinstance(models[role], Critic)
+        kind = "critic" if is_critic else "scorer" if source.classifies else "actor"
+        shape = PlannedModel(role, source, kind, True, tuning).shape(tuning.lora_rank, None)  # type: ignore[arg-type]
+        trained = sum(shape.weights.tensors)
+        whole = shape.parameters if is_critic else _parameters_with_towers(source)
+        size = whole * value_bytes
+        if shape.adapted and not is_critic:  # the adapter is kept in fp32, and so is a base that exists nowhere else
+            has_own_base = source.altered or (source.adapter is not None and not tuning.continues(source))
+            size += 4 * (trained + whole * has_own_base)
+        checkpoint += CHECKPOINT_BYTES * trained
+        exports.append(size)
+    return SavedSizes(checkpoint, exports)
+
+
+def _parameters_with_towers(source: Source) -> int:
+    model = source.empty_model()
+    restore_towers(model)
+    return sum(weight.numel() for weight in model.parameters())

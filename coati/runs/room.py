@@ -10,7 +10,7 @@ from pathlib import Path
 from coati.config import RLConfig, TrainConfig
 from coati.errors import UserError
 from coati.models.weight_files import LARGEST_FILE
-from coati.planner.disk import SavedSizes
+from coati.planner.host import SavedSizes
 from coati.runs.checkpoints import FILE_BYTES
 
 BESIDE_WEIGHTS = 50 * 10**6  # bytes for an export's tokenizer, of which Gemma's takes 38 MB

@@ -21,7 +21,7 @@ from coati.distributed.world import World
 from coati.errors import Interrupted, TrainingError, UserError, brief, spelled, written
 from coati.models import Source
 from coati.models.architectures import classifier_class, language_model_class
-from coati.planner.disk import SavedSizes
+from coati.planner.host import SavedSizes
 from coati.runs.checkpoints import Checkpoints, can_save, export_model, load_checkpoint, save_checkpoint
 from coati.runs.disk import rebase_adapters, replace_folder, staged
 from coati.runs.folder import run_to_resume

@@ -20,7 +20,7 @@ from coati.data import fingerprint
 from coati.distributed.signals import leave
 from coati.errors import Interrupted, brief
 from coati.models import Model
-from coati.planner.disk import SavedSizes, saved_sizes
+from coati.planner.host import SavedSizes, saved_sizes
 from coati.runs.console import console
 from coati.runs.run import Result, Run, Snapshot, Stop
 from coati.seeding import generators_kept
