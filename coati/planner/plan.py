@@ -8,8 +8,7 @@ from coati.models.network import may_share_prefixes
 from coati.planner import footprints
 from coati.planner.host import PROCESS_BYTES, HostMemory, loading_bytes
 from coati.planner.limits import BLOCK, CPU_CACHE_BYTES, GROWTH, LASTING_SHARE, MOST_LOGITS, ROOMY_SHARE
-from coati.planner.passes import Pass
-from coati.planner.shape import PlannedModel, Shape
+from coati.planner.shape import Pass, PlannedModel, Shape
 from coati.prefixes import SHORTEST_SHARED
 from coati.strategies import StrategyOptions
 from coati.strategies.compute import Compute, token_budget

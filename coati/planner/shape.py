@@ -1,4 +1,4 @@
-"""The sizes that decide a model's memory, read off a twin of it that has no weights."""
+"""The sizes that decide a model's memory, read off a twin that has no weights, and the bytes that a pass holds."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -9,8 +9,9 @@ from transformers.pytorch_utils import Conv1D
 
 from coati.models import Source, Tuning
 from coati.models.architectures import head_names
-from coati.models.heads import LogitTransform, ScalarHead
+from coati.models.heads import KEPT_LOGITS, LogitTransform, ScalarHead, tile_width
 from coati.planner.footprints import Weights
+from coati.strategies.compute import Compute
 from coati.strategies.loading import blocks
 from coati.strategies.quantization import packed_bytes
 
@@ -60,24 +61,23 @@ class PlannedModel:
     _shapes: dict[tuple[int, str | None], Shape] = field(default_factory=dict)
 
     def shape(self, lora_rank: int, quantize: str | None) -> Shape:
-        rank, tuning = lora_rank, self.tuning_at(lora_rank)
-        if rank not in self._twins:
-            self._twins[rank] = self._twin(tuning)
-        if (rank, quantize) not in self._shapes:
-            self._shapes[rank, quantize] = self._shape(
-                self._twins[rank], self.trained and tuning.adapts(self.source), quantize
-            )
-        return self._shapes[rank, quantize]
+        tuning = self.tuning_at(lora_rank)
+        adapted = self.trained and tuning.adapts(self.source)
+        if lora_rank not in self._twins:
+            self._twins[lora_rank] = self._twin(tuning, adapted)
+        if (lora_rank, quantize) not in self._shapes:
+            self._shapes[lora_rank, quantize] = self._shape(self._twins[lora_rank], adapted, quantize)
+        return self._shapes[lora_rank, quantize]
 
     def tuning_at(self, lora_rank: int) -> Tuning:
         """The model's own, at a rank that advice tries."""
         return replace(self.tuning, lora_rank=lora_rank, grad_checkpoint=False) if self.trained else Tuning()
 
-    def _twin(self, tuning: Tuning) -> nn.Module:
+    def _twin(self, tuning: Tuning, adapted: bool) -> nn.Module:
         """Not an `ActorNetwork` or its like, which try their routes on real numbers when they are made."""
         whole = self.source.empty_model()
         model = (whole.base_model if self.role == "critic" else whole).requires_grad_(self.trained)
-        if self.trained and tuning.adapts(self.source):
+        if adapted:
             heads = head_names(whole) if self.role == "scorer" else []
             with torch.device("meta"):
                 tuning.apply(model, self.source, self.role, None, heads)
@@ -140,3 +140,102 @@ def _block(block: nn.Module, source: Source) -> Block:
         matrices=sum(weight.numel() for weight in block.parameters() if weight.requires_grad and weight.ndim > 1),
         widest=max(weight.numel() for weight in block.parameters()),
     )
+
+
+@dataclass(frozen=True)
+class Pass:
+    """The bytes that one micro-batch holds beside the weights. tests/planner holds them against real passes."""
+
+    shape: Shape
+    compute: Compute
+    in_fp32: bool  # the trained weights are in fp32, and autocast rounds them
+    tokens: int
+    scored: int  # of them go through the output head
+    length: int  # of a row
+
+    def scoring(self) -> float:
+        """Without gradients, a block's tensors are gone before the next block starts."""
+        block = self.shape.block
+        inner = (3 if block.inner_kept > 1 else 2) * self._size + self.shape.adapted * (8 - self._size)
+        per_token = inner * block.inner + 4 * self._stream * block.width + 2 * self._scores
+        return self.tokens * per_token + self._unpacked
+
+    def kept(self, grad_checkpoint: bool) -> float:
+        """For the backward pass, when the forward pass ends."""
+        shape, width = self.shape, self.shape.block.width
+        block = self._stream * width * self.tokens if grad_checkpoint else self._kept_in_block * self.tokens
+        return shape.layers * block + self.tokens * (self._norm + self._stream * width)
+
+    def working(self, grad_checkpoint: bool) -> float:
+        """What the backward pass through one block adds."""
+        block = self.shape.block
+        per_token = self._size * block.inner * (2 if block.inner_kept > 1 else 1) + 2 * self._scores
+        again = self._kept_in_block * self.tokens + self.rounded() / self.shape.layers
+        return self.tokens * per_token + again * grad_checkpoint + self._unpacked
+
+    def rounded(self) -> float:
+        """Autocast's copies of the trained matrices."""
+        return self._size * self.shape.block.matrices * self.shape.layers if self._rounds else 0
+
+    def logits(self, training: bool) -> float:
+        shape, size, scored = self.shape, self._size, self.scored
+        if not shape.vocabulary:
+            return 0
+        tile = scored * min(shape.vocabulary, tile_width(scored, self.compute.world.device))
+        hidden = scored * shape.block.width * (size + 4 + size if training else size)
+        kept = 4 * min(scored * shape.vocabulary, KEPT_LOGITS) * training
+        others = min(8 * tile, 4 * scored * shape.vocabulary - kept)  # the tile at hand, and the one before
+        slopes = 4 * tile * shape.capped_logits
+        return kept + others + slopes + tile * size * (size < 4) + hidden
+
+    def head_gradient(self) -> float:
+        return 0 if self.shape.adapted else self._stream * self.shape.head
+
+    def cache_per_token(self) -> int:
+        return 2 * self.shape.layers * self.shape.block.keys * self._size
+
+    @property
+    def _size(self) -> int:
+        return self.compute.dtype.itemsize
+
+    @property
+    def _rounds(self) -> bool:
+        return self.in_fp32 and self._size < 4
+
+    @property
+    def _stream(self) -> int:
+        """The residual stream has the type of the embeddings."""
+        return 4 if self.in_fp32 and not self.shape.adapted else self._size
+
+    @property
+    def _on_gpu(self) -> bool:
+        return self.compute.world.device.type == "cuda"
+
+    @property
+    def _norm(self) -> int:
+        """An RMS norm keeps its input in fp32, and so does a layer norm under a GPU's autocast."""
+        block = self.shape.block
+        if block.rms:
+            return block.width * (4 + (0 if self.shape.adapted else self._stream))
+        return block.width * (4 if self._on_gpu else self._stream)
+
+    @property
+    def _scores(self) -> int:
+        return 4 * self.shape.block.heads * self.length * self.shape.whole_attention
+
+    @property
+    def _unpacked(self) -> int:
+        return 4 * self.shape.block.widest * self.shape.quantized
+
+    @property
+    def _kept_in_block(self) -> float:
+        block, size = self.shape.block, self._size
+        # Layers that read one tensor share it, unless each rounds a copy of its own.
+        inputs = block.inputs if self._rounds else min(block.inputs, 2 * block.width + block.queries + block.inner)
+        # The GPU's kernel takes keys and values for every head, and its output is the next layer's input.
+        in_kernel = self._on_gpu and size < 4
+        attention = 3 * block.queries if in_kernel else 2 * block.queries + 2 * block.keys
+        if in_kernel and self._rounds and self.shape.adapted:
+            attention += block.queries
+        scores = self._scores * (1 + size / 4 * (size < 4))
+        return block.norms * self._norm + size * (inputs + attention + block.inner_kept * block.inner) + scores
