@@ -12,11 +12,11 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from coati.batch import Row, TokenBatch, trial_batch
 from coati.deferred import only_looking
-from coati.errors import brief
+from coati.errors import UserError, brief
 from coati.models.attention import IMPLEMENTATION, Attend, PackedAttention, Scoring
 from coati.models.experts import BalancingLoss, autocast_experts
 from coati.models.hybrids import RECURRENT_LAYERS, plug_recurrent_layers, without_gpu_kernels
-from coati.models.patches import checkpoint_blocks, fuse_activations, turn_dropout_off
+from coati.models.patches import fuse_activations, turn_dropout_off
 from coati.models.recurrence import PackedRecurrence, Recurrence
 from coati.models.source import Source
 from coati.models.tuning import Tuning
@@ -147,17 +147,21 @@ class Network(nn.Module):
             raise NotImplementedError("only its masks know its windows")
 
     def recompute_activations(self) -> bool:
-        """Turn gradient checkpointing on during a run. False if it is on already, or the model has none."""
-        if self.recomputes or not self.transformer.supports_gradient_checkpointing:
+        """Turn gradient checkpointing on, even during a run. False if it is on already, or the model has none."""
+        model = self.transformer
+        if self.recomputes or not model.supports_gradient_checkpointing:
             return False
-        checkpoint_blocks(self.transformer)
+        enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+        enable({"use_reentrant": False})  # the re-entrant kind gives no gradient to adapters above frozen embeddings
+        model.disable_input_require_grads()  # only the re-entrant kind needs that hook
         self.recomputes = True
         return True
 
     def tune(self, tuning: Tuning, task: str | None, heads: list[str]) -> None:
         _remove_recording_hooks(self.model)
         self.model = tuning.apply(self.model, self.source, self.role, task, heads)
-        self.recomputes = tuning.grad_checkpoint
+        if tuning.grad_checkpoint and not self.recompute_activations():
+            raise UserError(f"{self.source.label} does not support --grad_checkpoint. Leave it out.")
 
 
 def may_share_prefixes(source: Source) -> bool:

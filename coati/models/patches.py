@@ -36,10 +36,3 @@ def fuse_activations(model: PreTrainedModel) -> None:
         for name, child in parent.named_children():
             if type(child).__name__ in _TANH_GELUS:
                 setattr(parent, name, nn.GELU(approximate="tanh"))
-
-
-def checkpoint_blocks(model: PreTrainedModel) -> None:
-    # The re-entrant kind gives no gradient to adapters above frozen embeddings.
-    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-    enable({"use_reentrant": False})
-    model.disable_input_require_grads()  # only the re-entrant kind needs that hook

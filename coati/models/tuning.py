@@ -14,7 +14,6 @@ from coati.config import TrainConfig
 from coati.errors import UserError
 from coati.migration import rules_of
 from coati.models.lora import adapt, check_new, check_trainable, checked_targets, leaves_base_alone, without_routers
-from coati.models.patches import checkpoint_blocks
 from coati.models.source import Source, explained
 from coati.seeding import seeded
 
@@ -70,28 +69,22 @@ class Tuning:
         return source.load(merged=not self.continues(source))
 
     def apply(self, model: PreTrainedModel, source: Source, role: str, task: str | None, heads: list[str]) -> nn.Module:
-        """`model`, ready to train. `role` seeds the adapter, and `heads` are trained beside it.
+        """`model` with its adapter, if it gets one. `role` seeds the adapter, and `heads` are trained beside it.
 
         A critic, which has no `task`, starts from the merged model, and so always gets a new adapter.
         """
-        tuned = model
-        if self.adapts(source):
-            with seeded(source.seed, "lora", role):
-                if self.continues(source) and task is not None:
-                    tuned = self._continued(model, source, task, heads)
-                else:
-                    tuned = adapt(model, self.lora or self._new_config(model, source, task), task, heads)
-            check_trainable(tuned)
-            _patch_new_modules(tuned)
-            if source.has_new_tokens and not any(w.requires_grad for w in model.get_input_embeddings().parameters()):
-                cure = "Name them in the modules_to_save of a new LoraConfig"
-                log.warning(
-                    "The embeddings of the tokens that were added to %s are not trained. %s.", source.label, cure
-                )
-        if self.grad_checkpoint:
-            if not model.supports_gradient_checkpointing:
-                raise UserError(f"{source.label} does not support --grad_checkpoint. Leave it out.")
-            checkpoint_blocks(model)
+        if not self.adapts(source):
+            return model
+        with seeded(source.seed, "lora", role):
+            if self.continues(source) and task is not None:
+                tuned = self._continued(model, source, task, heads)
+            else:
+                tuned = adapt(model, self.lora or self._new_config(model, source, task), task, heads)
+        check_trainable(tuned)
+        _patch_new_modules(tuned)
+        if source.has_new_tokens and not any(w.requires_grad for w in model.get_input_embeddings().parameters()):
+            cure = "Name them in the modules_to_save of a new LoraConfig"
+            log.warning("The embeddings of the tokens that were added to %s are not trained. %s.", source.label, cure)
         return tuned
 
     def _continued(self, model: PreTrainedModel, source: Source, task: str, heads: list[str]) -> PeftModel:

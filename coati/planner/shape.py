@@ -71,7 +71,7 @@ class PlannedModel:
 
     def tuning_at(self, lora_rank: int) -> Tuning:
         """The model's own, at a rank that advice tries."""
-        return replace(self.tuning, lora_rank=lora_rank, grad_checkpoint=False) if self.trained else Tuning()
+        return replace(self.tuning, lora_rank=lora_rank) if self.trained else Tuning()
 
     def _twin(self, tuning: Tuning, adapted: bool) -> nn.Module:
         """Not an `ActorNetwork` or its like, which try their routes on real numbers when they are made."""
