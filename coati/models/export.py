@@ -18,9 +18,8 @@ from transformers import GenerationConfig, PreTrainedModel
 from coati.deferred import defer, read, snapshot
 from coati.errors import UserError, brief
 from coati.models.lora import merge
-from coati.models.network import Network
+from coati.models.network import Network, restore_dropout
 from coati.models.origins import Stored, without_adapters
-from coati.models.patches import restore_dropout
 from coati.models.scorers import CriticNetwork
 from coati.models.source import Source
 from coati.models.towers import PROCESSOR_FILES, is_wrapper, restore_towers

@@ -1,6 +1,7 @@
 """What actor, critic and reward model share: a backbone that turns a ragged batch into hidden states."""
 
 import logging
+import re
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -16,7 +17,6 @@ from coati.errors import UserError, brief
 from coati.models.attention import IMPLEMENTATION, Attend, PackedAttention, Scoring
 from coati.models.experts import BalancingLoss, autocast_experts
 from coati.models.hybrids import RECURRENT_LAYERS, plug_recurrent_layers, without_gpu_kernels
-from coati.models.patches import fuse_activations, turn_dropout_off
 from coati.models.recurrence import PackedRecurrence, Recurrence
 from coati.models.source import Source
 from coati.models.tuning import Tuning
@@ -25,6 +25,8 @@ from coati.prefixes import PrefixTree, take
 log = logging.getLogger(__name__)
 
 _ATTENTION = ("full_attention", "sliding_attention")
+_NOISE = re.compile(r"dropout|pdrop|layerdrop|drop_prob|drop_path|jitter")
+_TANH_GELUS = ("NewGELUActivation", "FastGELUActivation", "BloomGelu")
 
 
 class Network(nn.Module):
@@ -200,3 +202,31 @@ def disagreement(both_routes: Callable[[], tuple[Tensor, Tensor]]) -> str | None
 @cache
 def announce_plain_route(model_type: str, route: str, reason: str) -> None:
     log.info("%s takes the plain route, with %s: %s.", model_type, route, reason)
+
+
+def turn_dropout_off(model: PreTrainedModel) -> None:
+    """Eval mode would do it too, but also turns gradient checkpointing off."""
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+    for owner in (*model.modules(), model.config, model.config.get_text_config()):
+        for name in _rates(owner):
+            setattr(owner, name, 0.0)
+
+
+def restore_dropout(config: PreTrainedConfig, original: PreTrainedConfig) -> None:
+    """Put the rates back into a config that is about to be saved."""
+    config.update(_rates(original))
+    config.get_text_config().update(_rates(original.get_text_config()))
+
+
+def _rates(owner: object) -> dict[str, Any]:
+    return {name: rate for name, rate in vars(owner).items() if isinstance(rate, float) and _NOISE.search(name)}
+
+
+def fuse_activations(model: PreTrainedModel) -> None:
+    """transformers spells these GELUs out in eight passes over memory; torch has the same formula as one."""
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if type(child).__name__ in _TANH_GELUS:
+                setattr(parent, name, nn.GELU(approximate="tanh"))
