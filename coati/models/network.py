@@ -16,8 +16,13 @@ from coati.deferred import only_looking
 from coati.errors import UserError, brief
 from coati.models.attention import IMPLEMENTATION, Attend, PackedAttention, Scoring
 from coati.models.experts import BalancingLoss, autocast_experts
-from coati.models.hybrids import RECURRENT_LAYERS, plug_recurrent_layers, without_gpu_kernels
-from coati.models.recurrence import PackedRecurrence, Recurrence
+from coati.models.recurrence import (
+    RECURRENT_LAYERS,
+    PackedRecurrence,
+    Recurrence,
+    plug_recurrent_layers,
+    without_gpu_kernels,
+)
 from coati.models.source import Source
 from coati.models.tuning import Tuning
 from coati.prefixes import PrefixTree, take
