@@ -1,9 +1,11 @@
-"""A trainer's models and config -> a memory plan. It reads no weights and no data."""
+"""Make a memory plan from a trainer's models and config, and find the cheapest flags that fit. No weights are read."""
 
 import logging
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import fields, replace
+from itertools import product
 from typing import Any, NamedTuple, NoReturn, cast
 
 import torch
@@ -17,9 +19,8 @@ from coati.errors import UserError, brief
 from coati.migration import rules_of
 from coati.models import Critic, Model, RewardModel, Tuning
 from coati.models.lengths import row_limit, sample_lengths
-from coati.planner.advice import changes, fitted, suggestions
 from coati.planner.host import host_memory
-from coati.planner.plan import GIB, Flags, Plan, Rows, TrainingJob
+from coati.planner.plan import GIB, Flags, Plan, Rows, TrainingJob, estimate
 from coati.planner.shape import PlannedModel
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,8 @@ log = logging.getLogger(__name__)
 TRAINED_ROLES = ("model", "actor", "critic")
 USUAL_TOKENS = 1024  # in a prompt, and in a reply, where neither the flags nor the data tell
 Models = Mapping[str, Model]  # by role; the first is the one that the run is for
+LORA_RANK = 8
+FEWEST_TOKENS = 256  # smaller passes leave a GPU idle, and save little
 
 
 class Machine(NamedTuple):
@@ -183,3 +186,65 @@ def _placed(config: RLConfig, whole: TrainingJob) -> dict[str, TrainingJob]:
                 ranks_per_host=group.per_node if config.placement else 1,
             )
     return jobs
+
+
+def fitted(job: TrainingJob, flags: Flags) -> Plan:
+    """Where --micro_batch_tokens is left open, the usual budget gives way to the largest smaller one that fits."""
+    usual = estimate(job, flags)
+    budgets = [] if usual.fits or flags.micro_batch_tokens else _smaller_budgets(usual)
+    smaller = (estimate(job, replace(flags, micro_batch_tokens=budget)) for budget in budgets)
+    return next((plan for plan in smaller if plan.fits), usual)
+
+
+def suggestions(plan: Plan) -> list[Plan]:
+    """The cheapest plan that fits; and if that one offloads the optimizer, also the cheapest that does not."""
+    found: list[Plan] = []
+    for other in alternatives(plan):
+        if other.fits and not (found and other.flags.offload):
+            found.append(other)
+            if other.flags.offload == plan.flags.offload:
+                break
+    return found
+
+
+def alternatives(plan: Plan) -> Iterator[Plan]:
+    """Cheapest first: a flag changes only once no choice of the cheaper ones is left."""
+    choices = {name: dict.fromkeys([getattr(plan.flags, name), *values]) for name, values in _choices(plan).items()}
+    for values in product(*choices.values()):
+        flags = replace(plan.flags, **dict(zip(choices, values, strict=True)))
+        if flags.lora_rank or not flags.quantize:
+            with suppress(UserError):  # flags that do not go together
+                yield estimate(plan.job, flags)
+
+
+def _choices(plan: Plan) -> dict[str, list[Any]]:
+    """Dearest first. The first four change the result, and the others only the speed."""
+    flags, job = plan.flags, plan.job
+    frozen, several = [model for model in job.models if not model.trained], job.world.size > 1
+    return {
+        "quantize": _narrower(flags.quantize),
+        "lora_rank": [flags.lora_rank or LORA_RANK],
+        "rm_quantize": _narrower(flags.rm_quantize) * any(model.role == "scorer" for model in frozen),
+        "precision": ["bf16"] * (flags.precision == "fp32"),
+        "offload": [True],
+        "frozen_models": (["shard"] * several + ["offload"]) * bool(frozen),
+        "generation": ["auto"] * (flags.generation == "copy"),
+        "strategy": ["fsdp"] if several else ["ddp"] * (flags.strategy not in ("naive", "ddp")),
+        "grad_checkpoint": [True],
+        "micro_batch_tokens": _smaller_budgets(plan),
+    }
+
+
+def _smaller_budgets(plan: Plan) -> list[int]:
+    budget, least = plan.flags.micro_batch_tokens or 0, max(FEWEST_TOKENS, plan.job.rows.group * plan.job.rows.length)
+    return [max(least, budget >> halvings) for halvings in range(1, 6) if least < budget]
+
+
+def _narrower(width: str | None) -> list[str]:
+    return ["4bit"] if width else ["8bit", "4bit"]
+
+
+def changes(before: Flags, after: Flags) -> list[str]:
+    """As words of a command line."""
+    changed = {name: value for name, value in vars(after).items() if value != getattr(before, name)}
+    return [word for name, value in changed.items() for word in (f"--{name}", str(value))[: 1 if value is True else 2]]

@@ -14,9 +14,8 @@ from coati.config.trials import PlanOptions
 from coati.distributed.world import World
 from coati.models import Model
 from coati.models.model import default_critic
-from coati.planner.advice import alternatives, changes, suggestions
 from coati.planner.host import host_memory
-from coati.planner.jobs import Machine, check_quantized, device_memory, plans_of
+from coati.planner.jobs import Machine, alternatives, changes, check_quantized, device_memory, plans_of, suggestions
 from coati.planner.plan import GIB, Plan
 from coati.recipes.training import models_and_rewards
 from coati.runs.console import console
