@@ -142,7 +142,7 @@ def _block(block: nn.Module, source: Source) -> Block:
     )
 
 
-@dataclass(frozen=True)
+@dataclass
 class Pass:
     """The bytes that one micro-batch holds beside the weights. tests/planner holds them against real passes."""
 
@@ -152,6 +152,14 @@ class Pass:
     tokens: int
     scored: int  # of them go through the output head
     length: int  # of a row
+
+    def __post_init__(self) -> None:
+        shape, self._size = self.shape, self.compute.dtype.itemsize
+        self._on_gpu = self.compute.world.device.type == "cuda"
+        self._rounds = self.in_fp32 and self._size < 4
+        self._stream = 4 if self.in_fp32 and not shape.adapted else self._size  # the residual has the embeddings' type
+        self._scores = 4 * shape.block.heads * self.length * shape.whole_attention  # of attention, for each token
+        self._unpacked = 4 * shape.block.widest * shape.quantized  # one quantized matrix, while it is in use
 
     def scoring(self) -> float:
         """Without gradients, a block's tensors are gone before the next block starts."""
@@ -195,37 +203,12 @@ class Pass:
         return 2 * self.shape.layers * self.shape.block.keys * self._size
 
     @property
-    def _size(self) -> int:
-        return self.compute.dtype.itemsize
-
-    @property
-    def _rounds(self) -> bool:
-        return self.in_fp32 and self._size < 4
-
-    @property
-    def _stream(self) -> int:
-        """The residual stream has the type of the embeddings."""
-        return 4 if self.in_fp32 and not self.shape.adapted else self._size
-
-    @property
-    def _on_gpu(self) -> bool:
-        return self.compute.world.device.type == "cuda"
-
-    @property
     def _norm(self) -> int:
         """An RMS norm keeps its input in fp32, and so does a layer norm under a GPU's autocast."""
         block = self.shape.block
         if block.rms:
             return block.width * (4 + (0 if self.shape.adapted else self._stream))
         return block.width * (4 if self._on_gpu else self._stream)
-
-    @property
-    def _scores(self) -> int:
-        return 4 * self.shape.block.heads * self.length * self.shape.whole_attention
-
-    @property
-    def _unpacked(self) -> int:
-        return 4 * self.shape.block.widest * self.shape.quantized
 
     @property
     def _kept_in_block(self) -> float:
