@@ -4,6 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import ClassVar, overload
 
 import torch
@@ -18,7 +19,7 @@ from coati.strategies.compute import Compute, StrategyOptions, token_budget
 from coati.strategies.engine import Engine
 from coati.strategies.loading import WeightStream
 from coati.strategies.precision import DTYPES, choose_precision
-from coati.strategies.quantization import check_quantization, quantized
+from coati.strategies.quantization import build_quantized, check_quantization
 from coati.strategies.sharded import ShardedEngine, fully_sharded
 from coati.strategies.spec import ModelSpec, OptimizerConfig
 from coati.strategies.training import TrainingEngine
@@ -56,10 +57,11 @@ class Strategy(ABC):
 
     def prepare(self, model: ModelSpec, optimizer: OptimizerConfig | None = None) -> Engine:
         """Build the model and wrap it. Without an optimizer it is frozen."""
-        if self.options.quantize:
+        if width := self.options.quantize:
             with self.world.sync_errors():
                 check_quantization(self.name, self.options.frozen_models, frozen=optimizer is None)
-            model = quantized(model, self.options.quantize, self.world.device, optimizer is None, self.loads_once)
+            build = partial(build_quantized, model, width, self.world.device, optimizer is None, self.loads_once)
+            model = replace(model, build=build)
         if optimizer is None:
             self._engines.append(frozen_engine(model, self.compute, self.options.frozen_models, self.loads_once))
         else:
@@ -85,14 +87,13 @@ class Strategy(ABC):
     def wrap(self, model: ModelSpec, optimizer: OptimizerConfig) -> TrainingEngine:
         """Build `model`, usually with `self.build`, and return the engine that trains it."""
 
-    def build(self, model: ModelSpec, device: torch.device | None = None) -> nn.Module:
+    def build(self, model: ModelSpec) -> nn.Module:
         """The whole model on this rank's device: trainable weights in fp32, the others in the run's precision."""
-        device = device or self.world.device
         with self.world.sync_errors():
             module = model.build()
             for weight in module.parameters():
-                load([weight], device, None if weight.requires_grad else self.compute.dtype)
-        return module.to(device).train()
+                load([weight], self.world.device, None if weight.requires_grad else self.compute.dtype)
+        return module.to(self.world.device).train()
 
     def build_deferred(self, model: ModelSpec) -> tuple[nn.Module, Callable[[str], Tensor]]:
         """The model with its weights still to be loaded, and a function that gives a trainable one in fp32, by name.

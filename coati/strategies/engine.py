@@ -145,9 +145,8 @@ class Engine:
             self.halve_passes(shortages[0].tokens)
         free_memory()
         middle = len(batch.groups) // 2
-        return torch.cat(
-            [self._output(batch.of_groups(half)) for half in (batch.groups[:middle], batch.groups[middle:])]
-        )
+        halves = batch.groups[:middle], batch.groups[middle:]
+        return torch.cat([self._output(batch.of_groups(half)) for half in halves])
 
     def generate(self, decode: Callable[[nn.Module, bool], T]) -> T:
         """`decode(module, in_step)`. With `in_step`, it must make equally many forward passes on every rank."""
@@ -161,13 +160,10 @@ class Engine:
 
     def compile(self) -> bool:
         batch = trial_batch(self.world.device)
-        if not compiling.compile_checked(
-            self.module, lambda: self.outputs([batch])[0], self.world, lambda: self(batch)
-        ):
-            return False
-        if fuse_head := getattr(self.module, "fuse_head", None):
+        kept = compiling.compile_checked(self.module, lambda: self.outputs([batch])[0], self.world, lambda: self(batch))
+        if kept and (fuse_head := getattr(self.module, "fuse_head", None)):
             fuse_head(compiling.BACKEND)
-        return True
+        return kept
 
     def pad_with_dummy_batches(self, batches: Sequence[TokenBatch[Row]], passes: int) -> list[TokenBatch[Row]]:
         """A rank with less work than others must still take part in their collectives."""

@@ -3,8 +3,6 @@
 Only weights are rounded. LLM.int8 rounds activations too, by rules under which a row's result depends on its batch.
 """
 
-from dataclasses import replace
-from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -34,15 +32,11 @@ def check_unsharded(strategy: str, frozen_models: str, frozen: bool) -> None:
         raise UserError(f"--strategy {strategy} cannot split quantized weights. {cure}.")
 
 
-def quantized(model: ModelSpec, width: str, device: torch.device, frozen: bool, is_sent: bool = False) -> ModelSpec:
-    """`model` itself still builds the exact weights, so an export merges adapters into those.
+def build_quantized(model: ModelSpec, width: str, device: torch.device, frozen: bool, is_sent: bool) -> nn.Module:
+    """Build `model` with quantized layers. It still builds the exact weights itself, for an export to merge into.
 
     Each layer goes to `device` as soon as it is quantized, unless the model `is_sent` to other ranks from the host.
     """
-    return replace(model, build=partial(_build, model, width, device, frozen, is_sent))
-
-
-def _build(model: ModelSpec, width: str, device: torch.device, frozen: bool, is_sent: bool) -> nn.Module:
     module = model.build()
     for parent, name in _places(module, width, frozen):
         setattr(parent, name, layer := QuantizedLinear(getattr(parent, name), width, device))
