@@ -1,6 +1,5 @@
 """What every row shape becomes, and why such a row may teach nothing."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
@@ -162,7 +161,3 @@ def drop_reason(item: object) -> str | None:
         case Prompt(conversation) if all(turn.is_empty for turn in conversation.turns):
             return "the prompt is empty"
     return None
-
-
-def drop_notes(dropped: Counter[str]) -> list[str]:
-    return [f"{count} dropped ({reason})" for reason, count in dropped.items()]

@@ -19,21 +19,11 @@ from coati import migration
 from coati.batch import Row
 from coati.data.cache import built_once
 from coati.data.codec import Codec, Use
-from coati.data.conversation import (
-    IDENTICAL,
-    Conversation,
-    Pair,
-    Prompt,
-    Texts,
-    Turn,
-    common_start,
-    drop_notes,
-    drop_reason,
-)
+from coati.data.conversation import IDENTICAL, Conversation, Pair, Prompt, Texts, Turn, common_start, drop_reason
 from coati.data.feedback import answer_of
 from coati.data.fitting import Encode, excess, fit, uncut
 from coati.data.packing import pack_integers, unpack_integers
-from coati.data.store import Mapped, Store, Writer
+from coati.data.store import Mapped, Writer
 from coati.data.tokenizing import LONG_TEXT
 from coati.errors import UserError, brief
 
@@ -67,7 +57,7 @@ class Feedback(NamedTuple):
 
 
 class _Dropped(Exception):
-    pass
+    """A row cannot be used. The message is the reason under which it is counted."""
 
 
 def encode_answers(
@@ -184,13 +174,10 @@ def encode_texts(
 ) -> Mapped[tuple[Row, ...]]:
     """For a reward model to score. A row that has no text, or that the template refuses, is an error unless `skip`."""
 
-    def fitted(text: Conversation) -> tuple[int, list[int]]:
-        return _fitted(text, codec.whole, max_len, "--max_len", cut) if text.turns else (0, [])
-
     def encode(texts: Texts) -> tuple[Numbers, bool]:
-        problem = "there is no text to score"
+        problem, named = "there is no text to score", texts.named.values()
         try:
-            found = list(map(fitted, texts.named.values()))
+            found = [_fitted(text, codec.whole, max_len, "--max_len", cut) if text.turns else (0, []) for text in named]
             if all(tokens for _, tokens in found):
                 return [tokens for _, tokens in found], any(lost for lost, _ in found)
         except TemplateError as error:
@@ -299,21 +286,21 @@ def _encode_all(
                             raise _Dropped(reason)
                         numbers, was_shortened = encode(item)
                     except _Dropped as reason:
-                        dropped[str(reason)] += 1
+                        dropped[f"dropped ({reason})"] += 1
                     except TemplateError as error:
-                        dropped[f"the chat template refuses it: {brief(error)}"] += 1
+                        dropped[f"dropped (the chat template refuses it: {brief(error)})"] += 1
                     else:
                         writer.add(pack_integers(numbers), index)
                         remarks.update(sorted(codec.notes) + [if_cut] * was_shortened)
                         most = max(most, *map(len, numbers))
-        writer.finish(drop_notes(dropped) + [f"{count} {remark}" for remark, count in remarks.items()], most)
+        writer.finish([f"{count} {note}" for note, count in (dropped + remarks).items()], most)
 
     if len(items) >= _WORTH_ANNOUNCING:
         log.info("%s: encoding %d rows, unless the cache has them.", flag, len(items))
     key = None
     if isinstance(items, Mapped) and (tokenizer := codec.identity()):
         key = _hash(_code_hash(), items.fingerprint, tokenizer, encode.__qualname__, if_cut, repr(settings))
-    store: Store = built_once(key, build)
+    store = built_once(key, build)
     if not len(store.origins):
         reasons = "; ".join(store.notes) or "none is left"
         raise UserError(f"{flag} has no usable rows: {reasons}. Fix the rows, or change the limit if one is named.")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from coati.config.data import PreviewConfig
 from coati.data import Conversation, DataSource, Mapped, Pair, Prompt, as_answer, as_pairs, as_prompt, read_rows
-from coati.data.conversation import drop_notes, drop_reason
+from coati.data.conversation import drop_reason
 from coati.errors import UserError
 
 if TYPE_CHECKING:
@@ -26,24 +26,24 @@ _TASKS: dict[str, Callable[..., Any]] = {"sft": as_answer, "reward": as_pairs, "
 def preview(config: PreviewConfig) -> Iterator[dict[str, Any]]:
     """The rows that training would keep. The counts are logged."""
     if config.pretrain is None and (config.render or config.max_len):
-        raise UserError(
-            f"--{'render' if config.render else 'max_len'} needs a tokenizer. Name a model with --pretrain."
-        )
+        flag = "--render" if config.render else "--max_len"
+        raise UserError(f"{flag} needs a tokenizer. Name a model with --pretrain.")
     source = DataSource.open(config.file, "", config.subset)
     rows = read_rows(source, source.split(config.split), _TASKS[config.task], config, config.max_datasets_size)
-    return (_without_tokens if config.pretrain is None else _with_tokens)(rows, config, source.label)
+    return _without_tokens(rows, source.label) if config.pretrain is None else _with_tokens(rows, config, source.label)
 
 
-def _without_tokens(rows: Mapped[Any], config: PreviewConfig, label: str) -> Iterator[dict[str, Any]]:
+def _without_tokens(rows: Mapped[Any], label: str) -> Iterator[dict[str, Any]]:
     dropped = Counter[str]()
     for item in rows:
         if reason := drop_reason(item):
             dropped[reason] += 1
         else:
             yield _content(item)
+    notes = [f"{count} dropped ({reason})" for reason, count in dropped.items()]
     if dropped.total() == len(rows):
-        raise UserError(f"{label} has no usable rows: {'; '.join(drop_notes(dropped)) or 'none is left'}. Fix them.")
-    summary = "; ".join([f"{len(rows) - dropped.total()} rows kept", *drop_notes(dropped)])
+        raise UserError(f"{label} has no usable rows: {'; '.join(notes) or 'none is left'}. Fix them.")
+    summary = "; ".join([f"{len(rows) - dropped.total()} rows kept", *notes])
     log.log(logging.WARNING if dropped else logging.INFO, "%s: %s.", label, summary)
 
 
@@ -107,12 +107,11 @@ def _content(item: Conversation | Pair | Prompt) -> dict[str, Any]:
     """In a shape that coati reads."""
     first = _conversation(item)
     options = {"tools": list(first.tools), "chat_template_kwargs": first.template_kwargs}
-    return _turns(item) | {name: value for name, value in options.items() if value}
+    return _turns(item, first) | {name: value for name, value in options.items() if value}
 
 
-def _turns(item: Conversation | Pair | Prompt) -> dict[str, Any]:
+def _turns(item: Conversation | Pair | Prompt, first: Conversation) -> dict[str, Any]:
     """Strings where the row is continued as it is, else messages."""
-    first = _conversation(item)
     said = [turn.content for turn in first.turns]
     if isinstance(item, Prompt):
         return {"prompt": said[0] if first.style == "plain" else first.messages}
@@ -130,15 +129,10 @@ def _turns(item: Conversation | Pair | Prompt) -> dict[str, Any]:
 
 def _split_at_prefill(conversation: Conversation) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """A `prompt` column if an answer has a prefill, and the other messages."""
-    messages = _messages(conversation)
+    messages = [turn.message | {"weight": 0} if turn.is_context else turn.message for turn in conversation.turns]
     for index, turn in enumerate(conversation.turns):
         if turn.prefill:
             prefill = {"role": turn.role, "content": turn.content[: turn.prefill]}
             rest = messages[index] | {"content": turn.content[turn.prefill :]}
             return {"prompt": [*messages[:index], prefill]}, [rest, *messages[index + 1 :]]
     return {}, messages
-
-
-def _messages(conversation: Conversation) -> list[dict[str, Any]]:
-    pairs = zip(conversation.messages, conversation.turns, strict=True)
-    return [{**message, "weight": 0} if turn.is_context else message for message, turn in pairs]
