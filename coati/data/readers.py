@@ -10,13 +10,12 @@ from coati.config.comparing import reaches
 from coati.config.data import DataOptions
 from coati.data import layouts, limits
 from coati.data.columns import canonical, mapped_columns, mapped_values, parse_mapping
-from coati.data.feedback import as_feedback
 from coati.data.formats import file_rows
 from coati.data.formats.arrow import restored_rows
 from coati.data.packing import RowPacker
 from coati.data.ranked import best_score, is_cut_off
 from coati.data.record import BadRow, Broken, RawRows, Record
-from coati.data.shapes import as_answer, as_pairs, as_prompt, as_texts
+from coati.data.shapes import as_answer, as_feedback, as_pairs, as_prompt, as_texts
 from coati.data.sources import DataSource, Files
 from coati.data.store import Mapped, Store, Writer, private_file
 from coati.errors import UserError, written

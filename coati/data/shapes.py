@@ -1,4 +1,4 @@
-"""Recognise a record's columns as an answer to learn, preference pairs, a prompt, or texts to score."""
+"""Recognise a record's columns as an answer to learn, preference pairs, feedback, a prompt, or texts to score."""
 
 import re
 from dataclasses import replace
@@ -14,6 +14,8 @@ from coati.data.ranked import ended_only, ranked_answers
 from coati.data.record import BadRow, Record
 from coati.data.tool_rows import checked_json, tools_of, with_unpadded_calls
 
+_LABELS = dict.fromkeys(("true", "1", "1.0"), "desirable") | dict.fromkeys(("false", "0", "0.0"), "undesirable")
+
 
 def as_answer(record: Record) -> Conversation:
     """An answer that is labelled false is unwanted, so it has nothing to train."""
@@ -24,7 +26,7 @@ def as_answer(record: Record) -> Conversation:
     if label != "false":
         return conversation
     record.notes["'label' is false, so the answer is not trained"] += 1
-    return conversation.with_turns(*(turn._replace(is_context=turn.role == "assistant") for turn in conversation.turns))
+    return _trained_from(conversation, len(conversation.turns))
 
 
 def _answer(record: Record) -> Conversation:
@@ -96,6 +98,40 @@ def as_texts(record: Record) -> Texts:
         texts = _with_options(record, *(text for text, _ in _ranked(record)))
         return Texts(record.where, {f"score_{i}": text for i, text in enumerate(texts, 1)})
     return Texts(record.where, {"score": _with_options(record, _answer(record))[0]})
+
+
+def as_feedback(record: Record) -> list[Texts]:
+    """Read a row as answers with a thumbs-up or thumbs-down, for KTO. A preference pair gives one of each kind.
+
+    A label is about the whole completion, or in a row of messages about what follows the last question.
+    """
+    if is_pair(record):
+        chosen, rejected = as_pair(record)
+        shared = common_start(chosen.turns, rejected.turns)
+        sides = {"desirable": chosen, "undesirable": rejected}
+        return [Texts(record.where, {label: _trained_from(side, shared)}) for label, side in sides.items()]
+    given = record.fields.get("label")
+    if (label := _LABELS.get(str(given).strip().lower())) is None:
+        problem = "'label' is missing" if given is None else f"'label' is {given!r:.60}"
+        raise record.error(f"{problem}, but must be true or false, or 1 or 0. --columns label=NAME maps another name.")
+    answer, *others = as_texts(record).named.values()
+    if others:
+        raise record.error("the row has one label for several answers. Give each answer a row of its own.")
+    has_completion = not record.fields.used.isdisjoint(ANSWER) and "history" not in record.fields.used
+    if has_completion and record.rules.prompt_is_context:
+        return [Texts(record.where, {label: answer})]  # the prompt's answers are context already
+    last_question = max((index for index, turn in enumerate(answer.turns) if turn.role == "user"), default=0)
+    return [Texts(record.where, {label: _trained_from(answer, last_question)})]
+
+
+def answer_of(item: Texts) -> Conversation:
+    return next(iter(item.named.values()))
+
+
+def _trained_from(conversation: Conversation, since: int) -> Conversation:
+    """Mark the answers before turn `since` as context, which is read but not trained."""
+    earlier = (turn._replace(is_context=turn.role == "assistant") for turn in conversation.turns[:since])
+    return conversation.with_turns(*earlier, *conversation.turns[since:])
 
 
 def _with_options(record: Record, *conversations: Conversation) -> list[Conversation]:

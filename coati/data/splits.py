@@ -16,10 +16,9 @@ from coati.config.lengths import Lengths
 from coati.data.codec import Codec
 from coati.data.conversation import Conversation, Pair, Prompt, Texts
 from coati.data.encode import EncodedPrompt, encode_answers, encode_prompts
-from coati.data.feedback import as_feedback
 from coati.data.readers import read_rows
 from coati.data.record import Record
-from coati.data.shapes import as_answer, as_pairs, as_prompt
+from coati.data.shapes import as_answer, as_feedback, as_pairs, as_prompt
 from coati.data.sources import DataSource
 from coati.data.store import Mapped
 from coati.embedded import helpdesk

@@ -18,7 +18,7 @@ from coati.config import KTOConfig
 from coati.data import Codec
 from coati.data.conversation import common_start
 from coati.data.encode import encode_feedback
-from coati.data.feedback import answer_of
+from coati.data.shapes import answer_of
 from coati.data.splits import feedback_rows
 from coati.errors import UserError
 from coati.migration import rules_of

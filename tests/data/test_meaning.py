@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from coati import UserError
 from coati.data import as_pairs, as_prompt
-from coati.data.feedback import answer_of, as_feedback
+from coati.data.shapes import answer_of, as_feedback
 from coati.data.sources import files_of
 from tests.support.files import columns, lines, parquet, read, saved, table, texts
 
