@@ -21,9 +21,8 @@ from coati.data.cache import built_once
 from coati.data.codec import Codec, Use
 from coati.data.conversation import IDENTICAL, Conversation, Pair, Prompt, Texts, Turn, common_start, drop_reason
 from coati.data.fitting import Encode, excess, fit, uncut
-from coati.data.packing import pack_integers, unpack_integers
 from coati.data.shapes import answer_of
-from coati.data.store import Mapped, Writer
+from coati.data.store import Mapped, Writer, pack_integers, unpack_integers
 from coati.data.tokenizing import LONG_TEXT
 from coati.errors import UserError, brief
 

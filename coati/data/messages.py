@@ -8,8 +8,8 @@ from typing import Any
 from coati.data import limits
 from coati.data.columns import DIALOGUE, RANKED, is_missing
 from coati.data.conversation import REASONING_KEYS, Conversation, Turn
-from coati.data.packing import is_json
 from coati.data.record import BadRow, Doubtful, Record
+from coati.data.store import is_json
 from coati.data.tool_rows import calls_of, checked_json
 
 _ROLES = {

@@ -12,12 +12,11 @@ from coati.data import layouts, limits
 from coati.data.columns import canonical, mapped_columns, mapped_values, parse_mapping
 from coati.data.formats import file_rows
 from coati.data.formats.arrow import restored_rows
-from coati.data.packing import RowPacker
 from coati.data.ranked import best_score, is_cut_off
 from coati.data.record import BadRow, Broken, RawRows, Record
 from coati.data.shapes import as_answer, as_feedback, as_pairs, as_prompt, as_texts
 from coati.data.sources import DataSource, Files
-from coati.data.store import Mapped, Store, Writer, private_file
+from coati.data.store import Mapped, RowPacker, Store, Writer, private_file
 from coati.errors import UserError, written
 from coati.migration import rules_of
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from coati.data import limits
 from coati.data.conversation import Conversation, Turn
-from coati.data.packing import is_json
 from coati.data.record import Record
+from coati.data.store import is_json
 
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
 _LABELS = ("id", "call_id", "index", "type", "function", "name")
