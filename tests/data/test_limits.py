@@ -100,7 +100,7 @@ def test_parquet_that_unpacks_hugely_is_refused_within_2_gib(tmp_path):
 import resource
 resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
 from pathlib import Path
-from coati.data.formats.parquet import parquet_rows
+from coati.data.formats.arrow import parquet_rows
 from coati.errors import UserError
 for name in {list(files)}:
     try:

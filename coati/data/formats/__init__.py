@@ -9,8 +9,8 @@ from pathlib import Path
 from coati.config.data import DataOptions
 from coati.data.columns import CONTENT
 from coati.data.formats import decoding
+from coati.data.formats.arrow import parquet_rows
 from coati.data.formats.json_rows import json_rows
-from coati.data.formats.parquet import parquet_rows
 from coati.data.formats.tables import csv_rows, may_be_prose, starts_with_header
 from coati.data.formats.xlsx import xlsx_rows
 from coati.data.record import RawRows

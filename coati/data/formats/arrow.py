@@ -1,17 +1,25 @@
-"""Undo what Arrow does to the values that are saved in it.
+"""Read Parquet files, and undo what Arrow does to the values that are saved in it.
 
 Arrow gives all objects of a column the same keys, and fills in null where one lacked a key. The Json type of `datasets`
 avoids that, by keeping each value as JSON text.
 """
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from itertools import count
+from pathlib import Path
+from typing import IO, Any
 
 from coati.data import limits
-from coati.data.record import Broken
+from coati.data.record import Broken, RawRows
+from coati.errors import CoatiError, UserError, brief
 
 Restore = Callable[[Any], Any]
+
+_BATCH_ROWS = 256
+_SMALL_ROW = 10_000
+_VALUE_BYTES = 64  # about what a value costs in Python, besides its text
 
 
 def restorer(schema: Iterable[Any], json_is_text: bool) -> Restore:
@@ -63,3 +71,90 @@ def _object(inner: Mapping[str, Restore], always_null: set[str], value: Any) -> 
 
 def _unchanged(value: Any) -> Any:
     return value
+
+
+def parquet_rows(path: Path, label: str, strips_padding: bool = True) -> RawRows:
+    """Yield a file's rows. A small file can stand for gigabytes, so sizes are estimated before anything is unpacked."""
+    numbers = count(1)
+    try:
+        # An open file, because Arrow would take some names for URLs.
+        with open(path, "rb") as file:
+            for batch in _batches(file, label):
+                rows = batch.to_pylist()
+                for row in map(restorer(batch.schema, json_is_text=True), rows) if strips_padding else rows:
+                    yield f"{label}, row {next(numbers)}", row
+    except CoatiError:
+        raise
+    except MemoryError:
+        raise UserError(f"{label}, row {next(numbers)} or soon after: too large for the memory. Split it.") from None
+    except Exception as error:  # Arrow has many kinds
+        cure = "Check that it is a whole Parquet file"
+        raise UserError(f"{label} cannot be read: {brief(error):.200}. {cure}.") from error
+
+
+def _batches(file: IO[bytes], label: str) -> Iterator[Any]:
+    from pyarrow import parquet
+
+    table = parquet.ParquetFile(file, buffer_size=1 << 20)
+    groups = [table.metadata.row_group(index) for index in range(table.num_row_groups)]
+    chunks = [group.column(index) for group in groups for index in range(group.num_columns)]
+    room = max(limits.UNPACKED_BYTES, limits.PARQUET_PACKING * os.fstat(file.fileno()).st_size)
+    if sum(map(_least_bytes, chunks)) > room or any(map(_is_inflated, chunks)):
+        raise _too_packed(label)
+    for index in (index for index, group in enumerate(groups) if group.num_rows):
+        row_bytes = _row_bytes(file, table.metadata, index)
+        if row_bytes > limits.UNPACKED_BYTES:
+            raise _too_packed(label)
+        size = min(_BATCH_ROWS, limits.UNPACKED_BYTES // 4 // row_bytes + 1)
+        for batch in table.iter_batches(size, [index], use_threads=False):
+            room -= batch.nbytes
+            if room < 0:
+                raise _too_packed(label)
+            yield batch
+
+
+def _least_bytes(chunk: Any) -> int:
+    return chunk.total_uncompressed_size + _VALUE_BYTES * chunk.num_values
+
+
+def _is_inflated(chunk: Any) -> bool:
+    """Whether a column's chunk unpacks to too much. It may be a single page, which is unpacked whole."""
+    return chunk.total_uncompressed_size > max(limits.UNPACKED_BYTES // 2, limits.PACKING * chunk.total_compressed_size)
+
+
+def _row_bytes(file: IO[bytes], metadata: Any, index: int) -> int:
+    """Estimate the bytes of a row group's mean row, as if each text in it were its column's longest repeated one."""
+    group, total = metadata.row_group(index), 0
+    for column in range(group.num_columns):
+        chunk = group.column(column)
+        total += _least_bytes(chunk)
+        may_repeat = chunk.has_dictionary_page and chunk.physical_type == "BYTE_ARRAY"
+        if may_repeat and total // group.num_rows <= limits.UNPACKED_BYTES:
+            total += chunk.num_values * _longest_entry(file, metadata, index, column)
+    return total // group.num_rows + 1
+
+
+def _longest_entry(file: IO[bytes], metadata: Any, index: int, column: int) -> int:
+    """Measure a column's longest repeated text. Those are in a dictionary, which comes with the first text read."""
+    import pyarrow
+    from pyarrow import compute, parquet
+
+    group = metadata.row_group(index)
+    chunk = group.column(column)
+    if chunk.total_uncompressed_size * chunk.num_values <= _SMALL_ROW * group.num_rows:
+        return chunk.total_uncompressed_size  # it cannot be longer, and this is not worth a look
+    table = parquet.ParquetFile(file, metadata=metadata, read_dictionary=[column], buffer_size=1 << 20)
+    for batch in table.iter_batches(1, [index], [metadata.schema.column(column).path], use_threads=False):
+        values = batch.column(0)
+        while values.type.num_fields:
+            values = values.field(0) if pyarrow.types.is_struct(values.type) else values.values
+        if not pyarrow.types.is_dictionary(values.type):
+            break
+        if len(values.dictionary):
+            return compute.max(compute.binary_length(values.dictionary)).as_py()
+    return 0
+
+
+def _too_packed(label: str) -> UserError:
+    cure = "Check where it came from, or save its rows as JSON Lines"
+    return UserError(f"{label} unpacks to far more than its size, or to rows that are too large. {cure}.")
