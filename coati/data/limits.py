@@ -31,8 +31,7 @@ class TooLarge(UserError):
     @staticmethod
     def at(where: str, problem: str | None = None) -> "TooLarge":
         problem = problem or f"is longer than {ROW_CHARACTERS:,} characters"
-        cure = "Check that the file is whole, or split that row"
-        return TooLarge(f"{where}: the row {problem}. {cure}.")
+        return TooLarge(f"{where}: the row {problem}. Check that the file is whole, or split that row.")
 
 
 def has_too_many_values(text: str, start: int = 0) -> bool:

@@ -11,7 +11,7 @@ from coati.data.columns import CONTENT
 from coati.data.formats import decoding
 from coati.data.formats.arrow import parquet_rows
 from coati.data.formats.json_rows import json_rows
-from coati.data.formats.tables import csv_rows, may_be_prose, starts_with_header
+from coati.data.formats.tables import csv_rows, is_table
 from coati.data.formats.xlsx import xlsx_rows
 from coati.data.record import RawRows
 from coati.errors import UserError
@@ -47,21 +47,11 @@ def file_rows(path: Path, label: str, mapped: Set[str], sheet: str | None, optio
         raise _unknown_kind(label)
     if suffix in JSON or re.match(r'\s*(\[\s*)?\{\s*"', head):
         return json_rows(decoding.unfenced(blocks), label, mapped, rules.checks_guesses)
-    if suffix in TABLES or _is_table(head, label, mapped, rules.checks_guesses):
+    if suffix in TABLES or is_table(head, label, names, may_be_prose=rules.checks_guesses and not mapped):
         return csv_rows(decoding.unfenced(blocks), label, names)
     if suffix not in TEXT:
         log.warning("%s: its name does not tell its format, so it is read as a text on each line.", label)
     return decoding.text_rows(blocks, label)
-
-
-def _is_table(head: str, label: str, mapped: Set[str], checks_guesses: bool) -> bool:
-    if not starts_with_header(head, CONTENT | mapped):
-        return False
-    if checks_guesses and not mapped and may_be_prose(head, CONTENT):
-        log.warning("%s is read as text, though line 1 has column names. If it is a table, name it .csv.", label)
-        return False
-    log.info("%s starts with column names, so it is read as a table.", label)
-    return True
 
 
 def _unknown_kind(label: str) -> UserError:

@@ -55,15 +55,17 @@ def table_rows(rows: Iterable[tuple[str, Sequence[str] | Broken]], cure: str) ->
             yield where, {name: cell for name, cell in zip(header, cells, strict=False) if name}
 
 
-def starts_with_header(text: str, names: Set[str]) -> bool:
-    return _count(_split(text.lstrip().partition("\n")[0], names)[1], names) > 1
-
-
-def may_be_prose(text: str, names: Set[str]) -> bool:
-    """Whether the first line has spaces after its commas, as a sentence does, and other words than column names."""
+def is_table(text: str, label: str, names: Set[str], may_be_prose: bool) -> bool:
+    """Whether the first line is a header. Prose has spaces after its commas, and other words than column names."""
     line = text.lstrip().partition("\n")[0]
     mark, cells = _split(line, names)
-    return mark in ",;" and f"{mark} " in line and _count(cells, names) < len(cells)
+    if (known := _count(cells, names)) < 2:
+        return False
+    if may_be_prose and mark in ",;" and f"{mark} " in line and known < len(cells):
+        log.warning("%s is read as text, though line 1 has column names. If it is a table, name it .csv.", label)
+        return False
+    log.info("%s starts with column names, so it is read as a table.", label)
+    return True
 
 
 def csv_rows(blocks: Iterable[str], label: str, names: Set[str]) -> RawRows:
