@@ -1,7 +1,6 @@
 """For one assistant turn: the text that generation is given, the text that the model should write, and its end."""
 
 import re
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -183,6 +182,6 @@ class TurnEnds:
         return [token for token in last if text.rstrip().endswith(self.added[token].content)]
 
     def _control_tokens(self, text: str) -> list[int]:
-        tokens: Iterable[int] = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        tokens = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         written = {token: added.content for token, added in self.added.items() if added.content.strip()}
         return [token for token in tokens if token in written and written[token] in text]

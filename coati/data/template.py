@@ -11,7 +11,7 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from coati.data.conversation import Conversation, Turn
-from coati.data.thoughts import marks_in
+from coati.data.thoughts import OTHER_MARKS, THINK
 from coati.errors import brief
 
 MARK = "\ue000coati\ue000"  # stands in for a text, to find its place
@@ -82,6 +82,11 @@ class Form(NamedTuple):
     json_arguments: bool = False  # a call's arguments as JSON text
     preamble: str = ""  # for what it cannot say of tools
 
+    def with_preamble(self, tools: bool, calls: bool) -> "Form":
+        """Add Jinja that writes the tools' schemas, or the calls and their results, into the messages."""
+        switches = f"{{%- set common_tools, common_calls, common_parts = {tools}, {calls}, {self.parts} %}}"
+        return self._replace(preamble=switches + _PREAMBLE)
+
 
 class ChatTemplate:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, kwargs: Mapping[str, Any], day: str | None = None) -> None:
@@ -89,7 +94,7 @@ class ChatTemplate:
         self.tokenizer, self.kwargs, self.day = tokenizer, kwargs, day and date.fromisoformat(day)
         self.source: str | dict[str, str] = tokenizer.chat_template
         self.text = self.source if isinstance(self.source, str) else "".join(self.source.values())
-        self.marks = marks_in(self.text)
+        self.marks = next((marks for marks in OTHER_MARKS if marks.closing in self.text), THINK)
 
     def prompt(self, conversation: Conversation) -> str:
         """All that the model is given before it writes."""
@@ -158,14 +163,9 @@ class ChatTemplate:
         for form in (self.form, self.form._replace(json_arguments=True)):
             text = self.example(QUESTION, CALL, RESULT, form=form, add_generation_prompt=True)
             if "coativalue" in text and RESULT.content in text and str(_FUNCTION["arguments"]) not in text:
-                lacks_calls, lacks_tools = False, "coatitool" not in text
-                break
-        else:
-            form, lacks_calls = self.form, True
-            lacks_tools = "coatitool" not in self.example(QUESTION, CALL, form=form)
-        if lacks_calls or lacks_tools:
-            return form._replace(preamble=_tool_preamble(lacks_tools, lacks_calls, form.parts))
-        return form
+                return form if "coatitool" in text else form.with_preamble(tools=True, calls=False)
+        lacks_tools = "coatitool" not in self.example(QUESTION, CALL, form=self.form)
+        return self.form.with_preamble(tools=lacks_tools, calls=True)
 
     @cached_property
     def _openings(self) -> tuple[str, ...]:
@@ -216,8 +216,3 @@ def _message(turn: Turn, form: Form) -> dict[str, Any]:
 def _with_json_arguments(call: Mapping[str, Any]) -> dict[str, Any]:
     arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
     return {**call, "function": {**call["function"], "arguments": arguments}}
-
-
-def _tool_preamble(tools: bool, calls: bool, parts: bool) -> str:
-    """Jinja that writes the tools' schemas, or the calls and results, into the messages. `parts`: content is a list."""
-    return f"{{%- set common_tools, common_calls, common_parts = {tools}, {calls}, {parts} %}}{_PREAMBLE}"

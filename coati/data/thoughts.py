@@ -71,8 +71,4 @@ class Marks(NamedTuple):
 
 
 THINK = Marks("<think>", "</think>", after="\n\n")
-_OTHERS = (Marks("<|channel>thought", "<channel|>"), Marks("[THINK]", "[/THINK]", inside=""))
-
-
-def marks_in(template: str) -> Marks:
-    return next((marks for marks in _OTHERS if marks.closing in template), THINK)
+OTHER_MARKS = (Marks("<|channel>thought", "<channel|>"), Marks("[THINK]", "[/THINK]", inside=""))

@@ -69,7 +69,7 @@ def between_marks(marks: Marks) -> ThoughtForm:
 
 # In these templates, each part of a reply is a message with a header. The key is a text that shows such a template.
 # A header that is cut off is filler too, so that it never passes for the answer.
-_CHANNELS = {
+CHANNELS = {
     "<|channel|>analysis": ThoughtForm(  # gpt-oss
         r"<\|channel\|>analysis<\|message\|>",
         r"<\|end\|>",
@@ -84,10 +84,6 @@ _CHANNELS = {
         r"<\|content_thinking\|>", r"<\|end_message\|>", r"<\|(?:message_model|content_text|end_message)\|>"
     ),
 }
-
-
-def channels_in(template: str) -> ThoughtForm | None:
-    return next((form for sign, form in _CHANNELS.items() if sign in template), None)
 
 
 # Calls.

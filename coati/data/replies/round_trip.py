@@ -41,7 +41,7 @@ class RoundTrip:
 
     def __init__(self, template: ChatTemplate, stop_tokens: frozenset[int]) -> None:
         self.template, self.stop_tokens = template, stop_tokens
-        self.channels = forms.channels_in(template.text)
+        self.channels = next((form for sign, form in forms.CHANNELS.items() if sign in template.text), None)
 
     def parser(self, call: CallForm | None) -> Parser:
         """A parser for the template's thoughts, and for calls in this form."""
@@ -84,7 +84,8 @@ class RoundTrip:
         others = "".join(example.prompt[-200:] + example.reply for example in self._answers)
         others += "".join((*self._ends.texts, self.marks.opening, self.marks.closing))
         tags = {tag for example in self.calls[:1] for tag in _TAG.findall(example.reply)}
-        return sorted(tag for tag in tags if tag not in others and not self._is_made_up(tag))
+        made_up = {"coaticall", *_ARGUMENTS}  # a tag that names the example's tool or an argument marks no other call
+        return sorted(tag for tag in tags if tag not in others and made_up.isdisjoint(re.findall(r"\w+", tag)))
 
     @cached_property
     def writes_reasoning(self) -> bool:
@@ -155,11 +156,6 @@ class RoundTrip:
             if keys and openings:
                 yield forms.whole_json(re.escape(openings[-1]), re.escape(closings[0]), keys[0], call is not value)
 
-    @staticmethod
-    def _is_made_up(tag: str) -> bool:
-        """Whether the tag holds the name of the example's tool or of an argument."""
-        return not {"coaticall", *_ARGUMENTS}.isdisjoint(re.findall(r"\w+", tag))
-
 
 def _call(identifier: str, arguments: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function", "id": identifier, "function": {"name": "coaticall", "arguments": arguments}}
@@ -168,8 +164,6 @@ def _call(identifier: str, arguments: dict[str, Any]) -> dict[str, Any]:
 def _reads_back(parser: Parser, example: Example) -> bool:
     turn, prompt, reply = example
     content, reasoning, calls, _ = parser((parser.after_anchor(prompt) or "") + reply, _TOOLS)
-    # As JSON, True differs from 1.
-    got, wanted = (
-        json.dumps([call["function"] for call in listed], sort_keys=True) for listed in (calls, turn.tool_calls)
-    )
+    got = json.dumps([call["function"] for call in calls], sort_keys=True)  # as JSON, True differs from 1
+    wanted = json.dumps([call["function"] for call in turn.tool_calls], sort_keys=True)
     return (content.strip(), reasoning.strip(), got) == (turn.content, turn.reasoning, wanted)
