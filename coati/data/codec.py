@@ -101,7 +101,7 @@ class Codec:
     def quoting(self) -> Quoting:
         """What keeps this tokenizer's control tokens out of a text."""
         if (template := self.template) not in self._quotings:
-            self._quotings = {template: Quoting(control_tokens(self.tokenizer, self.stop_tokens).values())}
+            self._quotings = {template: Quoting(control_tokens(self.tokenizer, self.stop_tokens))}
         return self._quotings[template]
 
     def prepared(self, conversation: Conversation) -> Conversation:

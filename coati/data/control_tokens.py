@@ -1,7 +1,7 @@
 """Keep a text that spells a control token, such as `<|im_end|>`, from being read as that token."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,17 +13,15 @@ from coati.data.conversation import Conversation
 BREAK = "\udbad"
 
 
-def control_tokens(tokenizer: PreTrainedTokenizerBase, stop_tokens: frozenset[int]) -> dict[int, str]:
-    """The special tokens, the stop tokens, and the added tags that the chat template writes, by their ids."""
+def control_tokens(tokenizer: PreTrainedTokenizerBase, stop_tokens: frozenset[int]) -> Iterator[str]:
+    """Yield the texts of the special tokens, the stop tokens, and the added tags that the chat template writes."""
     source = tokenizer.chat_template or ""
     template = source if isinstance(source, str) else "".join(source.values())
-    found = {}
     for token, added in tokenizer.added_tokens_decoder.items():
         text = added.content.strip()
         is_tag = text in template and not text.isalnum()
         if text and (added.special or token in stop_tokens or is_tag):
-            found[token] = text
-    return found
+            yield text
 
 
 class Quoting:

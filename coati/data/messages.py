@@ -27,7 +27,7 @@ _SPEAKER = re.compile(r"(?:^\s*|\r?\n\r?\n)(Human|Assistant): ?")
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*(["'])(role|content|from|value)\1""")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _CALL_KEYS = ("tool_calls", "function_call")
-_OWN_KEYS = {"role", "from", "content", "value", "weight", *_CALL_KEYS, *REASONING_KEYS}
+_READ_KEYS = {"role", "from", "content", "value", "weight", *_CALL_KEYS, *REASONING_KEYS}
 _MEDIA_KEYS = {"image", "images", "image_url", "video", "videos", "audio", "audios"}
 
 
@@ -137,7 +137,7 @@ def _reasoning_and_text(record: Record, name: str, fields: dict[str, Any], conte
 
 def _extra(record: Record, name: str, fields: dict[str, Any]) -> dict[str, Any]:
     """A message's calls, and those of its other keys that a template can read."""
-    extra = {key: value for key, value in fields.items() if key not in _OWN_KEYS}
+    extra = {key: value for key, value in fields.items() if key not in _READ_KEYS}
     if extra:
         refuse_media(record, f"a message in {name!r}", extra)
         extra = {key: value for key, value in extra.items() if is_json(value) and not is_missing(value)}

@@ -95,9 +95,8 @@ def checked_json(record: Record, what: str, value: Any) -> Any:
     try:
         text = json.dumps(value, ensure_ascii=False, default=lambda array: array.tolist()).encode()
     except (TypeError, ValueError, AttributeError):
-        raise record.error(
-            f"{what} holds broken Unicode, or a value that is not JSON. Fix or remove that row."
-        ) from None
+        problem = f"{what} holds broken Unicode, or a value that is not JSON"
+        raise record.error(f"{problem}. Fix or remove that row.") from None
     return value if is_json(value) else json.loads(text)
 
 

@@ -45,7 +45,7 @@ class Parser:
         self._call_parser: CallParser | None = None
         self._call_closing: Any = None
         if (calls := loaded.fields.get("tool_calls")) and calls.open_re:
-            self._call_parser = CallParser(given["tool_calls"], _captures(calls))
+            self._call_parser = CallParser(given["tool_calls"], list(calls.open_re.groupindex))
             self._call_closing, fields["tool_calls"] = calls.close_re, _as_text(calls)
         self._regions = load_response_template({"start_anchor_pattern": r"\Z", "fields": fields})
 
@@ -96,16 +96,11 @@ def _as_text(field: Any) -> Template:
     marks, names = {}, []
     if field.open_re:
         marks["open_pattern"] = f"(?P<opening>{field.open_re.pattern})"
-        names = ["opening", *_captures(field)]
+        names = ["opening", *field.open_re.groupindex]
     if field.close_re:
         marks["close_pattern"] = field.close_re.pattern
     transform = {"body": "{content}"} | {name: f"{{{name}}}" for name in names}
     return marks | {"content": "text", "content_args": {"strip": False}, "transform": transform}
-
-
-def _captures(field: Any) -> list[str]:
-    """The names of the groups in a loaded field's opening mark, such as the one for a tool's name."""
-    return list(field.open_re.groupindex)
 
 
 def _joined(pieces: Sequence[str]) -> str:
@@ -117,7 +112,7 @@ class CallParser:
     """Parses one call at a time, so that a malformed call does not take the turn's other calls with it."""
 
     def __init__(self, field: Template, captures: Sequence[str]) -> None:
-        """`field` is a response_template's `tool_calls`, and `captures` are the named groups of its marks."""
+        """`field` is a response_template's `tool_calls`, and `captures` the named groups of its opening mark."""
         self.kind, self.options, self.captures = field.get("content"), field.get("content_args", {}), captures
         body: Template = {key: field[key] for key in ("content", "content_args") if key in field}
         transform = {key: field[key] for key in ("transform", "transform_each") if key in field}
@@ -166,7 +161,9 @@ class CallParser:
 
     def _checked(self, call: Any, tools: Tools) -> dict[str, Any]:
         function = function_of(call)
-        name, arguments, parameters = function.name, function.arguments, _parameters(function.name, tools)
+        name, arguments = function.name, function.arguments
+        schema = schemas_by_name(tools).get(name, {}).get("parameters") or {}
+        parameters = schema.get("properties") or {}
         if function.stray_argument(parameters):
             raise ValueError("an argument stands outside the arguments")
         if self.kind == "xml-inline" and not self.options.keys() & {"value_parser", "value_parser_by"}:
@@ -184,11 +181,6 @@ def _listed(value: Any) -> list[Any]:
 
 def _as_json(word: re.Match[str]) -> str:
     return json.dumps(word["key"].strip()) if word["key"] else "null" if word["none"] else word[0]
-
-
-def _parameters(name: str, tools: Tools) -> Mapping[str, Any]:
-    """The schemas of a tool's parameters, by their names."""
-    return (schemas_by_name(tools).get(name, {}).get("parameters") or {}).get("properties") or {}
 
 
 def _typed(value: Any, schema: Any) -> Any:

@@ -93,7 +93,11 @@ class ReplyReader:
 
     def require_readable_calls(self) -> None:
         """Refuse to go on if a call that the chat template writes would not be read back as that call."""
-        self._parsers.require_readable_calls()
+        if self._round_trip and not self._parsers.for_calls:
+            calls = self._round_trip.calls
+            problem = f"writes a call as {calls[0].reply!r:.200}" if calls else "refuses to write a call"
+            cure = "Give the tokenizer a response_template that reads it. LFM 2's form needs transformers 5.24"
+            raise UserError(f"The chat template {problem}, which cannot be read back, so no tool would run. {cure}.")
 
     def save_response_template(self) -> None:
         """Give the tokenizer the response_template that reads its replies, so that an export carries it."""
@@ -215,13 +219,6 @@ class ParserChoice:
     def for_common_calls(self) -> Parser:
         """The parser of JSON in `<tool_call>` tags, which a model may have been taught under any template."""
         return self._built(forms.COMMON)
-
-    def require_readable_calls(self) -> None:
-        if self._round_trip and not self.for_calls:
-            calls = self._round_trip.calls
-            problem = f"writes a call as {calls[0].reply!r:.200}" if calls else "refuses to write a call"
-            cure = "Give the tokenizer a response_template that reads it. LFM 2's form needs transformers 5.24"
-            raise UserError(f"The chat template {problem}, which cannot be read back, so no tool would run. {cure}.")
 
     def save(self) -> None:
         """A given response_template stays, unless it cannot read the calls that the chat template writes."""
