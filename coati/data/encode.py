@@ -20,10 +20,9 @@ from coati.batch import Row
 from coati.data.cache import built_once
 from coati.data.codec import Codec, Use
 from coati.data.conversation import IDENTICAL, Conversation, Pair, Prompt, Texts, Turn, common_start, drop_reason
-from coati.data.fitting import Encode, excess, fit, uncut
 from coati.data.shapes import answer_of
 from coati.data.store import Mapped, Writer, pack_integers, unpack_integers
-from coati.data.tokenizing import LONG_TEXT
+from coati.data.tokenizing import LONG_TEXT, Encode, excess, fit, uncut
 from coati.errors import UserError, brief
 
 log = logging.getLogger(__name__)

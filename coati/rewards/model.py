@@ -9,7 +9,7 @@ from jinja2 import TemplateError
 from coati.batch import Row
 from coati.config.lengths import Limit
 from coati.data import Codec, Conversation
-from coati.data.fitting import Encode, cut_off_sooner, excess, uncut
+from coati.data.tokenizing import Encode, cut_off_sooner, excess, uncut
 from coati.distributed.workers import Pending
 from coati.errors import UserError, brief
 from coati.rewards.base import Reward, Score, conversation_of

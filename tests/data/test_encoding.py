@@ -20,7 +20,6 @@ from coati.data import (
     encode_preferences,
     encode_prompts,
     fingerprint,
-    fitting,
     tokenizing,
 )
 from coati.data import codec as codec_module
@@ -224,7 +223,7 @@ def test_a_huge_text_is_cut_before_it_is_tokenized_and_gives_the_same_tokens(wor
     chats = [dialogue(huge, end) if place == 0 else dialogue("q", end + huge) for end in "xy"]
 
     def encoded(long_text):
-        for module in (tokenizing, fitting, encode, codec_module):
+        for module in (tokenizing, encode, codec_module):
             monkeypatch.setattr(module, "LONG_TEXT", long_text)
         sizes.clear()
         return [

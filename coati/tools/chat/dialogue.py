@@ -18,7 +18,7 @@ from coati.agents.tools import Toolbox
 from coati.assembly.builders import codec_of, model_reward, reading_limit, spec_of, with_own_tokenizer
 from coati.config import ChatConfig
 from coati.data import Conversation, EncodedPrompt, Prompt, Turn
-from coati.data.fitting import uncut
+from coati.data.tokenizing import uncut
 from coati.distributed.world import World
 from coati.errors import UserError, brief
 from coati.models import ActorNetwork, Source

@@ -11,7 +11,7 @@ from torch import Tensor
 from coati.batch import Row
 from coati.config.lengths import Limit
 from coati.data import Codec, Conversation, EncodedPrompt, Prompt, Turn
-from coati.data.fitting import fit
+from coati.data.tokenizing import fit
 from coati.errors import UserError
 from coati.rollout import Reply, Sampling
 from coati.strategies import Engine
