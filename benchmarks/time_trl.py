@@ -17,8 +17,8 @@ from transformers import PrinterCallback, TrainerCallback
 from coati.config.bench import BenchConfig
 from coati.distributed.world import World
 from coati.seeding import permutation
+from coati.tools.bench import peak_memory
 from coati.tools.bench.agent import look_up
-from coati.tools.bench.hardware import peak_memory
 from coati.tools.bench.task import Task, arbitrary_reward
 from coati.tools.bench.workload import Workload
 

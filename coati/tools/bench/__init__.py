@@ -1,5 +1,7 @@
 """`coati bench`: time the very trainers that `coati ppo`, `grpo`, `dpo` and `sft` run."""
 
+import resource
+import sys
 import time
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -9,6 +11,8 @@ from statistics import fmean, median
 from typing import Any
 
 import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from coati.config.bench import BenchConfig
 from coati.config.placement import read_placement
@@ -17,7 +21,7 @@ from coati.distributed.world import World
 from coati.errors import TrainingError
 from coati.runs.console import console
 from coati.runs.launch import RemoteWorkers, placed
-from coati.tools.bench.hardware import iteration_flops, peak_flops, peak_memory
+from coati.tools.bench.agent import RESULT_TOKENS
 from coati.tools.bench.task import Task
 from coati.tools.bench.trainers import build_trainer, rl_config
 from coati.tools.bench.workload import Workload
@@ -41,7 +45,8 @@ def typical(seconds: list[float], workload: Workload) -> float:
 
 def _measure(config: BenchConfig, elsewhere: RemoteWorkers) -> dict[str, Any]:
     world = World.join()
-    workload = Workload.of(config, world.device.type == "cuda")
+    on_gpu = world.device.type == "cuda"
+    workload = Workload.of(config, on_gpu)
     with scratch_folder("coati-bench-") as folder, console(world), ExitStack() as stack:
         with world.sync_errors():
             task = Task.open(config, workload, world.size)
@@ -49,8 +54,7 @@ def _measure(config: BenchConfig, elsewhere: RemoteWorkers) -> dict[str, Any]:
         stack.enter_context(running(trainer, saves=False))
         strategy, start = trainer.assembly.strategy, time.perf_counter()
         strategy.check_compiling(config.compile)
-        compiled = config.compile is not False and (config.compile or world.device.type == "cuda")
-        compiled = compiled and trainer.assembly.compile()
+        compiled = (on_gpu if config.compile is None else config.compile) and trainer.assembly.compile()
         trainer.advance()
         warm_up = time.perf_counter() - start
         lines = [trainer.advance().metrics for _ in range(workload.iterations)]
@@ -77,7 +81,7 @@ def _measure(config: BenchConfig, elsewhere: RemoteWorkers) -> dict[str, Any]:
     return {
         **setting,
         "ranks": world.size,
-        "device": _name_of(world.device),
+        "device": torch.cuda.get_device_name(world.device) if on_gpu else f"CPU ({torch.get_num_threads()} threads)",
         "seconds": seconds,
         "iteration_seconds": [line["time/total"] for line in lines],
         "iteration_tokens": tokens,
@@ -117,5 +121,47 @@ def _devices(config: BenchConfig, workload: Workload, world: World) -> int:
     return world.size + len(config.rollout_gpus) * (world.size // world.local_size)
 
 
-def _name_of(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU ({torch.get_num_threads()} threads)"
+def iteration_flops(task: Task, reply: float, lora: bool) -> float:
+    """The matrix products that an iteration cannot do without. A shared prompt counts once, and recomputing never."""
+    workload, model, config = task.workload, task.source.empty_model(), task.source.config.get_text_config()
+    results = (workload.turns - 1) * RESULT_TOKENS
+    tokens = squares = written = 0.0
+    for prompt, answers in task.items:
+        replies = [len(answer) + 1.0 for answer in answers] or [reply] * workload.group_size
+        tokens += len(prompt) + sum(reply + results for reply in replies)
+        squares += len(prompt) ** 2 + sum((len(prompt) + reply + results) ** 2 - len(prompt) ** 2 for reply in replies)
+        written += sum(replies)
+    layers = [part for part in model.base_model.modules() if isinstance(part, nn.Linear | Conv1D)]
+    body = 2 * sum(layer.weight.numel() for layer in layers) * tokens
+    attention = 2 * config.num_hidden_layers * config.hidden_size * squares
+    head = 2 * model.get_output_embeddings().weight.numel() * written
+    trained = 2 if lora else 3  # forward, and the gradients of inputs and weights
+    if workload.is_supervised:
+        return ((body + head) * trained + attention * 3) / (workload.iterations + 1)
+    if workload.command == "grpo":  # generating, and the update
+        return (body + head) * (1 + trained) + attention * (1 + 3)
+    # Generating, the reference and the reward model, then the actor's and the critic's update.
+    return body * (3 + 2 * trained) + attention * (3 + 2 * 3) + head * (2 + trained)
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """The best rate that square matrix products reach within a second. They grow for as long as they are quick."""
+    best, size, deadline = 0.0, 256, time.perf_counter() + 1
+    while not best or time.perf_counter() < deadline:
+        matrix = torch.randn(size, size, device=device, dtype=dtype)
+        matrix[0, 0].item()  # waits for a GPU
+        start = time.perf_counter()
+        for _ in range(3):
+            product = nn.functional.linear(matrix, matrix)
+        product[0, 0].item()
+        took = time.perf_counter() - start
+        best = max(best, 3 * 2 * size**3 / took)
+        size *= 2 if took < 0.05 and size < 8192 else 1
+    return best
+
+
+def peak_memory(device: torch.device) -> int:
+    """Bytes: of tensors on a GPU, or of the whole process on the CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

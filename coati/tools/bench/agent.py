@@ -12,7 +12,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 
 from coati.errors import UserError
 from coati.models import Source
-from coati.tools.bench.numerals import SPECIAL_WORDS, numerals, spelled
+from coati.tools.bench.workload import SPECIAL_WORDS, numerals, spelled
 
 CALL = '<tool_call>{"name":"look_up","arguments":{}}</tool_call>'  # one token
 WORDS = ("<user>", "<assistant>", "<tool>", "look_up", CALL)

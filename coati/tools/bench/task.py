@@ -17,8 +17,7 @@ from coati.errors import UserError
 from coati.models import Source
 from coati.models.lengths import within_context
 from coati.tools.bench.agent import FIRST_NUMERAL, RESULT_TOKENS, AgentSource
-from coati.tools.bench.numerals import SPECIAL_WORDS, numerals, spelled
-from coati.tools.bench.workload import Workload
+from coati.tools.bench.workload import SPECIAL_WORDS, Workload, numerals, spelled
 
 PAIR_TOKENS = 256  # on a side, of the pairs that are taken from --dataset
 PAIRS_READ = 10  # for each that is needed
@@ -58,10 +57,9 @@ class Task:
             items = [Item(text[start : start + rng.randint(workload.min_input_len, length)]) for start in starts]
         if workload.is_supervised:
             sides = 2 if workload.command == "dpo" else 1
-            made = [[rng.choices(text, k=rng.randint(1, workload.max_new_tokens)) for _ in range(2)] for _ in items]
-            items = [
-                Item(item.prompt, (item.answers or answers)[:sides]) for item, answers in zip(items, made, strict=True)
-            ]
+            for index, (prompt, answers) in enumerate(items):
+                made = [rng.choices(text, k=rng.randint(1, workload.max_new_tokens)) for _ in range(2)]
+                items[index] = Item(prompt, (answers or made)[:sides])
 
         stops = frozenset(config.stop_tokens)
         if workload.stop_one_in and not stops:

@@ -1,13 +1,17 @@
-"""The shapes and sizes that are timed."""
+"""The shapes and sizes that are timed, and the tokenizer of their random models."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from transformers import AutoConfig, PretrainedConfig
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, PretrainedConfig, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from coati.config.bench import BenchConfig
 from coati.config.placement import PlacementOptions
 from coati.errors import UserError
+
+SPECIAL_WORDS = ("<pad>", "<s>", "</s>")
 
 
 def _llama(width: int, inner: int, layers: int, heads: int, kv_heads: int, **rest: Any) -> dict[str, Any]:
@@ -81,12 +85,8 @@ class Workload:
     @property
     def unused_settings(self) -> set[str]:
         if self.is_supervised:
-            return {
-                "train_batch_size",
-                "group_size",
-                "stop_tokens",
-                *(setting.name for setting in fields(PlacementOptions)),
-            }
+            placement = {setting.name for setting in fields(PlacementOptions)}
+            return placement | {"train_batch_size", "group_size", "stop_tokens"}
         if self.turns > 1:
             return {"dataset", "pretrain", "stop_tokens"}
         return {"dataset", "group_size"} if self.command == "ppo" else {"dataset"}
@@ -107,3 +107,17 @@ WORKLOADS = {
     "cpu-dpo": Workload("distilgpt2", 8, 8, 160, 72, "dpo", iterations=6),
     "cpu-sft": Workload("distilgpt2", 8, 8, 160, 72, "sft", iterations=6),
 }
+
+
+def numerals(size: int, extra_words: Sequence[str] = ()) -> PreTrainedTokenizerBase:
+    """Make a tokenizer whose token n, past the special and extra words, is "n". So any tokens survive as text."""
+    words = [*SPECIAL_WORDS, *extra_words]
+    words += map(str, range(len(words), size))
+    core = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="<s>"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="</s>", padding_side="left")
+
+
+def spelled(tokens: Iterable[int]) -> str:
+    """A real model's first tokens have no numeral, so the first that has one stands in."""
+    return " ".join(str(max(token, len(SPECIAL_WORDS))) for token in tokens)
