@@ -21,15 +21,13 @@ from coati.tools.sweep.checks import Parser, check_suite
 from coati.tools.sweep.jobs import NEW_ATTEMPT, Job, SweepFolder, secrets_of
 from coati.tools.sweep.suite import Suite, read_suite
 
-__all__ = ["sweep"]
-
 
 def sweep(config: SweepConfig, parse: Parser) -> str:
     """What to print. `parse` turns a command line into its config, so that no run starts until all are valid."""
     suite = read_suite(config.file)
     check_suite(suite, parse, config.file)
     folder = SweepFolder(Path(config.save_path or Path("runs", suite.name)), suite)
-    due = _due(folder)
+    due = list(_due(folder))
     scripts = []
     if due and (config.slurm or config.slurm_template):
         scripts = slurm.scripts(config.slurm_template, suite.name, folder, due, config.workers)
@@ -45,29 +43,20 @@ def sweep(config: SweepConfig, parse: Parser) -> str:
     with _claimed(folder):
         folder.note(due)
         if scripts:
-            ids = " and ".join(_submit(scripts, folder, in_turn=bool(config.workers)))
+            ids = " and ".join(slurm.submit(scripts, folder, in_turn=bool(config.workers)))
             return f"Submitted {len(due)} runs as Slurm job {ids}. Each updates {folder.report} as it ends."
         local.run_all(due, config.workers or 1)
     return _conclude(suite, folder)
 
 
-def _submit(scripts: list[str], folder: SweepFolder, in_turn: bool) -> list[str]:
-    """The arrays' ids. Each is noted at once, as sbatch may refuse the next."""
-    ids: list[str] = []
-    for number, script in enumerate(scripts, 1):
-        ids.append(slurm.submit(script, folder, number, after=ids[-1] if ids and in_turn else None))
-        folder.note([], slurm_job=",".join(ids))
-    return ids
-
-
-def _due(folder: SweepFolder) -> list[Job]:
-    due = [job for job in folder.jobs if job.is_due]
-    paths = {job.path for job in due}
-    for job in (job for job in folder.jobs if job.path not in paths):
-        commit = folder.commit_of(job)
-        other = f", from commit {commit}" if commit and commit != folder.commit else ""
-        say(f"Skipping {job.trial.name}: it is {'finished' if job.is_finished else 'running'}{other}.")
-    return due
+def _due(folder: SweepFolder) -> Iterator[Job]:
+    for job in folder.jobs:
+        if job.is_due:
+            yield job
+        else:
+            commit = folder.record["runs"].get(job.trial.name, {}).get("commit")
+            other = f", from commit {commit}" if commit and commit != folder.commit else ""
+            say(f"Skipping {job.trial.name}: it is {'finished' if job.is_finished else 'running'}{other}.")
 
 
 @contextmanager
@@ -76,18 +65,15 @@ def _claimed(folder: SweepFolder) -> Iterator[None]:
     in_use = UserError(f"--save_path {path} is in use by another sweep. Wait for it, or choose another.")
     try:
         path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(path / "sweep.lock")
-        lock.acquire(timeout=0)
+        lock = FileLock(path / "sweep.lock").acquire(timeout=0)
     except Timeout:
         raise in_use from None
     except OSError as error:
         raise UserError(f"--save_path {path} cannot be written: {brief(error)}. Choose another folder.") from None
-    try:
+    with lock:
         if folder.has_changed():
             raise in_use
         yield
-    finally:
-        lock.release()
 
 
 def _conclude(suite: Suite, folder: SweepFolder) -> str:

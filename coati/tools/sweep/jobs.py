@@ -40,12 +40,9 @@ class Job:
     def command(self) -> list[str]:
         ranks = self.trial.processes
         hidden = {_URL_FLAG + url: _URL_FLAG + FROM_ENVIRONMENT + name for name, url in self.secrets.items()}
-        arguments = [
-            *(hidden.get(argument, argument) for argument in self.trial.arguments),
-            f"--save_path={self.path}",
-            "--resume=True",
-        ]
-        return [sys.executable, *torchrun_here(ranks) * (ranks > 1), "-m", "coati", *arguments]
+        arguments = [hidden.get(argument, argument) for argument in self.trial.arguments]
+        launcher = torchrun_here(ranks) if ranks > 1 else []
+        return [sys.executable, *launcher, "-m", "coati", *arguments, f"--save_path={self.path}", "--resume=True"]
 
     @property
     def shell_line(self) -> str:
@@ -73,7 +70,7 @@ class SweepFolder:
         self.jobs = []
         for trial in map(self._as_stored, suite.trials):
             secrets = {variables[url]: url for url in _secret_urls(trial)}
-            self.jobs.append(Job(trial, path / trial.name, self._wandb(suite, trial) | _time_to_save(trial), secrets))
+            self.jobs.append(Job(trial, path / trial.name, self._environment(suite, trial), secrets))
         for job in self.jobs:
             before = self.record["runs"].get(job.trial.name)
             if before and job.is_finished and (changed := set(before["flags"]) ^ set(_flags(job.trial))):
@@ -81,9 +78,6 @@ class SweepFolder:
                     f"{job.path} finished with other settings ({', '.join(sorted(changed))}). "
                     "Delete that run, or choose another --save_path."
                 )
-
-    def commit_of(self, job: Job) -> str | None:
-        return self.record["runs"].get(job.trial.name, {}).get("commit")
 
     def has_changed(self) -> bool:
         """Whether another sweep has written to it since it was read."""
@@ -112,19 +106,16 @@ class SweepFolder:
         undisguised = replace(trial, variant=trial.undisguised_variant)
         return undisguised if undisguised.name in self.record["runs"] else trial
 
-    def _wandb(self, suite: Suite, trial: Trial) -> dict[str, str]:
+    def _environment(self, suite: Suite, trial: Trial) -> dict[str, str]:
         tags = [*os.environ.get("WANDB_TAGS", "").split(","), suite.name, self.commit]
-        return {
+        variables = {
             "WANDB_RUN_GROUP": os.environ.get("WANDB_RUN_GROUP") or suite.name,
             "WANDB_JOB_TYPE": trial.variant[-LONGEST_TAG:],
             "WANDB_TAGS": ",".join(filter(None, tags)),
         }
-
-
-def _time_to_save(trial: Trial) -> dict[str, str]:
-    """torchrun passes a signal on, but kills its ranks 30 seconds later. Slurm warns five minutes ahead."""
-    name = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
-    return {name: os.environ.get(name, "300")} if trial.processes > 1 else {}
+        if trial.processes > 1:  # torchrun kills its ranks 30 seconds after a signal, but Slurm gives five minutes
+            variables["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "300")
+        return variables
 
 
 def quoted(words: list[str]) -> str:

@@ -27,10 +27,8 @@ def check_gpus(jobs: Sequence[Job]) -> None:
     count = len(least_used())
     for job in jobs:
         if 0 < count < job.trial.processes:
-            raise UserError(
-                f"{job.trial.name} has {job.trial.processes} processes, but this machine shows {count} GPUs. "
-                "Lower `processes`, or use --slurm."
-            )
+            problem = f"{job.trial.name} has {job.trial.processes} processes, but this machine shows {count} GPUs"
+            raise UserError(f"{problem}. Lower `processes`, or use --slurm.")
 
 
 def run_all(jobs: Sequence[Job], workers: int) -> None:

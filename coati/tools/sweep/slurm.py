@@ -39,8 +39,11 @@ step() {
 def scripts(
     template: str | Path | None, name: str, folder: SweepFolder, jobs: Sequence[Job], workers: int | None
 ) -> list[str]:
-    """One for each array."""
-    text = TEMPLATE if template is None else _read(template)
+    """Fill the template in, once for each array."""
+    try:
+        text = TEMPLATE if template is None else Path(template).read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise UserError(f"--slurm_template {template} cannot be read: {brief(error)}. Give a job script.") from None
     used = set(_PLACEHOLDER.findall(text))
     if not {"array", "run"} <= used <= {"array", "run", "name", "gpus", "cpus"}:
         raise UserError(
@@ -73,44 +76,30 @@ def check_queue(folder: SweepFolder) -> None:
         raise UserError(f"This sweep is still in Slurm's queue. Wait for it, or run `scancel {ids}`.")
 
 
-def submit(text: str, folder: SweepFolder, array: int, after: str | None) -> str:
-    """The job's id."""
-    file = folder.path.absolute() / ("sweep.sbatch" if array == 1 else f"sweep-{array}.sbatch")
-    file.write_text(text, "utf-8")
-    output = str(file.parent / "logs").replace("%", "%%") + "/slurm-%A_%a.out"
-    waits = [f"--dependency=afterany:{after}"] if after else []
-    command = ["sbatch", "--parsable", *waits, f"--output={output}", str(file)]
+def submit(texts: list[str], folder: SweepFolder, in_turn: bool) -> list[str]:
+    """Submit each array's script, and return the jobs' ids. With `in_turn`, an array waits for the one before."""
+    path, ids = folder.path.absolute(), list[str]()
+    output = str(path / "logs").replace("%", "%%") + "/slurm-%A_%a.out"
     environment = os.environ | secrets_of(folder.jobs)  # which Slurm passes on to the tasks
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    if done.returncode or not (number := re.search(r"^\d+", done.stdout, re.MULTILINE)):
-        said = " ".join((done.stderr or done.stdout).split()).rstrip(".")
-        raise UserError(f"sbatch refused {file}: {said}. Give a --slurm_template that suits your cluster.")
-    return number[0]
+    for array, text in enumerate(texts, 1):
+        file = path / ("sweep.sbatch" if array == 1 else f"sweep-{array}.sbatch")
+        file.write_text(text, "utf-8")
+        waits = [f"--dependency=afterany:{ids[-1]}"] if ids and in_turn else []
+        command = ["sbatch", "--parsable", *waits, f"--output={output}", str(file)]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        if done.returncode or not (number := re.search(r"^\d+", done.stdout, re.MULTILINE)):
+            said = " ".join((done.stderr or done.stdout).split()).rstrip(".")
+            raise UserError(f"sbatch refused {file}: {said}. Give a --slurm_template that suits your cluster.")
+        ids.append(number[0])
+        folder.note([], slurm_job=",".join(ids))  # at once, as sbatch may refuse the next
+    return ids
 
 
 def _run(folder: SweepFolder, jobs: Sequence[Job]) -> str:
     """Every task ends by writing the report anew, so the last one leaves it whole."""
     path = folder.path.absolute()
     report = [sys.executable, "-m", "coati", "report", str(path), f"--output={path / folder.report.name}"]
-    return "\n".join(
-        [
-            f"cd {quoted([str(Path.cwd())])} || exit",
-            _STEP,
-            "status=0",
-            'case "$SLURM_ARRAY_TASK_ID" in',
-            *(
-                f"{n}) step {job.shell_line} >>{quoted([str(job.log)])} 2>&1 || status=$? ;;"
-                for n, job in enumerate(jobs)
-            ),
-            "esac",
-            quoted(report),
-            'exit "$status"',
-        ]
-    )
-
-
-def _read(template: str | Path) -> str:
-    try:
-        return Path(template).read_text("utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise UserError(f"--slurm_template {template} cannot be read: {brief(error)}. Give a job script.") from None
+    lines = [f"cd {quoted([str(Path.cwd())])} || exit", _STEP, "status=0", 'case "$SLURM_ARRAY_TASK_ID" in']
+    for task, job in enumerate(jobs):
+        lines.append(f"{task}) step {job.shell_line} >>{quoted([str(job.log)])} 2>&1 || status=$? ;;")
+    return "\n".join([*lines, "esac", quoted(report), 'exit "$status"'])

@@ -5,6 +5,7 @@ import hashlib
 import math
 import re
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -90,18 +91,15 @@ def _sections(file: Path) -> dict[str, Any]:
 
 def _trials(sections: dict[str, Any]) -> list[Trial]:
     command, shared = sections["command"], _settings(sections.get("settings", {}), "settings")
-    variants = {
-        name: _settings(overrides, f"variants: {name}") for name, overrides in sections.get("variants", {}).items()
-    }
+    variants = {name: _settings(given, f"variants: {name}") for name, given in sections.get("variants", {}).items()}
     seeds = [_whole(seed, "seeds", 0) for seed in sections.get("seeds", ["0"])]
     points = _points(sections.get("grid", {}), len(seeds) * max(1, len(variants)))
     trials, size = [], 0
     for (name, overrides), point in product((variants or {"": {}}).items(), points):
         if both := overrides.keys() & point.keys():
             raise UserError(f"`{min(both)}` is in both `grid` and the variant `{name}`. Keep one.")
-        settings = {
-            flag: value for flag, value in (shared | overrides | point).items() if value not in ("", "~", "null")
-        }
+        merged = shared | overrides | point
+        settings = {flag: value for flag, value in merged.items() if value not in ("", "~", "null")}
         processes = _whole(settings.pop("processes", "1"), "processes", 1)
         if "log_with" in settings:
             settings["log_with"] = ",".join(_listed(settings["log_with"]))
@@ -131,13 +129,11 @@ def _disguised(point: Settings) -> Settings:
     return point | ({"reward_url": list(map(name_of, _listed(point["reward_url"])))} if "reward_url" in point else {})
 
 
-def _points(grid: dict[str, Any], runs_each: int) -> list[Settings]:
-    runs = runs_each
+def _points(grid: dict[str, Any], runs_per_point: int) -> list[Settings]:
     for flag, values in grid.items():
         if not isinstance(values, list) or not values:
             raise UserError(f"`grid` must give `{flag}` a list of values, as in `[1, 2]`.")
-        runs *= len(values)
-    if runs > MOST_RUNS:
+    if runs_per_point * math.prod(map(len, grid.values())) > MOST_RUNS:
         raise UserError(f"its variants, grid and seeds make more than {MOST_RUNS:,} runs. Split the sweep.")
     if len(grid) > MOST_GRID_FLAGS:
         raise UserError(f"`grid` has more than {MOST_GRID_FLAGS} flags. Put those with one value under `settings`.")
@@ -157,11 +153,9 @@ def _settings(given: Any, where: str) -> Settings:
 
 
 def _bounds(given: dict[str, Any], where: str) -> dict[str, float]:
-    try:
+    with suppress(TypeError, ValueError):
         if all(math.isfinite(float(value)) for value in given.values()):
             return {key: float(value) for key, value in given.items()}
-    except (TypeError, ValueError):
-        pass
     raise UserError(f"`{where}` must map metrics to numbers, as in `{_SECTIONS[where][1]}`.")
 
 
