@@ -19,8 +19,6 @@ from coati.distributed.world import World
 from coati.runs.console import console
 from coati.tools.chat.dialogue import Dialogue, Exchange, TooLong
 
-__all__ = ["talk"]
-
 log = logging.getLogger(__name__)
 
 HELP = "/new starts afresh, /retry draws again, /quit ends; \\ continues a line."

@@ -75,9 +75,8 @@ class Dialogue:
         imported: Imported = {}
         self.speakers = [_Speaker(config, source, imported) for source in _sources(config)]
         scorer = open_reward_model(config, config.rm_path, base=config.rm_pretrain) if config.rm_path else None
-        self.rollouts = [
-            NativeRollout(strategy.prepare(spec_of(ActorNetwork, speaker.source))) for speaker in self.speakers
-        ]
+        specs = (spec_of(ActorNetwork, speaker.source) for speaker in self.speakers)
+        self.rollouts = [NativeRollout(strategy.prepare(spec)) for spec in specs]
         self.reward: ModelReward | None = None
         if scorer is not None:
             limit = reading_limit(config.rm_path, scorer, None, "--rm_path")
@@ -109,8 +108,7 @@ def _sources(config: ChatConfig) -> list[Source]:
     first = with_state_dict(config, first, config.model_path, "--model_path")
     if config.compare is None:
         return [first]
-    second = open_source(config, config.compare, "--compare")
-    return [first, second.as_language_model()]
+    return [first, open_source(config, config.compare, "--compare").as_language_model()]
 
 
 class _Speaker:
@@ -136,9 +134,8 @@ class _Speaker:
     ) -> Trajectory:
         seen, prompt, has_forgotten = self._fit(earlier, message)
         if has_forgotten and not self.has_forgotten:
-            log.warning(
-                "The dialogue lost its oldest exchanges, to fit the model's context of %s tokens.", self.context
-            )
+            warning = "The dialogue lost its oldest exchanges, to fit the model's context of %s tokens."
+            log.warning(warning, self.context)
         self.has_forgotten = has_forgotten
         has_tools = self.config.is_multi_turn
         trajectory = Trajectory(EncodedPrompt(Prompt(seen, message, {}), seen, prompt), [], "", is_multi_turn=has_tools)

@@ -3,7 +3,7 @@
 import glob
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -70,14 +70,14 @@ def _staging_for(output: Path) -> Iterator[Path]:
         lock = (hidden / "lock").open("ab")
     except OSError as error:
         raise UserError(f"--output {output} cannot be written: {brief(error)}. Choose another folder.") from None
-    with ExitStack() as stack:
-        if not become_only_writer(stack.enter_context(lock)):
+    with lock:
+        if not become_only_writer(lock):
             raise UserError(f"--output {output} is being written by another export. Wait for it, or choose another.")
-        stack.enter_context(scratch(hidden, made))
-        _require_empty(output)  # another export may have ended meanwhile
-        remove([staging := hidden / "model"])  # a power cut may have left one
-        yield staging
-        lock.close()  # NFS cannot remove a file that is open
+        with scratch(hidden, made):
+            _require_empty(output)  # another export may have ended meanwhile
+            remove([staging := hidden / "model"])  # a power cut may have left one
+            yield staging
+            lock.close()  # NFS cannot remove a file that is open
 
 
 def _require_empty(output: Path) -> None:

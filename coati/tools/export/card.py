@@ -4,7 +4,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,13 +27,12 @@ _RESULTS = ("reward", "loss", "accuracy", "kl", "response_length", "eos_rate")
 
 
 def card(trained: Trained, config: ExportConfig) -> str:
-    record = trained.record or {}
-    settings, name = record.get("settings", {}), config.push_to_hub or Path(config.output).resolve().name
+    record, name = trained.record, config.push_to_hub or Path(config.output).resolve().name
     task = "text-classification" if isinstance(trained.network, RewardNetwork) else "text-generation"
     header: dict[str, Any] = {"library_name": "transformers", "pipeline_tag": task, "tags": ["coati"]}
     about = f"Its weights are in {config.dtype}."
     if record:
-        command, start = str(record["command"]), settings.get("pretrain")
+        command, start = str(record["command"]), record.get("settings", {}).get("pretrain")
         header["tags"].append(command)
         header |= {"base_model": start} if _is_on_the_hub(start) else {}
         origin = f" from {_code(start if 'base_model' in header else _base_name(start))}" if start else ""
@@ -46,18 +45,16 @@ def card(trained: Trained, config: ExportConfig) -> str:
         f"# {_code(name)}",
         about,
         f'```python\nfrom transformers import pipeline\n\nprint(pipeline("{task}", {json.dumps(name)})({text}))\n```',
-        *_history(trained, record),
+        *(_history(trained) if record else ()),
     ]
     return "\n\n".join(parts) + "\n"
 
 
-def _history(trained: Trained, record: Mapping[str, Any]) -> Iterator[str]:
-    if not record:
-        return
+def _history(trained: Trained) -> Iterator[str]:
     lines = read_run(trained.run, "").metrics if trained.run else []
     step = trained.step or (int(lines[-1]["step"]) if lines else None)
     after = next((line for line in lines if line["step"] == step), {})
-    before, settings = record.get("start", {}).get("metrics", {}), record.get("settings", {})
+    before, settings = trained.record.get("start", {}).get("metrics", {}), trained.record.get("settings", {})
     if keys := [key for key in _RESULTS if f"eval/{key}" in after]:
         rows = [(key, _number(before.get(f"eval/{key}")), _number(after[f"eval/{key}"])) for key in keys]
         yield "## Held-out results"

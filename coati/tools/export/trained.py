@@ -37,9 +37,9 @@ _CONFIGS: dict[str, type[TrainConfig]] = {"sft": SFTConfig, "reward": RewardConf
 class Trained:
     network: Network
     weights: Iterable[tuple[str, Tensor]]  # to put into it
-    run: Path | None = None  # the folder with its logs
-    record: Mapping[str, Any] | None = None  # its command and settings
-    step: int | None = None  # None: the last
+    run: Path | None  # the folder with its logs
+    record: Mapping[str, Any]  # its command and settings; empty for a model from elsewhere
+    step: int | None  # None: the last
 
 
 def find_trained(config: ExportConfig) -> Trained:
@@ -65,7 +65,7 @@ def find_trained(config: ExportConfig) -> Trained:
     else:
         codec_of(source).reader.save_response_template()  # a model from elsewhere may have none yet
         network = ActorNetwork(source.as_language_model())
-    return Trained(network, (), run, record or None, None if run == folder else record.get("best_episode"))
+    return Trained(network, (), run, record, None if run == folder else record.get("best_episode"))
 
 
 def _from_checkpoint(folder: Path, export: ExportConfig) -> Trained:
@@ -115,11 +115,10 @@ def _check_fingerprints(assembly: Assembly, state: Mapping[str, Any], folder: Pa
 
 def _restore_template(assembly: Assembly, config: TrainConfig, state: Mapping[str, Any]) -> None:
     """Give the model its run's chat template. If neither it nor the checkpoint has one, the run's rows decide again."""
-    source = assembly.source
-    codec = codec_of(source, config)
+    codec = codec_of(assembly.source, config)
     if "chat_template" in state:
-        source.tokenizer.chat_template = state["chat_template"]
-    is_decided = "chat_template" in state or source.tokenizer.chat_template
+        assembly.source.tokenizer.chat_template = state["chat_template"]
+    is_decided = "chat_template" in state or assembly.source.tokenizer.chat_template
     codec.choose_template(config.template, () if is_decided else _conversations(config))
     assembly.use_template(codec)
 
