@@ -34,11 +34,17 @@ class RayWorker:
         self.name, self.actor, self.place = name, actor, place
 
     def submit(self, work: Callable[..., T], *arguments: Any) -> Future[T]:
+        import ray
+
         outcome = Future[T]()
 
         def pass_on(call: Future[Any]) -> None:
-            if error := call.exception():
-                outcome.set_exception(self._explained(error))
+            error = call.exception()
+            if isinstance(error, ray.exceptions.RayTaskError):  # `attempt` catches all but what fails before it
+                cure = "Every node needs the same packages as this one"
+                outcome.set_exception(UserError(f"{self.name} cannot read its work: {brief(error.cause)}. {cure}."))
+            elif error:
+                outcome.set_exception(WorkerDied(f"{self.name} died: {brief(error)}."))
             elif isinstance(answer := call.result(), CoatiError):
                 outcome.set_exception(answer)
             else:
@@ -58,14 +64,6 @@ class RayWorker:
         import ray
 
         ray.remote(lambda: os.kill(process, number)).options(num_cpus=0, scheduling_strategy=self.place).remote()
-
-    def _explained(self, error: BaseException) -> CoatiError:
-        import ray
-
-        if isinstance(error, ray.exceptions.RayTaskError):  # `attempt` catches all but what fails before it
-            cure = "Every node needs the same packages as this one"
-            return UserError(f"{self.name} cannot read its work: {brief(error.cause)}. {cure}.")
-        return WorkerDied(f"{self.name} died: {brief(error)}.")
 
 
 @contextmanager

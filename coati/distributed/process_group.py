@@ -69,8 +69,7 @@ def all_stopped_alike() -> bool:
 
 
 def _say_who_waits() -> None:
-    names = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-    rank, size, host, port = (os.environ.get(name) for name in names)
+    rank, size, host, port = map(os.environ.get, ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
     variables = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in os.environ else "WORLD_SIZE"
     say(
         f"Rank {rank} of {size} is waiting for the others at {host}:{port}. Check that they have started and can "

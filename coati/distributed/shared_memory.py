@@ -74,16 +74,13 @@ class SharedMemory:
             if slots and slot.stop > limit:
                 yield Bucket(slots, self.path)
                 slots, slot = [], replace(slot, start=0)
-            self._grow(slot.stop)
+            if slot.stop >= len(self.data):
+                self.file.truncate(2 * slot.stop + ALIGNMENT)  # a page takes memory only once it is written
+                self.data = torch.from_numpy(np.memmap(self.path, mode="r+"))
             slot.view(self.data).copy_(tensor.detach())
             slots.append(slot)
         if slots:
             yield Bucket(slots, self.path)
-
-    def _grow(self, size: int) -> None:
-        if size >= len(self.data):
-            self.file.truncate(2 * size + ALIGNMENT)  # a page takes memory only once it is written
-            self.data = torch.from_numpy(np.memmap(self.path, mode="r+"))
 
 
 def _nameless_file() -> IO[bytes]:

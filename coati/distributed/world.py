@@ -141,18 +141,18 @@ class World:
 
 def share_threads(ranks: int) -> None:
     """Divide a host's cores between its ranks, unless the user has chosen. Launchers give each one core, or all."""
-    if not _set_by_user("OMP_NUM_THREADS"):
+    if not _user_chose_threads():
         cores = psutil.cpu_count(logical=False) or 1
         allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
         is_bound = "SLURM_CPUS_PER_TASK" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ  # to its own cores
         torch.set_num_threads(max(1, min(cores // ranks, allowed if is_bound else allowed // ranks)))
 
 
-def _set_by_user(name: str) -> bool:
-    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get(name) == "1":
+def _user_chose_threads() -> bool:
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("OMP_NUM_THREADS") == "1":
         with suppress(psutil.Error):
-            return name in psutil.Process(os.getppid()).environ()  # as the launcher itself was started
-    return name in os.environ
+            return "OMP_NUM_THREADS" in psutil.Process(os.getppid()).environ()  # as the launcher itself was started
+    return "OMP_NUM_THREADS" in os.environ
 
 
 def _must_use_cpu() -> bool:
