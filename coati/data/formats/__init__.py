@@ -11,8 +11,7 @@ from coati.data.columns import CONTENT
 from coati.data.formats import decoding
 from coati.data.formats.arrow import parquet_rows
 from coati.data.formats.json_rows import json_rows
-from coati.data.formats.tables import csv_rows, is_table
-from coati.data.formats.xlsx import xlsx_rows
+from coati.data.formats.tables import csv_rows, is_table, xlsx_rows
 from coati.data.record import RawRows
 from coati.errors import UserError
 from coati.migration import rules_of
