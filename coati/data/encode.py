@@ -21,7 +21,7 @@ from coati.data.cache import built_once
 from coati.data.codec import Codec, Use
 from coati.data.conversation import IDENTICAL, Conversation, Pair, Prompt, Texts, Turn, common_start, drop_reason
 from coati.data.shapes import answer_of
-from coati.data.store import Mapped, Writer, pack_integers, unpack_integers
+from coati.data.store import Mapped, Store, Writer, pack_integers, unpack_integers
 from coati.data.tokenizing import LONG_TEXT, Encode, excess, fit, uncut
 from coati.errors import UserError, brief
 
@@ -283,8 +283,8 @@ def _encode_all(
                         if reason := drop_reason(item):
                             raise _Dropped(reason)
                         numbers, was_shortened = encode(item)
-                    except _Dropped as reason:
-                        dropped[f"dropped ({reason})"] += 1
+                    except _Dropped as error:
+                        dropped[f"dropped ({error})"] += 1
                     except TemplateError as error:
                         dropped[f"dropped (the chat template refuses it: {brief(error)})"] += 1
                     else:
@@ -298,7 +298,7 @@ def _encode_all(
     key = None
     if isinstance(items, Mapped) and (tokenizer := codec.identity()):
         key = _hash(_code_hash(), items.fingerprint, tokenizer, encode.__qualname__, if_cut, repr(settings))
-    store = built_once(key, build)
+    store: Store = built_once(key, build)
     if not len(store.origins):
         reasons = "; ".join(store.notes) or "none is left"
         raise UserError(f"{flag} has no usable rows: {reasons}. Fix the rows, or change the limit if one is named.")

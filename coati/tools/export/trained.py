@@ -101,7 +101,7 @@ def _config_of(state: Mapping[str, Any], export: ExportConfig) -> TrainConfig:
         settings |= {"pretrain": export.pretrain}
     elif state["settings"]["pretrain"] == "<loaded model>":
         raise UserError(f"The run of {export.source} started from a loaded model. Pass that as --pretrain.")
-    return kind(**settings, trust_remote_code=export.trust_remote_code)  # type: ignore[arg-type]
+    return kind(**settings, trust_remote_code=export.trust_remote_code)
 
 
 def _check_fingerprints(assembly: Assembly, state: Mapping[str, Any], folder: Path) -> None:
