@@ -42,6 +42,9 @@ def _rules(config: TrainConfig, assembly: Assembly, has_held_out_rows: bool) -> 
     yield not config.reward_url, ("reward_retries",), "without --reward_url"
     has_reward_model = any(role.startswith("reward") for role in assembly.models)
     yield not has_reward_model, ("rm_label", "rm_max_len"), "without a reward model"
+    has_reward = has_reward_model or config.reward_fn or config.reward_url or config.has_environment
+    shaping = "normalize_rewards", "reward_scale", "reward_clip", "missing_eos_penalty", "soft_length_penalty"
+    yield "teacher" in assembly.models and not has_reward, shaping, "in distillation without a reward"
     is_exact = config.rollout == "native" and not (config.overlap or config.rollout_gpus or config.placement)
     yield is_exact, ("importance_cap", "importance_correction"), "while the actor itself generates"
     yield config.loss_weighting != "constant", ("loss_divisor",), "without --loss_weighting constant"

@@ -34,7 +34,7 @@ def report_cut_off(share: float, lengths: Lengths) -> None:
     if not share:
         log.info("No reply was cut off.")
         return
-    limits = f"--max_new_tokens is {lengths.reply}, and a prompt with all that follows it may have {lengths.total}"
+    limits = f"--max_new_tokens is {lengths.reply}, and --max_seq_len is {lengths.total}"
     log.warning("%.3g%% of the replies were cut off before they ended (%s).", 100 * share, limits)
 
 

@@ -59,7 +59,7 @@ class ActorStep:
     def _loss(self, outputs: Tensor, rows: TokenBatch[Row]) -> Loss:
         """`outputs` are the log-probs [N], or with them the entropies and the teacher's KL in columns [N, 2 or 3]."""
         objective = self.objective
-        if rows.rows[0] not in self._owners:
+        if rows.rows[0] not in self._owners:  # rows of --pretrain_dataset belong to no trajectory
             ptx_loss = -outputs.sum() / sum(len(row.trained) for example in self.ptx for row in example)
             return Loss(objective.ptx_coef * ptx_loss, {"ptx_loss": ptx_loss})
 

@@ -49,6 +49,7 @@ class Trainer(TRLHints, ABC):
     """
 
     settings: Settings  # resolved when the run starts
+    unit = "steps"  # what messages call them
     command: ClassVar[str]
     config_class: ClassVar[type[TrainConfig]]
     default_rates: ClassVar[Rates]
@@ -247,7 +248,7 @@ class Trainer(TRLHints, ABC):
     def _prepare_first_step(self) -> None:
         """Restore a checkpoint if there is one. Its weights come last, because the rest needs the starting ones."""
         run = self.run
-        log.info("Training for %d steps (%s).", self.total_steps, self.assembly.summary(self.config))
+        log.info("Training for %d %s (%s).", self.total_steps, self.unit, self.assembly.summary(self.config))
         if saved := run.saved_progress(self.total_steps):
             self.restore(saved["trainer"])
         if self._saves:

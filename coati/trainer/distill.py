@@ -76,7 +76,7 @@ class DistillTrainer(RLTrainer):
     def advantages(self, trajectories: Sequence[Trajectory]) -> list[Tensor]:
         """GRPO's advantages, if there is a reward.
 
-        The sampled loss adds how much likelier the teacher finds each token. On average, that has the KL's gradient.
+        `--distill_loss sampled` adds the teacher's log-prob minus the student's, in place of a term of the loss.
         """
         coef = 0.0 if self._full_teacher else self.config.teacher_coef
         from_teacher = [coef * -_log_ratios(trajectory) for trajectory in trajectories]

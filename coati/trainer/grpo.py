@@ -25,12 +25,15 @@ log = logging.getLogger(__name__)
 
 
 class GRPOTrainer(RLTrainer):
-    """Group relative policy optimization (Shao et al., 2024), and its variants. It needs no critic."""
+    """Group relative policy optimization (Shao et al., 2024), and its variants. It needs no critic.
+
+    All tokens weigh alike, as in DAPO and TRL. `--loss_weighting reply` gives the paper's mean of each reply's mean.
+    """
 
     command, config_class = "grpo", GRPOConfig
 
     def train_step(self) -> Report:
-        """One episode: sample a group for each prompt, shape the rewards, and `update`."""
+        """One episode of `fit`'s loop. It samples the groups, and `learn` shapes their rewards and calls `update`."""
         watch = Stopwatch()
         if self.config.dynamic_sampling:
             sampled, kept = self.sample_until_untied(watch)

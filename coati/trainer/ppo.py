@@ -57,6 +57,7 @@ class PPOTrainer(RLTrainer):
         critic = CriticUpdate(self.critic_engine, minibatches, self.returns, self.config.value_clip_range)
 
         # 1. The critic's value of each state, and the returns that it should have predicted.
+        #    To save a forward pass, a critic on these ranks also makes its first step here.
         values = critic.values(trajectories, watch)
         with watch("update"):
             for trajectory, value, returns in zip(
@@ -67,7 +68,7 @@ class PPOTrainer(RLTrainer):
             # 2. The advantages.
             self.set_advantages(trajectories)
 
-            # 3. A step of each model on each minibatch.
+            # 3. A step of the actor on each minibatch, and the critic's remaining steps.
             finish_critic_steps = critic.start_steps()
             actor_steps = [self.update_actor(minibatch) for minibatch in minibatches]
             critic_steps = finish_critic_steps()

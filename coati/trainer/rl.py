@@ -77,7 +77,7 @@ class RLTrainer(RLSetup):
             return self.score(draw, written)
 
     def score(self, draw: Draw, written: list[Trajectory]) -> list[Trajectory]:
-        """Score this rank's new trajectories, and give those of all ranks."""
+        """Add rewards and log-probs to this rank's new trajectories, and give those of all ranks."""
         return self.sampler.score(draw, written)
 
     def start_next_episode(self) -> None:
@@ -99,7 +99,7 @@ class RLTrainer(RLSetup):
     # From rewards to advantages.
 
     def learn(self, sampled: list[Trajectory], watch: Stopwatch, kept: list[Trajectory] | None = None) -> Report:
-        """Score and `update`, unless the run must stop. All that was `sampled` is logged, and `kept` is trained on."""
+        """Shape the rewards and `update`, unless the run must stop. `sampled` is logged, and `kept` is trained on."""
         finite = [trajectory for trajectory in (sampled if kept is None else kept) if trajectory.is_finite]
         metrics = self.summarize(sampled)
         if self.config.kl_coef:

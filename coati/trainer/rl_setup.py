@@ -45,7 +45,7 @@ class RLSetup(Trainer):
 
     settings: RLSettings
     default_rates = Rates(3e-6, 3e-5, 1e-4)
-    needs_reward = True
+    needs_reward, unit = True, "episodes"
 
     def __init__(
         self,
