@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 import coati
-from coati.trainer import assembly
+from coati import assembly
 from tests.support.forks import Ranks, on_ranks
 from tests.support.runs import ANSWERS, PROMPTS, count_vowels, outcome, write_rows
 

@@ -77,7 +77,10 @@ def test_losses_without_a_reference_equal_the_papers_formulas(dpo, tiny, passes,
 
 
 def test_simpo_has_its_own_beta_unless_one_is_given():
-    assert (coati.DPOConfig().beta, replace(coati.DPOConfig(), loss_fn="simpo").beta) == (0.1, 2)
+    assert (
+        coati.DPOConfig().with_defaults().beta,
+        replace(coati.DPOConfig(), loss_fn="simpo").with_defaults().beta,
+    ) == (0.1, 2)
     assert coati.DPOConfig(loss_fn="simpo", beta=0.1).beta == 0.1
 
 
