@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from coati.data import limits
 from coati.data.conversation import Conversation, Turn
-from coati.data.packing import is_json
 from coati.data.record import Record
+from coati.data.store import is_json
 
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
 _LABELS = ("id", "call_id", "index", "type", "function", "name")
@@ -95,9 +95,8 @@ def checked_json(record: Record, what: str, value: Any) -> Any:
     try:
         text = json.dumps(value, ensure_ascii=False, default=lambda array: array.tolist()).encode()
     except (TypeError, ValueError, AttributeError):
-        raise record.error(
-            f"{what} holds broken Unicode, or a value that is not JSON. Fix or remove that row."
-        ) from None
+        problem = f"{what} holds broken Unicode, or a value that is not JSON"
+        raise record.error(f"{problem}. Fix or remove that row.") from None
     return value if is_json(value) else json.loads(text)
 
 

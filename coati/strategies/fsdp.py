@@ -23,6 +23,9 @@ class FSDPEngine(ShardedTrainingEngine, NaiveEngine):
         self.root, self.skeleton = fully_sharded(stream, compute, compute.offload), stream.skeleton
         super().__init__(stream.module, replace(compute, offload=False), config)  # FSDP has offloaded the shards
 
+    def take_up_weights(self) -> None:
+        """There is nothing to do: the shards are the masters, and Adam's state is made as it is set."""
+
     def gradient_norm(self, gradients: list[Any]) -> float:
         return sharded_norm((gradient.to_local() for gradient in gradients), self.world)
 

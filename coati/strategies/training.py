@@ -3,7 +3,7 @@
 import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -81,8 +81,11 @@ class TrainingEngine(Engine, ABC):
                 log.warning("Skipped optimizer step %d: non-finite loss (%g) or gradient.", self.steps, metrics["loss"])
                 return stats
 
-    def idle_step(self) -> None:
-        """Go through the motions of a step, with no rows and a rate of 0."""
+    def take_up_weights(self) -> None:
+        """Round the masters that `set_weight` was given into the working weights, and build Adam's state.
+
+        Every engine does both in its own way during a step, so by default this is a step with no rows and a rate of 0.
+        """
         self._accumulate([], lambda output, batch: Loss(output.sum() * 0))
         self.update(0.0)
 
@@ -226,13 +229,12 @@ class TrainingEngine(Engine, ABC):
         state = self.adam.state.get(self.master(name)) or fresh_moments(self.master(name))
         return {key: self.whole(name, state[key]) for key in MOMENTS} | {"step": state["step"]}
 
-    def set_moments(self, name: str, moments: Mapping[str, Tensor]) -> None:
+    def set_moment(self, name: str, key: str, whole: Tensor) -> None:
+        """Set one of the tensors that `moments` gives."""
         assert self.adam is not None
         master = self.master(name)
         state = self.adam.state[master] = self.adam.state[master] or fresh_moments(master)
-        for key in MOMENTS:
-            state[key].copy_(self.part(name, moments[key]))
-        state["step"].copy_(moments["step"])
+        state[key].copy_(self.part(name, whole) if key in MOMENTS else whole)
 
 
 def fresh_moments(weight: Tensor) -> dict[str, Tensor]:

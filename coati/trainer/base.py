@@ -22,7 +22,7 @@ from coati.data import fingerprint
 from coati.distributed.signals import leave
 from coati.errors import Interrupted, brief
 from coati.models import Model
-from coati.planner.disk import SavedSizes, saved_sizes
+from coati.planner.host import SavedSizes, saved_sizes
 from coati.runs.console import console
 from coati.runs.run import Result, Run, Snapshot, Stop
 from coati.seeding import generators_kept
@@ -52,6 +52,7 @@ class Trainer(TRLHints, ABC):
 
     settings: Settings  # resolved when the run starts
     task_rewards: RewardsByTask = MappingProxyType({})  # only RL has any
+    unit = "steps"  # what messages call them
     command: ClassVar[str]
     config_class: ClassVar[type[TrainConfig]]
     default_rates: ClassVar[Rates]
@@ -250,7 +251,7 @@ class Trainer(TRLHints, ABC):
     def _prepare_first_step(self) -> None:
         """Restore a checkpoint if there is one. Its weights come last, because the rest needs the starting ones."""
         run = self.run
-        log.info("Training for %d steps (%s).", self.total_steps, self.assembly.summary(self.config))
+        log.info("Training for %d %s (%s).", self.total_steps, self.unit, self.assembly.summary(self.config))
         if saved := run.saved_progress(self.total_steps):
             self.restore(saved["trainer"])
         if self._saves:

@@ -47,8 +47,8 @@ class RLSetup(Trainer):
 
     settings: RLSettings
     default_rates = Rates(3e-6, 3e-5, 1e-4)
-    needs_reward = True
     notes_ties = False  # whether the trainer tells `order` of its tied groups
+    needs_reward, unit = True, "episodes"
 
     def __init__(
         self,
