@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 import coati
-from coati import assembly
+from coati.assembly import resolve
 from tests.support.forks import Ranks, on_ranks
 from tests.support.runs import ANSWERS, PROMPTS, count_vowels, outcome, write_rows
 
@@ -242,7 +242,7 @@ def test_a_template_that_prints_the_date_resumes_on_another_day(sft, start, tmp_
     dated = "{{ strftime_now('%d %b %Y') }}{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
     (start / "chat_template.jinja").write_text(dated + "{% if add_generation_prompt %}assistant:{% endif %}")
     with monkeypatch.context() as earlier, pytest.raises(ZeroDivisionError):
-        earlier.setattr(assembly, "date", SimpleNamespace(today=lambda: date(2001, 2, 3)))
+        earlier.setattr(resolve, "date", SimpleNamespace(today=lambda: date(2001, 2, 3)))
         coati.train_sft(sft, [At(2, divmod, 1, 0)])
     then, now = (
         replace(sft, template_date="2001-02-03", save_path=tmp_path / "a"),
