@@ -16,11 +16,11 @@ from coati.config.lengths import Limit
 from coati.data.codec import Codec
 from coati.data.conversation import Prompt, drop_reason
 from coati.data.encode import EncodedPrompt
-from coati.data.fitting import excess, uncut
-from coati.data.packing import RowPacker
 from coati.data.readers import NAMED_BAD_ROWS, Reading
 from coati.data.record import Record
 from coati.data.sources import DataSource
+from coati.data.store import RowPacker
+from coati.data.tokenizing import excess, uncut
 from coati.errors import UserError, brief, written
 
 log = logging.getLogger(__name__)
