@@ -1,6 +1,6 @@
 """How many samples each order of prompts needs to reach a held-out reward. docs/tasks.md has the figures.
 
-python benchmarks/orders.py --seeds 1 2 3
+python benchmarks/orders.py    # about two minutes of one core
 
 A tiny Llama answers with one letter. Of its 400 prompts, 45% are solved (`copy`, which SFT has taught), 45% are
 hopeless (`guess`, whose answer is a secret word) and 10% can be learnt (`class`: SFT has taught the four letters that

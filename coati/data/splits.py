@@ -159,11 +159,13 @@ def column_names(data: PromptData) -> set[str]:
 
 def _stream_source(config: RLConfig) -> DataSource | None:
     """The prompts' source, if it is a stream to train on. `generate` and `eval` need all their prompts at the start."""
-    is_training = isinstance(config, PPOConfig | GRPOConfig | DistillConfig)
-    if not is_training or isinstance(config.prompt_dataset, str | Path | None):
+    if isinstance(config.prompt_dataset, str | Path | None):
         return None
     source = DataSource.open(config.prompt_dataset, "--prompt_dataset", config.subset)
     if not source.is_stream(source.split(config.split)):
+        return None
+    if not isinstance(config, PPOConfig | GRPOConfig | DistillConfig):
+        log.info("--prompt_dataset is a stream, which is now read to its end or to --max_datasets_size.")
         return None
     if config.prompt_order == "adaptive":
         raise UserError("--prompt_order adaptive needs all prompts, but these are a stream. Pass a list of them.")

@@ -15,7 +15,10 @@ from coati.errors import UserError
 from coati.sampling.task import Draw, Task, TaskPrompt
 from coati.seeding import cycled, derive
 
-REST_GROWTH, LONGEST_REST = 4, 64  # after k tied groups in a row, a prompt sits out min(4**k, 64) passes
+# The passes that a prompt sits out, on average, after a tied group. Each further tie in a row multiplies them.
+FIRST_REST = 16  # if none of its groups has been untied
+SHORT_REST = 1  # if its last group was untied, so that this tie may be chance
+REST_GROWTH, LONGEST_REST = 4, 256
 
 State = Mapping[str, Any]
 
@@ -91,7 +94,7 @@ class AdaptiveOrder(ShuffledOrder):
         super().__init__(prompts, seed)
         self.walked = 0  # places of the shuffled order
         self.chosen: dict[int, int] = {}  # the prompts of recent places, so that later results cannot change a draw
-        self.resting: dict[int, tuple[int, int]] = {}  # for a prompt, its length of rest and the last pass of that
+        self.resting: dict[int, tuple[int, int]] = {}  # for each tried prompt, its mean rest and that rest's last pass
 
     def index_at(self, place: int) -> int:
         while place not in self.chosen:
@@ -103,10 +106,14 @@ class AdaptiveOrder(ShuffledOrder):
 
     def note(self, place: int, is_tied: bool) -> None:
         index = self.chosen[place]
-        rest, _ = self.resting.pop(index, (1, 0))
-        if is_tied:
-            rest = min(rest * REST_GROWTH, LONGEST_REST)
-            self.resting[index] = rest, (self.walked - 1) // len(self.prompts) + rest
+        if not is_tied:
+            self.resting[index] = 0, -1
+            return
+        rest = FIRST_REST
+        if index in self.resting:
+            rest = min(self.resting[index][0] * REST_GROWTH, LONGEST_REST) or SHORT_REST
+        passes = derive(self.seed, "rest", place) % (2 * rest)  # or all would return at once, and fill whole episodes
+        self.resting[index] = rest, (self.walked - 1) // len(self.prompts) + passes
 
     def forget(self, places: int) -> None:
         self.chosen = {place: index for place, index in self.chosen.items() if place >= places}

@@ -73,12 +73,20 @@ def test_without_ties_the_adaptive_order_is_the_shuffled_one(name):
 
 def test_a_tied_prompt_is_drawn_less_often_until_it_is_untied_again():
     order, early, late = order_of("adaptive", 40), Counter(), Counter()
-    for episode in range(1, 601):
+    for episode in range(1, 4001):
         prompts = drawn(draw := order.draw(episode))
-        (early if episode <= 300 else late).update(prompts)
-        order.note(draw, [prompt >= (10 if episode <= 300 else 11) for prompt in prompts])
-    assert all(3 <= early[tied] < early[0] / 10 for tied in range(10, 40))
-    assert late[10] > late[0] / 3 and all(1 <= late[tied] <= 2 for tied in range(11, 40))
+        (early if episode <= 2000 else late).update(prompts)
+        order.note(draw, [prompt >= (10 if episode <= 2000 else 11) for prompt in prompts])
+    assert all(3 <= early[tied] < early[0] / 30 for tied in range(10, 40))
+    assert late[10] > late[0] / 4 and all(1 <= late[tied] < late[0] / 30 for tied in range(11, 40))
+
+
+def test_a_prompt_that_was_untied_is_soon_back_after_one_tie():
+    order, prompts = order_of("adaptive", 40), []
+    for episode in range(1, 41):
+        prompts += drawn(draw := order.draw(episode))
+        order.note(draw, [11 <= episode <= 20 and prompt < 20 for prompt in drawn(draw)])
+    assert set(prompts[80:]) == set(range(40))
 
 
 def test_a_draw_that_is_made_ahead_stays_as_it_is_even_if_all_is_tied():
@@ -100,9 +108,10 @@ def test_each_task_has_its_own_order(config):
 
 
 def test_grpo_tells_the_adaptive_order_of_its_ties(config):
-    settings = {"prompt_dataset": numbered(12), "reward_fn": only_thirds_vary, "num_episodes": 4, "group_size": 4}
+    settings = {"prompt_dataset": numbered(12), "reward_fn": only_thirds_vary, "num_episodes": 6, "group_size": 4}
     lines = train(config(prompt_order="adaptive", experience_batch_size=16, **settings)).metrics
-    assert sum(line["tied_groups"] for line in lines[:3]) == 2 and lines[3]["tied_groups"] == 0
+    assert sum(line["tied_groups"] for line in lines[:3]) == 2  # the first pass: eight of twelve groups
+    assert sum(line["tied_groups"] for line in lines[3:]) <= 1
 
 
 def mixed(**settings):
@@ -196,12 +205,12 @@ def test_a_bad_row_is_named_and_the_run_resumes_once_it_is_mended(config):
     assert len(train(config(prompt_dataset=endless(), resume=True, **settings)).metrics) == 4
 
 
-def test_rows_that_are_left_out_and_new_columns_are_named(config, capfd):
+def test_rows_that_are_left_out_and_new_columns_are_named(config, messages):
     rows = numbered(14)
     rows[9]["prompt"], rows[11]["level"] = "long " * 9999, 1
     train(config(prompt_dataset=iter(rows), reward_fn=(reward := Numbers()), num_episodes=3))
     assert reward.seen == [*range(9), 10, 11, 12]
-    said = capfd.readouterr().err
+    said = messages.text
     assert "prompt_dataset, row 10: it does not fit" in said
     assert "row 12: reward functions do not get the new column 'level'" in said
 
