@@ -120,8 +120,8 @@ def mixed(**settings):
     return {"tasks": tasks, "reward_fn": only_thirds_vary, "num_episodes": 4, "save_every": 1} | settings
 
 
-def test_an_adaptive_order_and_a_stream_resume_exactly(config):
-    settings = {"dynamic_sampling": True, "max_resamples": 1}
+@pytest.mark.parametrize("settings", [{"dynamic_sampling": True, "max_resamples": 1}, {"overlap": True}])
+def test_an_adaptive_order_and_a_stream_resume_exactly(config, settings):
     whole = train(config(name="whole", **mixed(**settings)))
     with pytest.raises(AssertionError):
         train(config(**mixed(**settings)), [Crash()])
