@@ -20,6 +20,7 @@ from coati.config import (
 )
 from coati.config.after import EvalConfig, ExportConfig, GenerateConfig
 from coati.config.tasks import Task
+from coati.config.trials import CheckConfig
 from coati.distributed.huge_pages import ask_for_huge_pages
 from coati.errors import TrainingError, UserError
 
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
         train_sft,
     )
     from coati.tools.chat.dialogue import chat
+    from coati.tools.check import check
     from coati.tools.demo import DemoResult, demo
     from coati.tools.evaluate import evaluate
     from coati.tools.export import export
@@ -46,6 +48,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Callback",
     "ChatConfig",
+    "CheckConfig",
     "DPOConfig",
     "DemoConfig",
     "DemoResult",
@@ -65,6 +68,7 @@ __all__ = [
     "TrainingError",
     "UserError",
     "chat",
+    "check",
     "demo",
     "evaluate",
     "export",
@@ -83,7 +87,7 @@ _PACKAGES = ("models", "rewards", "strategies", "trainer")
 _HOMES = {
     "chat": "tools.chat.dialogue",
     "score": "recipes.scoring",
-    **{name: f"tools.{name}" for name in ("generate", "evaluate", "export")},
+    **{name: f"tools.{name}" for name in ("check", "generate", "evaluate", "export")},
     "PPOLoop": "tools.ppo_loop",
     **dict.fromkeys(("demo", "DemoResult"), "tools.demo"),
     **dict.fromkeys(("Callback", "Result"), "trainer"),

@@ -57,10 +57,12 @@ class Player:
         self.functions = {getattr(tool, "__name__", ""): tool for tool in tools}
         self.schemas = {"": schemas_of(tools)}  # by the environment's name
         self.reward: Reward | None = None  # what the environments give
+        self.has_final_rewards = False  # an environment has `get_reward`, which `finish` calls
         for name in factories:
             probe = self.environments.probe(name, ("reset", "step") if self.has_steps else ("reset",))
             self.schemas[name] = schemas_of(tools if self.has_steps else tools + probe.tools)
-            if self.has_steps or probe.has("get_reward"):
+            self.has_final_rewards |= probe.has("get_reward")
+            if self.has_steps or self.has_final_rewards:
                 self.reward = EnvironmentReward()
 
         check_template(config)

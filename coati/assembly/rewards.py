@@ -1,8 +1,9 @@
-"""Build a run's one reward from the models, functions and servers that the user gave."""
+"""Build a run's one reward from the models, functions, servers and judges that the user gave."""
 
 import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import count
 from pathlib import Path
@@ -16,12 +17,14 @@ from coati.assembly.builders import model_reward, reading_limit
 from coati.config import RLConfig
 from coati.config.data import DataOptions
 from coati.config.options import each
-from coati.config.tasks import DEFAULT_TASK, naming_task
+from coati.config.rewards import RewardOptions
+from coati.config.tasks import naming_task
 from coati.errors import UserError
 from coati.migration import keeping_rules
 from coati.models import Model, RewardModel, Source
-from coati.rewards import Reward, RewardContext, WeightedSum
+from coati.rewards import Judge, Reward, RewardContext, WeightedSum
 from coati.rewards.build import functions_and_servers
+from coati.rewards.judge import JudgeReward
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +40,7 @@ def rewards_of(reward: Any, config: RLConfig | None) -> list[Any]:
         if isinstance(item, torch.nn.Module) and hasattr(item, "config"):
             raise UserError("reward has a bare model. Wrap it: coati.models.RewardModel(model, tokenizer).")
         if not isinstance(item, RewardModel | str) and not callable(item):
-            wanted = "a RewardModel, a function, FILE.py:NAME or a URL, or a list of these"
+            wanted = "a RewardModel, a function, a Judge, FILE.py:NAME or a URL, or a list of these"
             raise UserError(f"reward must be {wanted}, not {type(item).__name__}.")
     return list(each(reward))
 
@@ -65,7 +68,10 @@ def with_rewards(config: RLConfig, rewards: Sequence[Any]) -> RLConfig:
 
 
 def rewards_by_task(config: RLConfig, rewards: Sequence[Any]) -> RewardsByTask:
-    """Each task's rewards. The models, functions or URLs that a task names replace the run's of that kind."""
+    """Each task's rewards. The models, functions or URLs that a task names replace the run's of that kind.
+
+    The judge of --judge_url is not among `rewards`. It comes last in each task that has one.
+    """
     opened: dict[Any, RewardModel] = {}  # so that tasks share a model that several of them name
 
     def model_at(location: Any) -> RewardModel:
@@ -80,7 +86,26 @@ def rewards_by_task(config: RLConfig, rewards: Sequence[Any]) -> RewardsByTask:
         others = [*each(task.reward_fn or config.reward_fn), *each(task.reward_url or config.reward_url)]
         names_any = task.rm_path or task.reward_fn or task.reward_url
         by_task[task.name] = [*models, *others] if names_any else rewards
-    return by_task or {DEFAULT_TASK: rewards}
+    return {name: [*by_task.get(name, rewards), *judges] for name, judges in judges_by_task(config).items()}
+
+
+def judges_by_task(config: RLConfig) -> dict[str, list[Judge]]:
+    """For each task, the judge that its flags name, if any. The run may give some of the flags, and the task others."""
+    judges = {}
+    for name, task_config in config.task_configs().items():
+        with naming_task(name):
+            judges[name] = Judge.named_by(task_config)
+    for task in config.listed_tasks():
+        with naming_task(task.name):
+            _check_judge_flags(task, bool(judges[task.name]))
+    _check_judge_flags(config, any(judges.values()))
+    return judges
+
+
+def _check_judge_flags(options: RewardOptions, has_judge: bool) -> None:
+    for name in ("judge_model", "judge_rubric"):
+        if getattr(options, name) is not None and not has_judge:
+            raise UserError(f"--{name} is given, but no --judge_url. Give that too, or leave this out.")
 
 
 def models_in(by_task: RewardsByTask) -> dict[str, Model]:
@@ -100,14 +125,14 @@ def check_rewards(config: RLConfig, by_task: RewardsByTask, required: bool = Tru
 
 
 def check_reward_counts(config: RLConfig, models: int, others: int) -> None:
-    """Refuse flags that do not fit the number of reward `models`, and of `others`: functions and servers."""
+    """Refuse flags that do not fit the number of reward `models`, and of `others`: functions, servers and judges."""
     if not models + others and not config.has_environment:
         algorithm = type(config).__name__.removesuffix("Config")
-        cure = "Give --rm_path DIR (from `coati reward`), --reward_fn FILE.py:NAME or --reward_url URL"
+        cure = "Give --rm_path DIR (from `coati reward`), --reward_fn FILE.py:NAME, --reward_url URL or --judge_url URL"
         raise UserError(f"{algorithm} needs a reward. {cure}.")
     weights = each(config.reward_weights)
     if weights and len(weights) != models + others:
-        cure = "Give one for each: first the models, then the functions, then the URLs"
+        cure = "Give one for each: first the models, then the functions, then the URLs, then the judge"
         raise UserError(f"--reward_weights has {len(weights)} weights for {models + others} rewards. {cure}.")
     if weights and not any(weights) and not config.has_environment:
         raise UserError("--reward_weights are all 0, which leaves nothing to learn. Change one.")
@@ -158,21 +183,31 @@ class RewardBuilder:
         models: RewardModels,
         columns: Iterable[str],
         context: RewardContext,
+        task: str,
     ) -> None:
         self.config, self.rewards, self.of_environment, self.models = config, rewards, of_environment, models
         by_role = {models.role_of(model): model for model in reward_models(rewards).values()}
         self.labels = _labels(config, by_role, models.assembly.sources)
-        self.others = list(functions_and_servers(config, models.assembly.source.tokenizer, columns, context))
+        functions = [item for item in each(config.reward_fn) if not isinstance(item, Judge)]
+        without_judges, tokenizer = replace(config, reward_fn=functions), models.assembly.source.tokenizer
+        others = list(functions_and_servers(without_judges, tokenizer, columns, context))
+        self.functions, self.servers = others[: len(functions)], others[len(functions) :]
+        self.judges: dict[str, Reward] = {}
+        for judge in (item for item in rewards if isinstance(item, Judge)):
+            name = _unused_name("judge", self.judges)
+            self.judges[name] = JudgeReward(judge, config, context, name, task)
 
     def build(self) -> Reward:
         """Load the reward models, and give the weighted sum. An environment's own reward has the weight 1."""
-        config, count = self.config, len(each(self.config.reward_fn))
-        functions, servers = iter(self.others[:count]), iter(self.others[count:])
+        config = self.config
+        functions, servers, judges = iter(self.functions), iter(self.servers), iter(self.judges.items())
         named: dict[str, Reward] = {}
         for item in self.rewards:
             if isinstance(item, RewardModel):
                 role = self.models.role_of(item)
                 name, reward = self.models.load(role, self.labels[role], config.rm_max_len)
+            elif isinstance(item, Judge):
+                name, reward = next(judges)
             else:
                 name, reward = next(servers if _is_url(item, config) else functions)
             named[_unused_name(name, named)] = reward

@@ -6,6 +6,8 @@ from dataclasses import fields
 
 from coati.assembly import Assembly
 from coati.config import DPOConfig, GRPOConfig, RLConfig, TrainConfig
+from coati.config.options import each
+from coati.rewards import Judge
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +43,9 @@ def _rules(config: TrainConfig, assembly: Assembly, has_held_out_rows: bool) -> 
     tasks = config.task_configs().values()
     has_turns = any(task.is_multi_turn for task in tasks)
     yield not has_turns, ("max_turns", "tool_timeout"), "without --tools or an environment"
-    yield not any(task.reward_url for task in tasks), ("reward_retries",), "without --reward_url"
+    has_judge = any(task.judge_url or any(isinstance(item, Judge) for item in each(task.reward_fn)) for task in tasks)
+    yield not has_judge, ("judge_concurrency", "judge_temperature"), "without a judge"
+    yield not (has_judge or any(task.reward_url for task in tasks)), ("reward_retries",), "without --reward_url"
     has_reward_model = any(role.startswith("reward") for role in assembly.models)
     yield not has_reward_model, ("rm_label", "rm_max_len"), "without a reward model"
     has_reward = has_reward_model or config.reward_fn or config.reward_url or config.has_environment

@@ -106,7 +106,8 @@ def _convert(setting: Field[Any], given: Any) -> Any:
     if setting.name == "tasks":
         return [task for item in each(given) for task in _tasks_in(item)]
     if not setting.repr:  # it is a secret
-        return [from_environment(text, name_of(setting)) for text in each(given)]
+        texts = [from_environment(text, name_of(setting)) for text in each(given)]
+        return texts if takes_several(setting) else texts[0]
     if _takes_files(setting):  # a lone value may also be a folder or a hub name
         return each(given)[0] if len(each(given)) == 1 else list(given)
     if not takes_several(setting):

@@ -132,7 +132,8 @@ def _checked(setting: Field[Any], value: Any) -> Any:
     if isinstance(value, str) and value.startswith("~/") and setting.name not in ("input", "system", "stop"):
         value = os.path.expanduser(value)
     if wanted := _unmet(setting, value):
-        raise UserError(f"{name_of(setting)} is {value!r:.200}, but must be {wanted}.")
+        shown = f"{value!r:.200}" if setting.repr or not value else f"a {type(value).__name__}"  # it may be a secret
+        raise UserError(f"{name_of(setting)} is {shown}, but must be {wanted}.")
     return value
 
 

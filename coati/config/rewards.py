@@ -29,13 +29,24 @@ class RewardOptions(Options):
     reward_url: str | Sequence[str] | None = secret(
         "a reward server: `coati serve`, or any that OpenRLHF can use; env:NAME reads the URL from that variable"
     )
+    judge_url: str | None = secret(
+        "the base URL of an OpenAI-compatible judge, whose key is COATI_JUDGE_KEY; env:NAME reads it from that variable"
+    )
+    judge_model: str | None = option(None, "the name by which --judge_url knows the judge")
+    judge_rubric: Location | None = option(
+        None, "a text file that says what the judge should reward (default: how well a reply serves the prompt)"
+    )
+    judge_concurrency: int | None = option(
+        None, "most calls to a judge at a time, over all ranks (default: 8)", least=1
+    )
+    judge_temperature: float | None = option(None, "the judge's temperature (default: its server's)", least=0)
     reward_timeout: float | None = option(
         None,
         "seconds that a reward function may take, or a server stay silent (default: 600, or 180 with only servers)",
         above=0,
         most=86400,
     )
-    reward_retries: int = option(4, "further tries when a reward server is down or busy", least=0)
+    reward_retries: int = option(4, "further tries when a reward server or a judge is down or busy", least=0)
     reward_weights: float | Sequence[float] | None = option(
-        None, "one for each reward: first the models, then the functions, then the URLs (default: all 1)"
+        None, "one for each reward: first the models, then the functions, the URLs and the judge (default: all 1)"
     )

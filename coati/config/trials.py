@@ -40,3 +40,4 @@ class CheckConfig(GRPOConfig, PPOConfig):
 
     num_prompts: int = option(4, "prompts to play, each --group_size times", least=1)
     num_transcripts: int = option(3, "samples to show, from the best to the worst", least=0)
+    audit: bool = option(True, "try each reward on reordered and changed samples, and estimate the run's cost")

@@ -6,10 +6,12 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal
 
+from coati.assembly.rewards import judges_by_task
 from coati.config import ComputeConfig, RewardConfig, RLConfig, RunConfig, SFTConfig, TrainConfig
 from coati.config.data import BUILT_IN
 from coati.config.options import each
 from coati.config.plugins import import_file
+from coati.config.tasks import naming_task
 from coati.data.sources import DataSource, files_of
 from coati.distributed.world import World
 from coati.embedded.tokenizer import built_in_tokenizer
@@ -18,6 +20,8 @@ from coati.models import Actor, Model, RewardModel, Source
 from coati.models.colossalchat import StateDictFile
 from coati.models.families import family_named
 from coati.recipes.defaults import embedded_stage
+from coati.rewards import RewardContext
+from coati.rewards.judge import JudgeReward
 from coati.strategies import Strategy, StrategyOptions, create_strategy
 
 log = logging.getLogger(__name__)
@@ -137,19 +141,26 @@ class ModelBuilder:
 
 def implies_reward_model(config: RLConfig) -> bool:
     """Whether a run without --rm_path gets a reward model all the same: a random one, or the built-in task's."""
-    has_other_signal = config.reward_fn or config.reward_url or config.has_environment or hasattr(config, "teacher")
+    has_reward = config.reward_fn or config.reward_url or config.judge_url or config.has_environment
+    has_other_signal = has_reward or hasattr(config, "teacher")
     is_built_in = config.pretrain is None and not has_other_signal and not config.tasks
     return not each(config.rm_path) and bool(config.rm_pretrain or config.rm_model or is_built_in)
 
 
 def _check_before_training(config: TrainConfig) -> None:
-    """A mistyped path or a missing extra should not have to wait for an embedded stage."""
+    """A mistyped path or URL, or a missing extra, should not have to wait for an embedded stage."""
     if getattr(config, "rollout", None) == "vllm":
         require_extra("vllm", "--rollout vllm")
     for name in ("dataset", "prompt_dataset", "eval_dataset"):
         dataset = getattr(config, name, None)
         if isinstance(dataset, str) and dataset != BUILT_IN and not files_of(dataset, config.subset):
             DataSource.open(dataset, f"--{name}", config.subset)
+    context = RewardContext(World())
+    with context.resources:
+        for task, judges in judges_by_task(config).items() if isinstance(config, RLConfig) else ():
+            with naming_task(task):
+                for judge in judges:
+                    JudgeReward(judge, judge.options, context)  # which refuses one that cannot be reached
 
 
 def _is_file(model: Any) -> bool:

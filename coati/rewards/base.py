@@ -1,7 +1,10 @@
 """What a reward is, and how several add up."""
 
 import math
+from asyncio import Semaphore
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
@@ -31,6 +34,13 @@ class RewardContext:
     metrics: dict[str, list[float]] = field(default_factory=dict)  # from `log_metric`, on this rank
     extras: dict[str, list[Any]] = field(default_factory=dict)  # from `log_extra`: a value for each trajectory
     imported: dict[str, ModuleType] = field(default_factory=dict)  # the user's files, so that each runs only once
+    resources: ExitStack = field(default_factory=ExitStack)  # closed when the run ends
+
+    seed: int = 0  # of the batch that is being written or scored
+    group_size: int = 1  # in that batch, where a trajectory's group is its `index // group_size`
+    counts: Counter[str] = field(default_factory=Counter)  # metrics that are totals over all ranks, such as tokens
+    judge_slots: dict[tuple[str, int], Semaphore] = field(default_factory=dict)  # tasks share a URL's limit
+    defers_judges: bool = False  # if so, a judge gives 0, and the caller adds its scores later
 
 
 @dataclass(frozen=True)
@@ -60,6 +70,17 @@ class Reward:
         """
         return lambda: [Score.of(value) for value in self(trajectories)]
 
+    @property
+    def starts_early(self) -> bool:
+        """Whether the sampler is to call `start_group`."""
+        return False
+
+    def start_group(self, group: Sequence[Trajectory]) -> None:
+        """Begin work on a prompt's finished trajectories, while others are still being decoded. It must not wait.
+
+        Only a group that lies on one rank comes here, and `start_scores` later gets it again with all the others.
+        """
+
 
 class WeightedSum(Reward):
     """The sum of several named rewards. As in TRL, one that gives None adds nothing. If all do, the sum is NaN."""
@@ -71,11 +92,26 @@ class WeightedSum(Reward):
         started = [reward.start_scores(trajectories) for reward in self.rewards.values()]
         return lambda: [self._sum(scores) for scores in zip(*(pending() for pending in started), strict=True)]
 
+    @property
+    def starts_early(self) -> bool:
+        return any(reward.starts_early for reward in self.rewards.values())
+
+    def start_group(self, group: Sequence[Trajectory]) -> None:
+        for reward in self.rewards.values():
+            reward.start_group(group)
+
     def _sum(self, scores: Sequence[Score]) -> Score:
         weighted = zip(self.weights, scores, strict=True)
         terms = [weight * score.total for weight, score in weighted if weight and score.has_opinion]
         parts = {name: score.total for name, score in zip(self.rewards, scores, strict=True)}
         return Score(sum(terms) if terms else math.nan, parts)
+
+
+def terms_of(reward: Reward | None) -> list[tuple[str, Reward, float]]:
+    """The rewards that add up to this one, each with its name and weight. A lone reward has an empty name."""
+    if isinstance(reward, WeightedSum):
+        return list(zip(reward.rewards, reward.rewards.values(), reward.weights, strict=True))
+    return [("", reward, 1.0)] if reward else []
 
 
 def conversation_of(trajectory: Trajectory) -> Conversation:

@@ -104,8 +104,7 @@ class RemoteReward(Reward):
         """Send one request straight to the URL's host, through no proxy. A redirect is not followed."""
         url, headers = self.url, {"Content-Type": "application/json"}
         if url.username is not None:
-            credentials = unquote_to_bytes(f"{url.username}:{url.password or ''}")
-            headers["Authorization"] = f"Basic {base64.b64encode(credentials).decode()}"
+            headers["Authorization"] = basic_authorization(url)
         target = (url.path or PATH) + (url.query and f"?{url.query}")
         kind = HTTPSConnection if url.scheme == "https" else HTTPConnection
         with closing(kind(str(url.hostname), url.port or kind.default_port, timeout=self.timeout)) as connection:
@@ -129,7 +128,13 @@ def _retry_after(headers: Message) -> float:
         return 0.0
 
 
-def parse_url(url: str) -> SplitResult:
+def basic_authorization(url: SplitResult) -> str:
+    """The Authorization header for a URL's user and password."""
+    credentials = unquote_to_bytes(f"{url.username}:{url.password or ''}")
+    return f"Basic {base64.b64encode(credentials).decode()}"
+
+
+def parse_url(url: str, flag: str = "--reward_url") -> SplitResult:
     try:
         parts = urlsplit(str(url))
         # An @ after the host means that a / ? or # in the password has ended the host early.
@@ -139,7 +144,7 @@ def parse_url(url: str) -> SplitResult:
     except ValueError:
         pass
     form = "http[s]://[USER:PASSWORD@]HOST[:PORT][/PATH]"
-    raise UserError(f"--reward_url must have the form {form}. Percent-encode any special characters.")
+    raise UserError(f"{flag} must have the form {form}. Percent-encode any special characters.")
 
 
 def write_request(trajectories: Sequence[Trajectory], tokenizer: PreTrainedTokenizerBase) -> bytes:

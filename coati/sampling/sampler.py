@@ -1,6 +1,7 @@
 """Turn prompts into scored trajectories. Each rank does its share, and then every rank knows the whole."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -23,6 +24,8 @@ from coati.trajectory import Trajectory, by_trajectory
 
 # It starts to score rows at a temperature. Its result has, for each row, the log-probs of the trained tokens.
 TokenScorer = Callable[[Sequence[Row], float], Pending[list[Tensor]]]
+# It takes the reply that ends a turn. If the trajectory may go on, it returns a wait for the next request.
+Answer = Callable[[Reply], Pending[Request | None] | None]
 
 
 class ScoringModels(NamedTuple):
@@ -59,7 +62,8 @@ class Sampler:
     def write(self, draw: Draw, started: Started | None = None) -> list[Trajectory]:
         """This rank's trajectories, not yet scored. Score them before writing more, which resets the environments."""
         tasks = draw.tasks
-        if started is None and len(tasks) == 1 and tasks[0].player is None:
+        self.context.seed, self.context.group_size = draw.seed, draw.group_size
+        if started is None and len(tasks) == 1 and tasks[0].player is None and not _starts_early(tasks[0]):
             started = self.start(draw)
         version = started.policy_version if started else self.policy_version()
         trajectories = []
@@ -94,6 +98,7 @@ class Sampler:
 
         Rewards and the reference are started first and waited for last, because they may run on other workers.
         """
+        self.context.seed, self.context.group_size = draw.seed, draw.group_size
         waits = [self._start_reward(task, _intact(written, task)) for task in draw.tasks]
         waits.append(self.start_log_probs(written))
         for wait in waits:
@@ -138,28 +143,33 @@ class Sampler:
         return sorted((trajectory for part in parts for trajectory in part), key=lambda trajectory: trajectory.index)
 
     def logged_metrics(self) -> dict[str, float]:
-        """The means of what reward functions have passed to `log_metric` since the last call, on all ranks."""
-        parts = self.world.gather(dict(self.context.metrics))
+        """What rewards have logged on all ranks since the last call: the means of `log_metric`, and judges' counts."""
+        parts, counts = self.world.gather(dict(self.context.metrics)), dict(self.context.counts)
         self.context.metrics.clear()
+        self.context.counts.clear()
         names = sorted({name for part in parts for name in part})
-        return {name: fmean(value for part in parts for value in part.get(name, ())) for name in names}
+        return {name: fmean(value for part in parts for value in part.get(name, ())) for name in names} | counts
 
     def _play_turns(self, draw: Draw, trajectories: list[Trajectory]) -> None:
         """Decode the turns of all tasks in one batch. A single reply is a turn that nothing answers."""
         by_task = {task: _intact(trajectories, task) for task in draw.tasks}
-        turns: list[tuple[Request, Callable[[Reply], Pending[Request | None] | None]]] = []
+        turns: dict[Trajectory, tuple[Request, Answer]] = {}
         with self.world.sync_errors():
             for task, members in by_task.items():
                 sampling = self._sampling_for(task)
                 if task.player:
                     begun = task.player.begin(members, draw.seed, sampling.max_new_tokens, draw.group_size)
-                    turns += [(request, interaction.respond) for request, interaction in begun]
+                    turns |= {interaction.trajectory: (request, interaction.respond) for request, interaction in begun}
                     continue
                 for trajectory in members:
                     prompt = trajectory.source.tokens
                     request = Request(prompt, derive(draw.seed, trajectory.index), sampling.limit(prompt))
-                    turns.append((request, partial(self.record_reply, trajectory)))
-        self.rollout.interact([request for request, _ in turns], self.sampling, lambda row, reply: turns[row][1](reply))
+                    turns[trajectory] = request, partial(self.record_reply, trajectory)
+        answers = {trajectory: answer for trajectory, (_, answer) in turns.items()}
+        for task in filter(_starts_early, by_task):
+            answers = answers | _announcing_groups(task, by_task[task], answers, draw.group_size)
+        requests, by_row = [request for request, _ in turns.values()], list(answers.values())
+        self.rollout.interact(requests, self.sampling, lambda row, reply: by_row[row](reply))
         for task, members in by_task.items():
             if task.player:
                 task.player.finish(members, self.world, draw.group_size)
@@ -191,6 +201,37 @@ class Sampler:
 def portable(trajectory: Trajectory) -> Trajectory:
     """A copy to send to another process. It lacks the environment and the row's columns, which may hold any object."""
     return replace(trajectory, source=_with_columns(trajectory.source, {}), environment=None)
+
+
+def _starts_early(task: Task) -> bool:
+    """An environment's `get_reward` may still drop a sample after its last turn, so its groups are complete late."""
+    return bool(task.reward and task.reward.starts_early) and not (task.player and task.player.has_final_rewards)
+
+
+def _announcing_groups(
+    task: Task, trajectories: Sequence[Trajectory], answers: Mapping[Trajectory, Answer], group_size: int
+) -> dict[Trajectory, Answer]:
+    """New answers for the groups that lie wholly on this rank. The last turn of a group also starts its reward."""
+    groups, playing = defaultdict[int, list[Trajectory]](list), set(answers)
+    for trajectory in sorted(trajectories, key=lambda trajectory: trajectory.index):
+        groups[trajectory.index // group_size].append(trajectory)
+
+    def go_on(trajectory: Trajectory, request: Request | None) -> Request | None:
+        if request is None:
+            playing.remove(trajectory)
+            group = groups[trajectory.index // group_size]
+            if task.reward and playing.isdisjoint(group) and (intact := _intact(group, task)):
+                task.reward.start_group(intact)
+        return request
+
+    def answer(trajectory: Trajectory, reply: Reply) -> Pending[Request | None] | None:
+        if next_turn := answers[trajectory](reply):
+            return lambda: go_on(trajectory, next_turn())
+        go_on(trajectory, None)
+        return None
+
+    members = (trajectory for group in groups.values() if len(group) == group_size for trajectory in group)
+    return {trajectory: partial(answer, trajectory) for trajectory in members if trajectory in playing}
 
 
 def _with_columns(source: EncodedPrompt, columns: Mapping[str, Any]) -> EncodedPrompt:

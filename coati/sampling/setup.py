@@ -39,10 +39,11 @@ class SamplerSetup:
         resources: ExitStack,
         read: PromptReader = read_prompts,
     ) -> None:
-        """Environments are closed with `resources`. A task with tools or an environment does not use `read`."""
+        """Environments and judges close with `resources`. A task with tools or an environment does not use `read`."""
         configs, lengths = [task.config for task in tasks.values()], widest(task.lengths for task in tasks.values())
         self.codec = codec = codec_of(assembly.source, configs[0])
-        self.context = RewardContext(assembly.world, any(config.has_environment for config in configs))
+        has_environments = any(config.has_environment for config in configs)
+        self.context = RewardContext(assembly.world, has_environments, resources=resources)
         self.sampling = Sampling.of(configs[0], codec, lengths.reply, lengths.total)
 
         # Any task may give the tokenizer a chat template, so all are read before the first is encoded.
@@ -63,7 +64,7 @@ class SamplerSetup:
                 of_environment = task.player.reward if task.player else None
                 if rewards[name] or of_environment:
                     columns = column_names(task.data)
-                    builder = RewardBuilder(config, rewards[name], of_environment, models, columns, self.context)
+                    builder = RewardBuilder(config, rewards[name], of_environment, models, columns, self.context, name)
                     self._rewards[task] = builder
             self.tasks.append(task)
 

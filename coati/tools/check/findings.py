@@ -3,7 +3,7 @@
 import math
 import textwrap
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from statistics import fmean, median, pstdev
 
@@ -50,7 +50,8 @@ def transcripts(samples: Sequence[Trajectory], codec: Codec, count: int) -> Iter
         )
         title = f"--- Sample {sample.index + 1}: reward {sample.reward:g}{turns}."
         text = NEXT_SEQUENCE.join(marked(row, codec) for row in sample.rows)
-        yield f"{title} {'Trained'.join(MARKS)} tokens are marked.\n{text}"
+        reasons = "".join(f"\n{name}: {why}" for name, why in sample.extras.items() if name == "judge_reasons")
+        yield f"{title} {'Trained'.join(MARKS)} tokens are marked.\n{text}{reasons}"
 
 
 def findings(samples: Sequence[Trajectory], config: CheckConfig, lengths: Lengths, has_tools: bool) -> str:
@@ -59,7 +60,11 @@ def findings(samples: Sequence[Trajectory], config: CheckConfig, lengths: Length
     if intact:
         found += [*_lengths(intact), *(_calls(intact) if has_tools else ())]
         found += [*_cuts(intact, config, lengths), *_rewards(intact, config)]
-    lines = [f"--- {len(samples)} samples, {config.group_size} for each prompt"]
+    return section(f"{len(samples)} samples, {config.group_size} for each prompt", found)
+
+
+def section(title: str, found: Iterable[Finding]) -> str:
+    lines = [f"--- {title}"]
     for name, text, advice in found:
         lines.append(f"{name:<19} {text}")
         lines += textwrap.wrap(advice, 110, initial_indent=f"{'':20}Try: ", subsequent_indent=" " * 25)

@@ -3,10 +3,11 @@
 import gc
 import logging
 import math
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import chain
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -17,15 +18,20 @@ from coati.config.comparing import is_about
 from coati.config.paths import check_paths
 from coati.distributed.world import World
 from coati.errors import UserError
+from coati.rewards.base import terms_of
+from coati.rewards.judge import JudgeReward, log_usage
 from coati.runs.console import console
 from coati.sampling.metrics import report_cut_off
+from coati.seeding import derive
 from coati.tools.evaluate.estimates import Estimate, mean_of, share_of, verdict
 from coati.tools.evaluate.measures import Measures, measure
-from coati.tools.generate import open_output, write_rows
-from coati.tools.generate.output import Output
+from coati.tools.generate import UnscoredRow, open_output, unscored_rows, write_rows
 from coati.tools.generate.replies import Replies
+from coati.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
+
+Groups = Sequence[Sequence[Trajectory]]  # each prompt's samples
 
 _SHARES = ("pass@", "eos_rate", "distinct_bigrams")
 
@@ -55,46 +61,81 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
     require_type(config, EvalConfig, "config")
     check_paths(config)
     world = World.join(config.distributed_timeout)
-    with console(world), ExitStack() as first, ExitStack() as second:
-        model = Replies(config, "pretrain", world, first)
-        output = open_output(config, model, first)
+    with console(world), ExitStack() as resources, ExitStack() as of_model:
+        model = Replies(config, "pretrain", world, of_model)
+        output, new, old = open_output(config, model, resources), list[_Prompt](), list[_Prompt]()
+
+        def rows_of(groups: Groups, replies: Replies) -> list[UnscoredRow]:
+            return [] if config.output is None else unscored_rows(groups, replies, Counter())
+
         if config.baseline is None:
-            return _by_task(config, _assess(config, model, output))
-        baseline = Replies(config, "baseline", world, second)
+            for groups in model.batches():
+                write_rows(rows_of(groups, model), output, world)
+                new += _assess(config, groups, model)
+            _report_losses(new, model)
+            return _by_task(config, new) | _judges_usage(model)
+
+        baseline = Replies(config, "baseline", world, resources)
         with world.sync_errors():
             _check_pairing(model, baseline)
-        new = _assess(config, model, output, keeps_tokens=_has_kl(config, model, baseline))
-        first.close()
+        has_kl = _has_kl(config, model, baseline)
+        model.setup.context.defers_judges = baseline.setup.context.defers_judges = True
+        waiting = deque[tuple[Groups, list[UnscoredRow]]]()
+        for groups in model.batches():
+            waiting.append((groups, rows_of(groups, model)))
+        of_model.close()
         del model  # one model at a time is in memory
         gc.collect()
-        old = _assess(config, baseline, None)
+        for number, theirs in enumerate(baseline.batches()):
+            ours, rows = waiting.popleft()
+            _judge_together(ours, theirs, baseline, derive(config.seed, "comparison", number))
+            write_rows(rows, output, world)
+            new += _assess(config, ours, baseline, keeps_tokens=has_kl)
+            old += _assess(config, theirs, baseline)
+        for prompts in (new, old):
+            _report_losses(prompts, baseline)
         _measure_kls([prompt for prompt in new if prompt.sampled], baseline)
-        return _by_task(config, new, old)
+        return _by_task(config, new, old) | _judges_usage(baseline)
 
 
-def _assess(config: EvalConfig, replies: Replies, output: Output | None, keeps_tokens: bool = False) -> list[_Prompt]:
-    prompts = []
-    for groups in replies.batches():
-        if config.output is not None:
-            write_rows(groups, replies, output, Counter())
-        for group in groups:
-            has_reward = replies.has_reward(group[0])
-            rewards = [sample.reward for sample in group if math.isfinite(sample.reward)]
-            kept = [sample for sample in group if keeps_tokens and not sample.fault]
-            prompts.append(
-                _Prompt(
-                    group[0].task,
-                    measure(group, config.pass_threshold if has_reward else None),
-                    unscored=len(group) - len(rewards) if has_reward else 0,
-                    is_bounded=all(0 <= reward <= 1 for reward in rewards),
-                    sampled=[_Sampled(sample.rows, math.fsum(sample.log_probs.tolist())) for sample in kept],
-                )
-            )
+def _judge_together(ours: Groups, theirs: Groups, replies: Replies, seed: int) -> None:
+    """Add the judges' scores. One call holds both models' replies, as scores of separate calls cannot be compared."""
+    for name, task in replies.tasks.items():
+        pairs = ([*one, *other] for one, other in zip(ours, theirs, strict=True))
+        groups = [[sample for sample in pair if sample.task == name and not sample.fault] for pair in pairs]
+        for part, judge, weight in terms_of(task.reward):
+            if not isinstance(judge, JudgeReward):
+                continue
+            for sample, score in zip(chain(*groups), chain(*judge.score_groups(groups, seed)), strict=True):
+                sample.reward += weight * score if weight else 0.0
+                sample.reward_parts |= {part: score} if part else {}
+
+
+def _judges_usage(replies: Replies) -> dict[str, int]:
+    log_usage(replies.setup.context.counts)
+    return dict(replies.setup.context.counts)
+
+
+def _assess(config: EvalConfig, groups: Groups, replies: Replies, keeps_tokens: bool = False) -> Iterator[_Prompt]:
+    for group in groups:
+        has_reward = replies.has_reward(group[0])
+        rewards = [sample.reward for sample in group if math.isfinite(sample.reward)]
+        kept = [sample for sample in group if keeps_tokens and not sample.fault]
+        yield _Prompt(
+            group[0].task,
+            measure(group, config.pass_threshold if has_reward else None),
+            unscored=len(group) - len(rewards) if has_reward else 0,
+            is_bounded=all(0 <= reward <= 1 for reward in rewards),
+            sampled=[_Sampled(sample.rows, math.fsum(sample.log_probs.tolist())) for sample in kept],
+        )
+
+
+def _report_losses(prompts: Sequence[_Prompt], replies: Replies) -> None:
+    """Say how many replies were cut off, and how many have no reward."""
     if rates := [prompt.measures["eos_rate"] for prompt in prompts if "eos_rate" in prompt.measures]:
         report_cut_off(1 - fmean(rates), replies.lengths)
     if unscored := sum(prompt.unscored for prompt in prompts):
         log.warning("%d replies have no finite reward. They do not pass, and are not in the mean.", unscored)
-    return prompts
 
 
 def _by_task(config: EvalConfig, new: Sequence[_Prompt], old: Sequence[_Prompt] = ()) -> dict[str, Any]:

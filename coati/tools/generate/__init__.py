@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from coati.assembly.arguments import require_type
 from coati.config.after import EvalConfig, GenerateConfig
@@ -18,6 +18,7 @@ from coati.config.paths import check_paths
 from coati.config.tasks import DEFAULT_TASK
 from coati.data import Conversation, fingerprint
 from coati.distributed.world import World
+from coati.rewards.judge import log_usage
 from coati.runs.console import console
 from coati.runs.settings import settings_of
 from coati.sampling import Task
@@ -27,6 +28,12 @@ from coati.tools.generate.replies import Replies
 from coati.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
+
+
+class UnscoredRow(NamedTuple):
+    row: dict[str, Any]
+    samples: list[Trajectory]
+    has_reward: bool
 
 
 def generate(config: GenerateConfig) -> list[dict[str, Any]]:
@@ -52,8 +59,9 @@ def stream(config: GenerateConfig) -> Generator[list[dict[str, Any]], None, None
         replies = Replies(config, "pretrain", world, resources, day)
         output = open_output(config, replies, resources)
         for groups in replies.batches(world.from_main(output.batches if output else 0)):
-            yield write_rows(groups, replies, output, counts)
+            yield write_rows(unscored_rows(groups, replies, counts), output, world)
         _log_counts(counts, replies.lengths)
+        log_usage(replies.setup.context.counts)
 
 
 def open_output(config: GenerateConfig | EvalConfig, replies: Replies, resources: ExitStack) -> Output | None:
@@ -69,18 +77,25 @@ def open_output(config: GenerateConfig | EvalConfig, replies: Replies, resources
         return Output(config, facts, resources)
 
 
-def write_rows(
-    groups: Sequence[Sequence[Trajectory]], replies: Replies, output: Output | None, counts: Counter[str]
-) -> list[dict[str, Any]]:
+def unscored_rows(groups: Sequence[Sequence[Trajectory]], replies: Replies, counts: Counter[str]) -> list[UnscoredRow]:
+    """A batch's rows before `write_rows` reads their rewards, to which a judge may add until then."""
+    return [row for group in groups for row in _rows(group, replies, counts)]
+
+
+def write_rows(unscored: Sequence[UnscoredRow], output: Output | None, world: World) -> list[dict[str, Any]]:
     """A batch's rows, once they are in `output`. All ranks call this."""
-    rows = [row for group in groups for row in _rows(group, replies, counts)]
-    with replies.world.sync_errors():
+    rows = []
+    for row, samples, has_reward in unscored:
+        scores = {"scores": [sample.reward for sample in samples]} if has_reward else {}
+        if all(map(math.isfinite, scores.get("scores", ()))):
+            rows.append(row | scores | {"ended": [sample.ended for sample in samples]})
+    with world.sync_errors():
         if output:
             output.append(rows)
     return rows
 
 
-def _rows(group: Sequence[Trajectory], replies: Replies, counts: Counter[str]) -> list[dict[str, Any]]:
+def _rows(group: Sequence[Trajectory], replies: Replies, counts: Counter[str]) -> list[UnscoredRow]:
     """A prompt's row. There is none if no reply is usable, and several if an environment asked different questions."""
     task, has_reward = replies.tasks[group[0].task], replies.has_reward(group[0])
     usable = [sample for sample in group if not sample.fault and (math.isfinite(sample.reward) or not has_reward)]
@@ -94,8 +109,7 @@ def _rows(group: Sequence[Trajectory], replies: Replies, counts: Counter[str]) -
         row |= {} if task.name == DEFAULT_TASK else {"task": task.name}
         needs_messages = any(_needs_messages(sample, replies) for sample in samples)
         row["completions"] = [sample.messages if needs_messages else sample.text for sample in samples]
-        row |= {"scores": [sample.reward for sample in samples]} if has_reward else {}
-        rows.append(row | {"ended": [sample.ended for sample in samples]})
+        rows.append(UnscoredRow(row, samples, has_reward))
     return rows
 
 

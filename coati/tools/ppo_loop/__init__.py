@@ -27,6 +27,8 @@ from coati.trainer.base import Report, running
 from coati.trainer.stages import Stopwatch
 from coati.trajectory import Trajectory
 
+_REWARD_SETTINGS = ("rm_path", "rm_pretrain", "rm_model", "reward_fn", "reward_url", "judge_url")
+
 
 class _SteppedTrainer(PPOTrainer):
     """A trainer for the user's own loop. It needs neither prompts nor a reward, and gets no built-in ones."""
@@ -34,7 +36,7 @@ class _SteppedTrainer(PPOTrainer):
     needs_reward = False
 
     def read_prompts(self, config: RLConfig, codec: Codec, lengths: Lengths) -> Pending[PromptData]:
-        if config.eval_dataset is not None and not self.rewards:
+        if config.eval_dataset is not None and not any(self.task_rewards.values()):
             raise UserError("eval_dataset needs a reward in the config. Give reward_fn or rm_path, or leave it out.")
         return read_prompts(config, codec, lengths, needs_prompts=False)
 
@@ -61,7 +63,7 @@ class PPOLoop:
         self._world = world = World.join()
         with console(world), world.sync_errors():
             strategy = start_strategy(config, world)
-            has_reward = any((config.rm_path, config.rm_pretrain, config.rm_model, config.reward_fn, config.reward_url))
+            has_reward = any(getattr(config, name) for name in _REWARD_SETTINGS)
             models = models_and_rewards(config) if has_reward else {"actor": ModelBuilder(config).actor()}
             self._trainer = trainer = _SteppedTrainer(strategy, **models, config=config, callbacks=callbacks)
         self._stack = ExitStack()
@@ -152,7 +154,7 @@ class PPOLoop:
 
     def fit(self) -> Result:
         """Run the remaining episodes on the config's prompts and reward, and finish."""
-        if not self._trainer.rewards or not self._trainer.setup.tasks[0].data.prompts:
+        if not any(self._trainer.task_rewards.values()) or not self._trainer.setup.tasks[0].data.prompts:
             raise UserError("fit() needs a prompt_dataset and a reward in the config. Without them, call step().")
         if self._result is None:
             with self._stack:

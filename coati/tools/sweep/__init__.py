@@ -36,7 +36,7 @@ def sweep(config: SweepConfig, parse: Parser) -> str:
         local.check_gpus(due)
     if config.dry_run:
         for name, url in secrets_of(due).items():
-            say(f"The sweep would set {name} to the file's --reward_url at {without_secrets(url)}.")
+            say(f"The sweep would set {name} to the file's URL at {without_secrets(url)}.")
         return "\n".join(scripts or [job.shell_line for job in due])
     if scripts:
         slurm.check_queue(folder)

@@ -31,6 +31,7 @@ def check_suite(suite: Suite, parse: Parser, file: str) -> None:
                 plugins.add(str(config.plugin))
             _check_training(config)
             if isinstance(config, RLConfig):
+                _check_judges(config)
                 for name, task in config.task_configs().items():
                     with naming_task(name):
                         _check_sampling(task, trial)
@@ -104,6 +105,14 @@ def _check_sampling(config: RLConfig, trial: Trial) -> None:
             _check_address(address, f"--{flag} {address}")
 
 
+def _check_judges(config: RLConfig) -> None:
+    """No judge is asked, because it may be reachable only from where the runs will be."""
+    from coati.assembly.rewards import judges_by_task
+
+    if any(judges_by_task(config).values()):
+        require_extra("openai", "--judge_url")
+
+
 def _check_rewards(config: RLConfig) -> None:
     from coati.assembly.rewards import check_reward_counts
     from coati.recipes.builders import implies_reward_model
@@ -118,7 +127,7 @@ def _check_rewards(config: RLConfig) -> None:
         else:
             _check_address(function, f"--reward_fn {function}")
     models = len(each(config.rm_path)) + implies_reward_model(config)
-    others = len(each(config.reward_fn)) + len(each(config.reward_url))
+    others = len(each(config.reward_fn)) + len(each(config.reward_url)) + bool(config.judge_url)
     if isinstance(config, DistillConfig):
         require_teacher(config)
     if models or others or not isinstance(config, DistillConfig):

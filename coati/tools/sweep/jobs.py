@@ -22,7 +22,7 @@ from coati.tools.sweep.suite import Suite, Trial
 
 LONGEST_TAG = 64  # wandb refuses more
 NEW_ATTEMPT = "coati: The sweep starts this run.\n"  # a log keeps the earlier attempts
-_URL_FLAG, _PARTIAL = "--reward_url=", "sweep.json.partial"
+_URL_FLAGS, _PARTIAL = ("--reward_url=", "--judge_url="), "sweep.json.partial"
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,8 @@ class Job:
     @property
     def command(self) -> list[str]:
         ranks = self.trial.processes
-        hidden = {_URL_FLAG + url: _URL_FLAG + FROM_ENVIRONMENT + name for name, url in self.secrets.items()}
+        secrets = self.secrets.items()
+        hidden = {flag + url: flag + FROM_ENVIRONMENT + name for flag in _URL_FLAGS for name, url in secrets}
         arguments = [hidden.get(argument, argument) for argument in self.trial.arguments]
         launcher = torchrun_here(ranks) if ranks > 1 else []
         return [sys.executable, *launcher, "-m", "coati", *arguments, f"--save_path={self.path}", "--resume=True"]
@@ -130,11 +131,11 @@ def quoted(words: list[str]) -> str:
 
 def _flags(trial: Trial) -> list[str]:
     flags = [*trial.arguments, f"processes={trial.processes}"]
-    return [without_secrets(flag) if flag.startswith(_URL_FLAG) else flag for flag in flags]
+    return [without_secrets(flag) if flag.startswith(_URL_FLAGS) else flag for flag in flags]
 
 
 def _secret_urls(trial: Trial) -> list[str]:
-    urls = (argument.removeprefix(_URL_FLAG) for argument in trial.arguments if argument.startswith(_URL_FLAG))
+    urls = (argument.partition("=")[2] for argument in trial.arguments if argument.startswith(_URL_FLAGS))
     return list(filter(may_hold_secret, urls))
 
 

@@ -126,7 +126,8 @@ def _disguised(point: Settings) -> Settings:
         digest = hashlib.sha256(url.rpartition("@")[2].encode()).hexdigest()[:6]
         return f"{without_secrets(url).rpartition('/')[2]}-{digest}" if may_hold_secret(url) else url
 
-    return point | ({"reward_url": list(map(name_of, _listed(point["reward_url"])))} if "reward_url" in point else {})
+    urls = point.keys() & {"reward_url", "judge_url"}
+    return point | {flag: list(map(name_of, _listed(point[flag]))) for flag in urls}
 
 
 def _points(grid: dict[str, Any], runs_per_point: int) -> list[Settings]:
