@@ -10,6 +10,7 @@ import pytest
 
 from coati.cli import main
 from coati.embedded import helpdesk
+from tests.support.judges import LoopbackJudge
 from tests.support.runs import PAIRS, ROOT, flags, read_rows, write_rows
 
 
@@ -67,3 +68,18 @@ def test_the_gsm8k_recipe(tiny, tmp_path):
     main(["grpo", "--config", str(ROOT / "examples/gsm8k.yaml"), *data, *small])
     assert len(read_rows(tmp_path / "run/eval_samples.jsonl")) == 2
     assert 0 < read_rows(tmp_path / "run/metrics.jsonl")[0]["reward"] < 1
+
+
+def test_the_mix_of_an_agent_and_a_judged_task(example, tiny, tmp_path):
+    pytest.importorskip("openai")
+    model = tiny.causal("llama", max_position_embeddings=2048)
+    with LoopbackJudge() as judge:
+        words = flags(pretrain=model, num_episodes=1, max_new_tokens=4, **judge.flags)
+        lines = example("mix.py", *words).splitlines()
+        asked = [call.question["context"][-1]["content"] for call in judge.calls]
+        assert "=== Task advice" in (report := example("mix.py", *words, "--check")) and "Audit of the judge" in report
+    [line] = read_rows(tmp_path / "runs/mix/metrics.jsonl")
+    assert [text.partition(":")[0] for text in lines] == ["calculator", "advice"]
+    assert (line["task/calculator/samples"], line["task/advice/samples"], line["judge/calls"]) == (24, 8, 1)
+    assert len(asked) == 4 + 1 + 4 and all(text.endswith("What should I do?") for text in asked)
+    assert "task/calculator/tool_calls" in line

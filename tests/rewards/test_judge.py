@@ -152,8 +152,9 @@ def test_a_call_starts_while_other_groups_are_decoded(config, judge, monkeypatch
     asked, step, steps_after_call = threading.Event(), Decoder.step, []
 
     def slow_step(decoder):
-        if len(decoder.rows) < 8:  # the short task's rows have left
-            steps_after_call.append(asked.wait(30))
+        if not decoder.rows.keys() & {0, 1}:  # the first group has left, so decoding waits for its call
+            assert asked.wait(20)
+            steps_after_call.append(decoder.batch_size)
         return step(decoder)
 
     monkeypatch.setattr(Decoder, "step", slow_step)
@@ -161,7 +162,7 @@ def test_a_call_starts_while_other_groups_are_decoded(config, judge, monkeypatch
     short = Task(name="short", max_new_tokens=1, weight=3, **judge.flags, **agent)
     tasks = [short, Task(name="long", max_new_tokens=100, reward_fn=count_vowels)]
     train(config(prompt_dataset=PROMPTS, tasks=tasks, num_episodes=1))
-    assert steps_after_call and all(steps_after_call)
+    assert any(steps_after_call)
 
 
 def test_a_malformed_verdict_is_asked_for_again_and_then_its_group_is_left_out(config, judge):
