@@ -159,8 +159,8 @@ def test_a_call_starts_while_other_groups_are_decoded(config, judge, monkeypatch
 
     monkeypatch.setattr(Decoder, "step", slow_step)
     judge.answer = lambda call: asked.set() or verdict(call)
-    short = Task(name="short", max_new_tokens=1, weight=3, **judge.flags, **agent)
-    tasks = [short, Task(name="long", max_new_tokens=100, reward_fn=count_vowels)]
+    short = Task(name="short", max_new_tokens=1, max_turns=1, weight=3, **judge.flags, **agent)
+    tasks = [short, Task(name="long", max_new_tokens=30, reward_fn=count_vowels, **agent)]
     train(config(prompt_dataset=PROMPTS, tasks=tasks, num_episodes=1))
     assert any(steps_after_call)
 
