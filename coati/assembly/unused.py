@@ -48,7 +48,8 @@ def _rules(config: TrainConfig, assembly: Assembly, has_held_out_rows: bool) -> 
     yield not (has_judge or any(task.reward_url for task in tasks)), ("reward_retries",), "without --reward_url"
     has_reward_model = any(role.startswith("reward") for role in assembly.models)
     yield not has_reward_model, ("rm_label", "rm_max_len"), "without a reward model"
-    has_reward = has_reward_model or config.reward_fn or config.reward_url or config.has_environment
+    has_other_reward = any(task.reward_fn or task.reward_url or task.has_environment for task in tasks)
+    has_reward = has_reward_model or has_judge or has_other_reward
     shaping = "normalize_rewards", "reward_scale", "reward_clip", "missing_eos_penalty", "soft_length_penalty"
     yield "teacher" in assembly.models and not has_reward, shaping, "in distillation without a reward"
     is_exact = config.rollout == "native" and not (config.overlap or config.rollout_gpus or config.placement)

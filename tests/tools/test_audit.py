@@ -94,6 +94,13 @@ def test_each_reward_of_each_task_is_audited(settings):
     assert "Audit" not in coati.check(coati.CheckConfig(**settings, tasks=tasks, audit=False))
 
 
+def test_a_reward_model_is_audited_on_a_stream_of_prompts(settings, tiny):
+    settings |= {"prompt_dataset": (row for row in PROMPTS * 3), "rm_path": tiny.classifier("llama")}
+    report = coati.check(coati.CheckConfig(**settings, num_episodes=5, experience_batch_size=4))
+    assert re.search(r"ranks 100% of \d+ unequal", report) and re.search(r"empty reply +it gets", report), report
+    assert "5 episodes, 20 samples" in report and "GRPO samples" not in report  # no group of 8 fits in an episode
+
+
 @pytest.mark.parametrize("algorithm", ["GRPO", "PPO"])
 def test_the_cost_is_that_of_the_run(settings, tmp_path, algorithm):
     with LoopbackJudge(verdict) as judge:

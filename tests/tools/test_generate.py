@@ -21,7 +21,7 @@ from coati.models import Actor
 from coati.rollout import placement
 from coati.rollout.remote import NativeGenerator
 from coati.strategies import StrategyOptions
-from coati.tools.generate import replies, stream
+from coati.tools.generate import stream
 from tests.support.forks import on_ranks, run_commands
 from tests.support.models import plain_lm
 from tests.support.runs import PROMPTS, ROOT, count_vowels, flags, read_rows, write_rows
@@ -102,7 +102,7 @@ def test_a_template_that_prints_the_date_keeps_the_first_day(config, tmp_path, m
     config = replace(config, pretrain=Actor(config.pretrain, tokenizer), output=tmp_path / "out.jsonl", resume=True)
     wanted = coati.generate(replace(config, output=None, resume=False))
     next(stream(config))
-    monkeypatch.setattr(replies, "date", SimpleNamespace(today=lambda: date.today() + timedelta(days=1)))
+    monkeypatch.setattr("coati.assembly.resolve.date", SimpleNamespace(today=lambda: date.today() + timedelta(days=1)))
     assert coati.generate(config) == wanted != coati.generate(replace(config, output=None, resume=False))
 
 

@@ -82,8 +82,10 @@ class PPOLoop:
 
     @property
     def done(self) -> bool:
-        """Whether `num_episodes` steps have been made, or training has had to stop."""
-        return self._trainer.stop is not None or self.episode >= self._trainer.config.num_episodes
+        """Whether `num_episodes` steps have been made, a stream has run out, or training has had to stop."""
+        trainer = self._trainer
+        is_over = self.episode >= trainer.config.num_episodes or trainer.order.is_used_up_after(self.episode)
+        return trainer.stop is not None or is_over
 
     def prompts(self) -> list[Tensor]:
         """This rank's part of the `prompt_dataset` rows that `fit` would use next, as tokens."""
