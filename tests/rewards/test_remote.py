@@ -11,6 +11,7 @@ import sys
 import threading
 import traceback
 from contextlib import ExitStack, closing
+from functools import partial
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
@@ -296,7 +297,8 @@ def test_a_huge_text_is_left_out_or_cut_before_it_is_tokenized(tiny, served, mon
 
 def test_coati_serve_prints_its_url_answers_on_loopback_and_ends_at_ctrl_c(tiny):
     command = [sys.executable, "-m", "coati", "serve", f"--rm_path={tiny.classifier('gpt2')}", "--port=0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    heeds_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background job ignores it
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, preexec_fn=heeds_ctrl_c) as process:
         try:
             url = process.stdout.readline().strip()
             assert url.startswith("http://127.0.0.1:") and len(ask(url)) == 2

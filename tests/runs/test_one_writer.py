@@ -17,7 +17,9 @@ from tests.support.runs import ANSWERS, PROMPTS, read_rows, write_rows
 
 
 def listing(folder):
-    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*"))
+    """Unlike `rglob`, `os.walk` goes on when the janitor removes a folder under it."""
+    paths = (os.path.join(parent, name) for parent, folders, files in os.walk(folder) for name in folders + files)
+    return sorted(os.path.relpath(path, folder) for path in paths)
 
 
 def eventually(look, wanted):

@@ -19,7 +19,8 @@ endings = {}
 for name, words in json.loads(Path(sys.argv[1]).read_text()).items():
     try:
         command, config = parse(words)
-        endings[name] = COMMANDS[command].run(config)
+        result = COMMANDS[command].run(config)
+        endings[name] = result if COMMANDS[command].has_result else None
     except (coati.UserError, coati.TrainingError, SystemExit) as error:
         endings[name] = f"{type(error).__name__}: {error}"
 Path(sys.argv[2]).write_text(json.dumps(endings))

@@ -11,6 +11,7 @@ import torch
 from transformers import AutoTokenizer
 
 import coati
+from coati.assembly import resolve
 from coati.cli import main
 from coati.cli.parser import parse
 from coati.config.data import DataOptions
@@ -21,7 +22,7 @@ from coati.models import Actor
 from coati.rollout import placement
 from coati.rollout.remote import NativeGenerator
 from coati.strategies import StrategyOptions
-from coati.tools.generate import replies, stream
+from coati.tools.generate import stream
 from tests.support.forks import on_ranks, run_commands
 from tests.support.models import plain_lm
 from tests.support.runs import PROMPTS, ROOT, count_vowels, flags, read_rows, write_rows
@@ -102,7 +103,7 @@ def test_a_template_that_prints_the_date_keeps_the_first_day(config, tmp_path, m
     config = replace(config, pretrain=Actor(config.pretrain, tokenizer), output=tmp_path / "out.jsonl", resume=True)
     wanted = coati.generate(replace(config, output=None, resume=False))
     next(stream(config))
-    monkeypatch.setattr(replies, "date", SimpleNamespace(today=lambda: date.today() + timedelta(days=1)))
+    monkeypatch.setattr(resolve, "date", SimpleNamespace(today=lambda: date.today() + timedelta(days=1)))
     assert coati.generate(config) == wanted != coati.generate(replace(config, output=None, resume=False))
 
 
