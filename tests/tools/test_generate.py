@@ -11,6 +11,7 @@ import torch
 from transformers import AutoTokenizer
 
 import coati
+from coati.assembly import resolve
 from coati.cli import main
 from coati.cli.parser import parse
 from coati.config.data import DataOptions
@@ -102,7 +103,7 @@ def test_a_template_that_prints_the_date_keeps_the_first_day(config, tmp_path, m
     config = replace(config, pretrain=Actor(config.pretrain, tokenizer), output=tmp_path / "out.jsonl", resume=True)
     wanted = coati.generate(replace(config, output=None, resume=False))
     next(stream(config))
-    monkeypatch.setattr("coati.assembly.resolve.date", SimpleNamespace(today=lambda: date.today() + timedelta(days=1)))
+    monkeypatch.setattr(resolve, "date", SimpleNamespace(today=lambda: date.today() + timedelta(days=1)))
     assert coati.generate(config) == wanted != coati.generate(replace(config, output=None, resume=False))
 
 
