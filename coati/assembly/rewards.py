@@ -82,7 +82,7 @@ def rewards_by_task(config: RLConfig, rewards: Sequence[Any]) -> RewardsByTask:
     by_task = {}
     for task in config.listed_tasks():
         with naming_task(task.name):
-            models = list(map(model_at, each(task.rm_path))) or list(reward_models(rewards).values())
+            models = [*map(model_at, each(task.rm_path))] or [item for item in rewards if isinstance(item, RewardModel)]
         others = [*each(task.reward_fn or config.reward_fn), *each(task.reward_url or config.reward_url)]
         names_any = task.rm_path or task.reward_fn or task.reward_url
         by_task[task.name] = [*models, *others] if names_any else rewards

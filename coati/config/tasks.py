@@ -110,7 +110,7 @@ class TaskOptions(Options):
         """For each task by its name, the config of a run on that task alone."""
         configs = {}
         for task in self.listed_tasks():
-            settings = {"tasks": (), "dataset_weights": None} | task.overrides()
+            settings: dict[str, Any] = {"tasks": (), "dataset_weights": None} | task.overrides()
             with naming_task(task.name):
                 configs[task.name] = replace(self, **{name: settings[name] for name in settings.keys() & vars(self)})
         return configs or {DEFAULT_TASK: self}

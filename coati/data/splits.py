@@ -93,7 +93,8 @@ def pair_rows(config: SupervisedConfig) -> tuple[Sequence[Pair], Sequence[Pair]]
 
 def feedback_rows(config: SupervisedConfig) -> tuple[Sequence[Texts], Sequence[Texts]]:
     """Training and held-out answers with labels."""
-    train = [_training(source, as_feedback, config) for _, source in _sources(config, helpdesk.pair_rows)]
+    sources = _sources(config, helpdesk.pair_rows)
+    train: list[Mapped[Texts]] = [_training(source, as_feedback, config) for _, source in sources]
     embedded = partial(helpdesk.pair_rows, held_out=True) if _is_built_in(config.dataset) else None
     return _weighted(train, config), _held_out(config.eval_dataset, as_feedback, config, embedded)
 

@@ -92,6 +92,7 @@ class SupervisedTrainer(Trainer):
     """The base of the trainers that learn from fixed rows. A subclass gives their encoding and the loss."""
 
     settings: SupervisedSettings
+    sources: list[range]  # with --dataset_weights, the indices of each source's examples
     model_class: ClassVar[type[Model]] = Actor
     network_class: ClassVar[Callable[..., Network]] = ActorNetwork
 
@@ -143,7 +144,7 @@ class SupervisedTrainer(Trainer):
             self.sources = list(starmap(range, pairwise(examples.origins.searchsorted(train.starts).tolist())))
 
     def load_data(self) -> Sequence[Sequence[Any]]:
-        self.sources: list[range] = []
+        self.sources = []
         codec = codec_of(self.assembly.source, self.config)
         require_rows(self.config, "dataset", codec)
         self.examples, self.held_out = self.encode(codec)

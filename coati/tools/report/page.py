@@ -252,7 +252,7 @@ def page(stages: Sequence[StageRuns], reader: SampleReader, watch: Watch | None 
     findings = [(run, step, finding) for run in runs for step, finding in run.findings()]
     training = {run: reader.read(run.path / "samples.jsonl") for run in runs}
     held_out = {run: reader.read(run.path / "eval_samples.jsonl") for run in runs}
-    logs = {}
+    logs: dict[str, Any] = {}
     for run in runs:
         logs |= {f"{run.name}, training": training[run], f"{run.name}, held out": held_out[run]}
     script = files("coati.tools.report").joinpath("page.js").read_text("utf-8")
