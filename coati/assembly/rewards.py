@@ -120,7 +120,11 @@ def check_rewards(config: RLConfig, by_task: RewardsByTask, required: bool = Tru
         if by_task[name] or required or task_config.reward_weights is not None:
             with naming_task(name):
                 check_reward_counts(task_config, models, len(by_task[name]) - models)
-    if config.rm_quantize and not models_in(by_task):
+    check_rm_quantize(config, bool(models_in(by_task)))
+
+
+def check_rm_quantize(config: RLConfig, has_reward_model: bool) -> None:
+    if config.rm_quantize and not has_reward_model:
         raise UserError("--rm_quantize is given, but no reward model. Give --rm_path, or leave it out.")
 
 

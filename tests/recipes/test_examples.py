@@ -75,9 +75,12 @@ def test_the_mix_of_an_agent_and_a_judged_task(example, tiny, tmp_path):
     model = tiny.causal("llama", max_position_embeddings=2048)
     with LoopbackJudge() as judge:
         words = flags(pretrain=model, num_episodes=1, max_new_tokens=4, **judge.flags)
-        lines = example("mix.py", *words).splitlines()
+        lines = example("agents/mix.py", *words).splitlines()
         asked = [call.question["context"][-1]["content"] for call in judge.calls]
-        assert "=== Task advice" in (report := example("mix.py", *words, "--check")) and "Audit of the judge" in report
+        assert (
+            "=== Task advice" in (report := example("agents/mix.py", *words, "--check"))
+            and "Audit of the judge" in report
+        )
     [line] = read_rows(tmp_path / "runs/mix/metrics.jsonl")
     assert [text.partition(":")[0] for text in lines] == ["calculator", "advice"]
     assert (line["task/calculator/samples"], line["task/advice/samples"], line["judge/calls"]) == (24, 8, 1)

@@ -32,10 +32,7 @@ def check_suite(suite: Suite, parse: Parser, file: str) -> None:
             _check_training(config)
             if isinstance(config, RLConfig):
                 _check_judges(config)
-                for name, task in config.task_configs().items():
-                    with naming_task(name):
-                        _check_sampling(task, trial)
-                        _check_rewards(task)
+                _check_tasks(config, trial)
         except UserError as error:
             raise UserError(f"{file}, run {trial.name}: {written(error)}") from None
 
@@ -81,6 +78,18 @@ def _check_training(config: TrainConfig) -> None:
     parse_mapping(config.columns)
     if isinstance(config, DPOConfig):
         check_loss(config)
+
+
+def _check_tasks(config: RLConfig, trial: Trial) -> None:
+    from coati.assembly.rewards import check_rm_quantize
+    from coati.recipes.builders import implies_reward_model
+
+    tasks = config.task_configs()
+    for name, task in tasks.items():
+        with naming_task(name):
+            _check_sampling(task, trial)
+            _check_rewards(task)
+    check_rm_quantize(config, implies_reward_model(config) or any(task.rm_path for task in tasks.values()))
 
 
 def _check_sampling(config: RLConfig, trial: Trial) -> None:

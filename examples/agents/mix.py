@@ -1,6 +1,6 @@
 """Two tasks in one run: the calculator agent, whose answers are checked, and advice that a judge scores.
 
-python examples/mix.py --pretrain runs/traces --judge_url http://127.0.0.1:8000/v1 --judge_model NAME
+python examples/agents/mix.py --pretrain runs/traces --judge_url http://127.0.0.1:8000/v1 --judge_model NAME
 
 Start from a model that sometimes calls tools, such as runs/traces of docs/first-agent.md. The judge's key, if it
 needs one, is COATI_JUDGE_KEY. Add --check to audit the rewards and see the cost, without training.
@@ -10,7 +10,7 @@ The questions and the rubric are model-written.
 import argparse
 import random
 
-from agents.calculator import multiply, problem
+from calculator import multiply, problem
 
 import coati
 from coati.rewards import Judge
