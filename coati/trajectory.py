@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from coati.batch import Row
+from coati.config.tasks import DEFAULT_TASK
 from coati.data import EncodedPrompt
 
 _EMPTY = partial(torch.empty, 0)
@@ -47,7 +48,7 @@ class Trajectory:
     sampler_log_probs: Tensor | None = None  # where another engine, or older weights, drew the tokens
     reference_log_probs: Tensor | None = None
     teacher_log_probs: Tensor | None = None  # in distillation
-    task: str = "default"  # the name of the task that the prompt came from
+    task: str = DEFAULT_TASK  # the name of the task that the prompt came from
     policy_version: int = 0  # how many episodes the policy had been trained on when it wrote this
 
     is_multi_turn: bool = False  # it was played with tools or an environment, however many turns it took

@@ -58,7 +58,7 @@ class DistillTrainer(RLTrainer):
     def train_step(self) -> Report:
         """One episode: the student samples, the teacher reads the samples, and the student is updated."""
         watch = Stopwatch()
-        return self.learn(self.sample(watch), watch)
+        return self.learn(self.sample(self.order.draw(self.step + 1), watch), watch)
 
     def score(self, draw: Draw, written: list[Trajectory]) -> list[Trajectory]:
         trajectories = super().score(draw, written)

@@ -40,8 +40,9 @@ class GRPOTrainer(RLTrainer):
         if self.config.dynamic_sampling:
             sampled, kept = self.sample_until_untied(watch)
         else:
-            sampled = kept = self.sample(watch)
-            self.order.note(self.order.draw(self.step + 1), list(map(is_tied, self.groups(sampled))))
+            draw = self.order.draw(self.step + 1)
+            sampled = kept = self.sample(draw, watch)
+            self.order.note(draw, list(map(is_tied, self.groups(sampled))))
         report = self.learn(sampled, watch, kept)
         groups = self.groups(kept)
         report.metrics["tied_groups"] = fmean(map(is_tied, groups))

@@ -50,7 +50,7 @@ class PPOTrainer(RLTrainer):
     def train_step(self) -> Report:
         """One episode: sample a reply to each prompt, shape the rewards, and `update`."""
         watch = Stopwatch()
-        return self.learn(self.sample(watch), watch)
+        return self.learn(self.sample(self.order.draw(self.step + 1), watch), watch)
 
     def update(self, trajectories: list[Trajectory], watch: Stopwatch) -> dict[str, float]:
         minibatches = self.minibatches(trajectories)

@@ -68,9 +68,8 @@ class RLTrainer(RLSetup):
 
     # Sampling.
 
-    def sample(self, watch: Stopwatch) -> list[Trajectory]:
-        """The next episode's trajectories of all ranks, with their rewards."""
-        draw = self.order.draw(self.step + 1)
+    def sample(self, draw: Draw, watch: Stopwatch) -> list[Trajectory]:
+        """The trajectories of all ranks for this episode's prompts, with their rewards."""
         with watch("generate"):
             written = self.sampler.write(draw, self.started)
             self.start_next_episode()

@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -16,6 +17,7 @@ from coati.cli.parser import parse
 from coati.models import RewardNetwork, Source
 from coati.runs.settings import settings_of
 from coati.sampling.order import Shares
+from coati.tools.generate import stream
 from coati.trainer import RLTrainer
 from tests.sampling.test_tasks import TwoTurns
 from tests.support.forks import Ranks
@@ -182,6 +184,15 @@ def test_a_mistake_is_refused_with_the_tasks_name_before_a_model_loads(tiny, tmp
 def test_a_tasks_secret_is_not_stored(config):
     stored = json.dumps(settings_of(config(tasks=[Task(name="a", reward_url="http://u:hunter2@localhost/hunter2")])))
     assert "localhost" in stored and "hunter2" not in stored
+
+
+def test_generate_resumes_inside_a_later_task(tiny, tmp_path):
+    tasks = [Task(name="first", prompt_dataset=PROMPTS[:3]), Task(name="second", prompt_dataset=PROMPTS[3:])]
+    config = coati.GenerateConfig(pretrain=tiny.causal("llama"), tasks=tasks, max_new_tokens=4, batch_size=2)
+    resumed = replace(config, output=tmp_path / "rows.jsonl", resume=True)
+    with closing(stream(resumed)) as batches:
+        assert [row["task"] for row in next(batches) + next(batches)] == ["first"] * 3 + ["second"]
+    assert coati.generate(resumed) == coati.generate(config)
 
 
 def test_eval_measures_each_task_on_its_held_out_prompts_and_keeps_the_samples(tiny, tmp_path):

@@ -87,7 +87,7 @@ class Replies:
         with stage("load"):
             self.setup.load_rewards()
             sampler = self.setup.sampler(self._rollout(), ScoringModels())
-        remaining = islice(self.task_prompts(), first * size, None)
+        remaining = self.task_prompts(start=first * size)
         pace, hidden = 0.2 if sys.stderr.isatty() else 10, not self.world.is_main
         with tqdm(total=count, initial=first * size, unit="prompt", disable=hidden, mininterval=pace) as bar:
             for number in range(first, math.ceil(count / size)):
@@ -98,9 +98,12 @@ class Replies:
                 bar.update(len(played) // self.samples)
                 yield [played[start : start + self.samples] for start in range(0, len(played), self.samples)]
 
-    def task_prompts(self) -> Iterator[TaskPrompt]:
-        """All prompts, task by task."""
-        return (TaskPrompt(task, prompt) for task, prompts in self.prompts.items() for prompt in prompts)
+    def task_prompts(self, start: int = 0) -> Iterator[TaskPrompt]:
+        """The prompts from number `start` on, task by task. Those before it are not read."""
+        for task, prompts in self.prompts.items():
+            for index in range(start, len(prompts)):
+                yield TaskPrompt(task, prompts[index])
+            start = max(0, start - len(prompts))
 
     def has_reward(self, trajectory: Trajectory) -> bool:
         """Whether the trajectory's task has one."""
