@@ -9,7 +9,7 @@ from tests.support.runs import ROOT, run
 
 FLOORS = [
     {"errors", "seeding", "prefixes", "deferred"},
-    {"batch", "config", "embedded"},
+    {"batch", "config", "embedded", "images"},
     {"distributed", "migration"},
     {"data", "models", "objectives", "strategies"},
     {"trajectory", "planner"},
