@@ -17,7 +17,7 @@ install: .venv/installed
 	@test -x $(BIN)/python || { $(call require_python,$(PYTHON)) && $(PYTHON) -m venv .venv; }
 	@$(call require_python,$(BIN)/python)
 	$(PIP) torch
-	$(PIP) --editable ".[accelerate,colossalai,deepspeed,math,openai,quantization,ray,report,serve,tensorboard,wandb,dev]"
+	$(PIP) --editable ".[accelerate,colossalai,deepspeed,images,math,mcp,openai,quantization,ray,report,serve,tensorboard,wandb,dev]"
 	$(PIP) --no-deps colossalai  # its own pins would downgrade torch and transformers
 	$(PIP) --no-deps trl  # the peer that tests and benchmarks compare with
 	touch $@
