@@ -38,7 +38,7 @@ class TokenBatch(Generic[RowT]):
 
     rows: Sequence[RowT]
     device: torch.device
-    temperature: float = 1.0
+    temperature: float | None = None  # of sampled rows, whose log-probs then leave out the tokens that cannot be drawn
     with_entropy: bool = False  # an actor then gives [N, 2]: log-probabilities and entropies
     teacher: Callable[["TokenBatch[Any]"], Any] | None = (
         None  # gives a teacher's distribution; the KL is a third column

@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from coati.batch import Row, TokenBatch, trial_batch
 from coati.models.entropy import TiledWithEntropy, with_entropy
 from coati.models.experts import BalancingLoss, expert_matrices
-from coati.models.heads import LogitTransform, VocabularyHead
+from coati.models.heads import LogitTransform, VocabularyHead, ban, placeholder_tokens
 from coati.models.lora import adapters_off
 from coati.models.network import Network, announce_plain_route, disagreement
 from coati.models.source import Source
@@ -29,6 +29,7 @@ class ActorNetwork(Network):
         super().__init__(tuning.load(source), source)
         self.vocabulary = self.model.config.get_text_config().vocab_size
         self.logit_transform = LogitTransform.of(self.model.config.get_text_config())
+        self.placeholders = placeholder_tokens(self.model.config)  # they are never drawn
         is_known = self.family.packs is not None and self.logit_transform == LogitTransform()
         obstacle = None if is_known else disagreement(self._both_heads)
         self.head_is_separate = obstacle is None
@@ -44,17 +45,19 @@ class ActorNetwork(Network):
         """Each trained token's log-probability at the batch's temperature: [N], fp32; or with entropies, [N, 2]."""
         targets, before = batch.tokens[batch.trained], batch.trained - 1
         head, teacher = self.transformer.get_output_embeddings(), batch.teacher and batch.teacher(batch)
+        temperature, banned = (1.0, ()) if batch.temperature is None else (batch.temperature, self.placeholders)
         if not self.head_is_separate:
             logits = self._all_logits(batch)[before]
         elif isinstance(head, VocabularyHead | ModulesToSaveWrapper):
             hidden = self.family.before_head(self.transformer, self.hidden_states(batch, before))
             function = TiledWithEntropy if batch.with_entropy else None
-            return head(hidden, targets, self.logit_transform.at(batch.temperature), function, teacher)
+            return head(hidden, targets, self.logit_transform.at(temperature, banned), function, teacher)
         else:  # an adapter adds to the head's logits, so they must be whole
             logits = self.logits(self.hidden_states(batch, before))
+        logits = ban(logits.float() / temperature, banned)
         if batch.with_entropy:
-            return with_entropy(logits.float() / batch.temperature, targets, teacher)
-        return -nn.functional.cross_entropy(logits.float() / batch.temperature, targets, reduction="none")
+            return with_entropy(logits, targets, teacher)
+        return -nn.functional.cross_entropy(logits, targets, reduction="none")
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[N, H] -> [N, V]"""

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from coati.models.heads import LogitTransform, RawLogits, target_columns, tile_width
 
-# Sizes of one family pad their embeddings differently. An id that only the student has gets this log-probability,
-# which is finite, and low enough to teach the student not to write it.
+# Sizes of one family pad their embeddings differently. An id that only the student has, or that the teacher may not
+# draw, gets this log-probability, which is finite, and low enough to teach the student not to write it.
 ABSENT = -20.0
 
 
@@ -22,19 +22,21 @@ class TeacherDistribution:
     hidden: Tensor  # [N, H], in the run's precision
     weight: Tensor  # [V, H]: its output layer
     bias: Tensor | None
-    transform: LogitTransform  # with the temperature
+    transform: LogitTransform  # with the temperature and the banned tokens
 
     def log_probs(self, start: int, count: int) -> Tensor:
         """Of the ids from `start` on: [N, count], fp32."""
         known = self._logits(slice(start, start + count)).sub_(self._total)
-        return torch.nn.functional.pad(known.clamp_(min=-1e30), (0, count - known.shape[1]), value=ABSENT)
+        known.nan_to_num_(nan=torch.nan, neginf=ABSENT)
+        return torch.nn.functional.pad(known, (0, count - known.shape[1]), value=ABSENT)
 
     def log_probs_of(self, tokens: Tensor) -> Tensor:
         """Of one token at each position: [N] -> [N]."""
         known = tokens.clamp(max=len(self.weight) - 1)
         logits = (self.hidden.float() * self.weight[known].float()).sum(1)
         logits = self.transform.in_place(logits if self.bias is None else logits + self.bias[known])[0]
-        return torch.where(known == tokens, logits - self._total[:, 0], ABSENT)
+        can_draw = (known == tokens) & torch.isin(tokens, tokens.new_tensor(self.transform.banned), invert=True)
+        return torch.where(can_draw, logits - self._total[:, 0], ABSENT)
 
     @cached_property
     def _total(self) -> Tensor:
@@ -45,7 +47,7 @@ class TeacherDistribution:
 
     @cached_property
     def _raw(self) -> RawLogits:
-        return RawLogits(self.hidden, self.weight, self.bias)
+        return RawLogits(self.hidden, self.weight, self.bias, self.transform.banned)
 
     def _logits(self, tile: slice) -> Tensor:
         return self.transform.in_place(self._raw[tile])[0]
@@ -125,7 +127,7 @@ def _tiles(
 ) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
     """Each part of the vocabulary, with its logits [N, tile] and, under a cap, their slopes."""
     width = tile_width(4 * len(hidden), hidden.device)  # about four tensors of a tile's size live at once
-    raw = RawLogits(hidden, weight, bias)
+    raw = RawLogits(hidden, weight, bias, transform.banned)
     for start in range(0, len(weight), width):
         tile = slice(start, start + width)
         logits, slope = transform.in_place(raw[tile])

@@ -24,6 +24,20 @@ def tile_width(rows: int, device: torch.device) -> int:
     return max(256, 2 ** (26 if device.type == "cuda" else 20) // max(1, rows) // 64 * 64)
 
 
+def placeholder_tokens(config: PreTrainedConfig) -> tuple[int, ...]:
+    """The ids that stand for parts of an image, a video or a sound. A model that drew one would claim such an input."""
+    ids = (getattr(config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
+    return tuple(sorted({token for token in ids if token is not None and token < config.get_text_config().vocab_size}))
+
+
+def ban(logits: Tensor, tokens: tuple[int, ...], start: int = 0) -> Tensor:
+    """Set these tokens' logits to minus infinity, in place. `logits` [N, width] are for the ids from `start` on."""
+    for token in tokens:
+        if start <= token < start + logits.shape[1]:
+            logits[:, token - start].fill_(-torch.inf)
+    return logits
+
+
 class ScalarHead(nn.Linear):
     """Computes in fp32 in every precision: bf16 would round a score of 5 to steps of 0.03."""
 
@@ -39,6 +53,7 @@ class LogitTransform:
 
     outer: float = 1.0
     inner: float | None = None
+    banned: tuple[int, ...] = ()  # the tokens that cannot be drawn. The tiled passes give them no probability.
 
     @staticmethod
     def of(config: PreTrainedConfig) -> "LogitTransform":
@@ -46,8 +61,8 @@ class LogitTransform:
         cap = getattr(config, "final_logit_softcapping", None)
         return LogitTransform(cap, scale / cap) if cap else LogitTransform(scale)
 
-    def at(self, temperature: float) -> "LogitTransform":
-        return replace(self, outer=self.outer / temperature)
+    def at(self, temperature: float, banned: tuple[int, ...] = ()) -> "LogitTransform":
+        return replace(self, outer=self.outer / temperature, banned=banned)
 
     def __call__(self, logits: Tensor) -> Tensor:
         """In fp32, as in training, unless it changes nothing."""
@@ -59,8 +74,11 @@ class LogitTransform:
         """The result in fp32 and, under a cap, its slope as a share of the `steepest`."""
         logits, slope = logits.float(), None
         if self.inner:
+            is_banned = logits.isneginf() if self.banned else None
             logits.mul_(self.inner).tanh_()
             slope = torch.addcmul(logits.new_ones(()), logits, logits, value=-1)
+            if is_banned is not None:  # the cap has made them finite
+                logits.masked_fill_(is_banned, -torch.inf)
         return (logits if self.outer == 1 else logits.mul_(self.outer)), slope
 
     @property
@@ -179,7 +197,7 @@ class _TiledLogProbs(torch.autograd.Function):
         ctx.tiles = [slice(start, start + width) for start in range(0, len(weight), width)]
         exponentiate, ctx.differentiate = (_fused(f, backend, hidden.device) for f in (_exponentiate, _differentiate))
         ctx.transform, ctx.kept = transform, {}
-        picked, totals, logits = hidden.new_zeros(len(hidden), 1), [], RawLogits(hidden, weight, bias)
+        picked, totals, logits = hidden.new_zeros(len(hidden), 1), [], RawLogits(hidden, weight, bias, transform.banned)
         for tile in ctx.tiles:
             raw = logits[tile]
             columns, inside = target_columns(targets, tile.start, raw.shape[1])
@@ -205,7 +223,7 @@ class _TiledLogProbs(torch.autograd.Function):
         to_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         to_weight = hidden.new_empty(weight.shape, dtype=weight.dtype) if ctx.needs_input_grad[1] else None
         to_bias = hidden.new_empty(len(weight), dtype=torch.float32) if ctx.needs_input_grad[2] else None
-        logits = RawLogits(hidden, weight, bias)
+        logits = RawLogits(hidden, weight, bias, ctx.transform.banned)
         for tile in ctx.tiles:
             if kept := ctx.kept.pop(tile.start, None):
                 shares, top = kept
@@ -236,13 +254,16 @@ class RawLogits:
     and the training pass would round differently, and PPO would clip tokens whose probability has not changed.
     """
 
-    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        self.hidden, self.weight, self.bias = hidden, weight, bias
+    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, banned: tuple[int, ...] = ()) -> None:
+        self.hidden, self.weight, self.bias, self.banned = hidden, weight, bias, banned
         if hidden.dtype == torch.bfloat16 and not hidden.is_cuda:
             self._near_top = (hidden @ weight[:FREQUENT_TOKENS].to(hidden.dtype).T).amax(1, keepdim=True)
 
     def __getitem__(self, tile: slice) -> Tensor:
-        """[N, tile]. For states in bf16, it is in fp32."""
+        """[N, tile], with minus infinity for the `banned` tokens. For states in bf16, it is in fp32."""
+        return ban(self._multiply(tile), self.banned, tile.start or 0)
+
+    def _multiply(self, tile: slice) -> Tensor:
         hidden, weight = self.hidden, self.weight[tile].to(self.hidden.dtype)
         bias = None if self.bias is None else self.bias[tile].to(hidden.dtype)
         if hidden.dtype != torch.bfloat16:

@@ -13,6 +13,7 @@ from coati.batch import cut_by_budget
 from coati.errors import OutOfMemory
 from coati.models import ActorNetwork
 from coati.models.attention import PackedAttention
+from coati.models.heads import ban
 from coati.planner.limits import BLOCK, GROWTH
 from coati.rollout.base import Decoder, MemoryLimits, RowState, Watch, append_draw
 from coati.rollout.blocks import SCRATCH, HybridManager, Pool
@@ -136,7 +137,7 @@ class PagedDecoder(Decoder):
             self.cache.states, self._tensor([row.slot or SCRATCH for row in leaders]), lengths
         )
         hidden = self.actor.run_backbone(tokens[None], positions[None], attend, recurrence)[0]
-        logits = self.actor.logits(hidden[self._tensor(lengths).cumsum(0) - 1])
+        logits = self._logits(hidden[self._tensor(lengths).cumsum(0) - 1])
 
         for (leader, *others), span in zip(groups, spans, strict=True):
             leader.cached = span.stop
@@ -179,7 +180,11 @@ class PagedDecoder(Decoder):
         attend = self.cache.attend(blocks, positions, TokenAttention(table, positions, not self.graphs.enabled))
         recurrence = CachedRecurrence(self.cache.states, slots, [1] * len(slots))
         hidden = self.actor.run_backbone(tokens[:, None], positions[:, None], attend, recurrence)[:, 0]
-        return sample(self.actor.logits(hidden), seeds, positions + 1, self.sampling, self._distribution)
+        return sample(self._logits(hidden), seeds, positions + 1, self.sampling, self._distribution)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        """[B, H] -> [B, V]"""
+        return ban(self.actor.logits(hidden), self.actor.placeholders)
 
     def _update_cache(self) -> None:
         manager = self.scheduler.blocks

@@ -14,6 +14,7 @@ from transformers import Cache, GenerationConfig, LogitsProcessorList, StoppingC
 
 from coati.errors import OutOfMemory, brief
 from coati.models import ActorNetwork
+from coati.models.heads import ban
 from coati.rollout.base import Decoder, MemoryLimits, RowState, Watch, append_draw
 from coati.rollout.requests import Reply, Request, Sampling
 from coati.rollout.sampler import sample
@@ -95,6 +96,7 @@ class PaddedModel:
 
     def __init__(self, actor: ActorNetwork, sampling: Sampling, device: torch.device) -> None:
         self.transformer, self.sampling, self.device = actor.transformer, sampling, device
+        self.placeholders = actor.placeholders
         self.arguments = inspect.signature(self.transformer.forward).parameters
         self.cache_name = next((name for name in CACHE_NAMES if name in self.arguments), CACHE_NAMES[-1])
         # A model that takes no positions may count the padding, as recurrent ones do. ALiBi reads the mask.
@@ -169,6 +171,7 @@ class PaddedModel:
             logits = self.transformer(input_ids=tokens, use_cache=False).logits[:, :-1].float()
         except Exception as error:
             return brief(error)
+        logits = ban(logits.flatten(0, 1), self.placeholders).view_as(logits)
         wanted = logits.log_softmax(-1).gather(2, tokens[:, 1:, None])[..., 0].tolist()
         errors = [
             abs(got - line[at])
@@ -189,7 +192,7 @@ class PaddedModel:
 
     def _draw(self, rows: list[RowState], logits: Tensor) -> Tensor:
         seeds, ends = self._tensor([row.request.seed for row in rows]), self._tensor([len(row.tokens) for row in rows])
-        draw = sample(logits, seeds, ends, self.sampling)
+        draw = sample(ban(logits, self.placeholders), seeds, ends, self.sampling)
         append_draw(rows, draw, self.sampling)
         return draw.tokens
 

@@ -105,6 +105,7 @@ class VllmGenerator(Generator):
     def complete(self, requests: Sequence[Request], sampling: Sampling) -> list[Reply]:
         settings = {"temperature": sampling.temperature, "top_k": sampling.top_k, "top_p": sampling.top_p}
         settings |= {"logprobs": 0, "detokenize": False, "ignore_eos": True}
+        settings["logit_bias"] = dict.fromkeys(self.twin.placeholders, -math.inf) or None
         shared = partial(self.vllm.SamplingParams, stop_token_ids=sorted(sampling.stop_tokens), **settings)
         parameters = [shared(seed=request.seed, max_tokens=request.max_new_tokens) for request in requests]
         self._wake()

@@ -50,7 +50,7 @@ class Handle(Protocol):
     def submit(self, work: Callable[..., T], *arguments: Any) -> Pending[T]:
         """`work(engine, *arguments)` on each of the engine's ranks. The arguments must be the same on all."""
 
-    def start_infer(self, rows: Sequence[Row], temperature: float = 1.0) -> Pending[list[Tensor]]:
+    def start_infer(self, rows: Sequence[Row], temperature: float | None = None) -> Pending[list[Tensor]]:
         """`infer` on this rank's own rows."""
 
 
@@ -81,7 +81,9 @@ class Engine:
             return Lineup(groups).share(self.world)
         return self.world.share(range(len(groups)), lambda index: sum(len(row.tokens) for row in groups[index]))
 
-    def micro_batches(self, groups: Sequence[Sequence[RowT]], temperature: float = 1.0) -> list[TokenBatch[RowT]]:
+    def micro_batches(
+        self, groups: Sequence[Sequence[RowT]], temperature: float | None = None
+    ) -> list[TokenBatch[RowT]]:
         """Cut by the token budget, in which a shared prefix counts about once. A group's rows stay side by side."""
         budget = self.compute.micro_batch_tokens
         if getattr(self.module, "shares_prefixes", False):
@@ -102,14 +104,14 @@ class Engine:
         self.compute = replace(self.compute, micro_batch_tokens=budget)
         log.warning("A pass ran out of memory. From now on, this model has --micro_batch_tokens %d.", budget)
 
-    def infer(self, rows: Sequence[Row], temperature: float = 1.0) -> list[Tensor]:
+    def infer(self, rows: Sequence[Row], temperature: float | None = None) -> list[Tensor]:
         """Each row's outputs [trained tokens], on the CPU."""
         batches, outputs = self.micro_batches([[row] for row in rows], temperature), dict[Row, Tensor]()
         for batch, output in zip(batches, self.outputs(batches), strict=True):
             outputs.update(zip(batch.rows, batch.split(output.cpu()), strict=True))
         return [outputs[row] for row in rows]
 
-    def infer_together(self, rows: Sequence[Row], temperature: float = 1.0) -> list[Tensor]:
+    def infer_together(self, rows: Sequence[Row], temperature: float | None = None) -> list[Tensor]:
         """The same for rows that all ranks hold. They share the work, and all get the whole result."""
         indices = self._local_indices([[row] for row in rows])
         results = self.infer([rows[index] for index in indices], temperature)
@@ -117,7 +119,7 @@ class Engine:
         outputs = {index: row for part in self.world.gather(local) for index, row in part.items()}
         return [outputs[index] for index in range(len(rows))]
 
-    def start_infer(self, rows: Sequence[Row], temperature: float = 1.0) -> Pending[list[Tensor]]:
+    def start_infer(self, rows: Sequence[Row], temperature: float | None = None) -> Pending[list[Tensor]]:
         return partial(self.infer, rows, temperature)  # late, so that work elsewhere is started first
 
     def submit(self, work: Callable[..., T], *arguments: Any) -> Pending[T]:

@@ -28,7 +28,7 @@ class RemoteEngine:
     def submit(self, work: Callable[..., T], *arguments: Any) -> Pending[T]:
         return _on_all(self.world, self.workers, _with_engine, self.key, work, *arguments)
 
-    def start_infer(self, rows: Sequence[Row], temperature: float = 1.0) -> Pending[list[Tensor]]:
+    def start_infer(self, rows: Sequence[Row], temperature: float | None = None) -> Pending[list[Tensor]]:
         all_rows, local = self.world.pooled(rows)
         pending = self.submit(Engine.infer_together, all_rows, temperature)
         return lambda: pending()[local.start : local.stop]

@@ -11,7 +11,7 @@ from coati.deferred import read
 from coati.errors import UserError
 from coati.models import ActorNetwork, Source
 from coati.models.entropy import ABSENT, TeacherDistribution
-from coati.models.heads import LogitTransform
+from coati.models.heads import LogitTransform, placeholder_tokens
 from coati.strategies import Engine, Handle
 from coati.strategies.compute import Compute
 
@@ -27,9 +27,11 @@ class SampledTeacher:
 
     def log_probs(self, rows: Sequence[Row]) -> list[Tensor]:
         """The log-probs of the trained tokens, for each of this rank's rows. All ranks call this together."""
-        tokens = (torch.tensor([row.tokens[index] for index in row.trained]) for row in rows)
-        outputs = zip(tokens, self._outputs(rows), strict=True)
-        return [torch.where(drawn < self.vocabulary, log_probs, ABSENT) for drawn, log_probs in outputs]
+        results = []
+        for row, log_probs in zip(rows, self._outputs(rows), strict=True):
+            drawn = torch.tensor([row.tokens[index] for index in row.trained])
+            results.append(log_probs.masked_fill((drawn >= self.vocabulary) | log_probs.isneginf(), ABSENT))
+        return results
 
     def _outputs(self, rows: Sequence[Row]) -> list[Tensor]:
         """Run the teacher. Where the student drew a padding id that the teacher lacks, it reads its own last id."""
@@ -58,7 +60,7 @@ class Teacher(SampledTeacher):
         if (transform := engine.submit(_logit_transform)()) is None:
             problem = f"The output layer of {source.label} cannot be run apart from the model"
             raise UserError.on_every_rank(f"{problem}. Set --distill_loss sampled.")
-        self.transform = transform.at(self.temperature)
+        self.transform = transform.at(self.temperature, placeholder_tokens(source.config))
         # Unless the teacher is whole on this device, its output layer is read from its files once more.
         model: Any = engine.module.transformer if type(engine) is Engine else source.load()
         head, device = model.get_output_embeddings(), compute.world.device

@@ -86,7 +86,7 @@ class Cell:
         )
         context = self.tokenizer.apply_chat_template(conversation("Hi"), add_generation_prompt=True)["input_ids"]
         rows = [Row.reply(context, reply) for reply in replies]
-        log_probs = torch.cat([plain_log_probs(self.model, row) for row in rows])
+        log_probs = torch.cat([plain_log_probs(self.model, row, temperature=1) for row in rows])
         assert self.line["first_ratio_error"] < 1e-4 and abs(self.line["kl"]) < 1e-4
         rewards = torch.tensor([1.0] * len(replies[0]) + [3.0] * len(replies[1]))
         return (log_probs - log_probs.detach()).exp(), rewards, rows

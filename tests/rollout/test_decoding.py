@@ -75,7 +75,7 @@ def warm(engine):
 
 def assert_exact(model, prompts, replies):
     for prompt, reply in zip(prompts, replies, strict=True):
-        wanted = plain_log_probs(model, Row.reply(prompt, reply.tokens))
+        wanted = plain_log_probs(model, Row.reply(prompt, reply.tokens), temperature=1)
         assert_close(torch.tensor(reply.log_probs), wanted, atol=1e-4, rtol=0)
 
 
@@ -139,9 +139,7 @@ def test_todays_families_decode_with_the_log_probs_of_transformers(family, tmp_p
     folder = families.build(family, tmp_path, initializer_range=0.2)
     rollout, prompts = NativeRollout(engine_of(ActorNetwork, folder, budget=100)), [*PROMPTS[:6], PROMPTS[1]]
     model = families.plain(family, folder)
-    settings = model.config.to_dict().items()
-    images = {token for name, token in settings if name.endswith(("token_id", "token_index")) and token}
-    replies = rollout.generate(prompts, range(7), Sampling(20, MANY_STOPS | images))  # a wrapper reads no such token
+    replies = rollout.generate(prompts, range(7), Sampling(20, MANY_STOPS))
     assert_exact(model, prompts, replies)
     assert rollout.engine.module.pads == families.is_padded(family), messages.text
 

@@ -76,10 +76,19 @@ def _whole(kind, folder):
     return model.eval()
 
 
-def plain_log_probs(model, row, temperature=1.0):
-    """One row alone, through the model's own forward."""
+def never_drawn(model):
+    """The placeholders of a multimodal model."""
+    ids = [getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")]
+    return [token for token in ids if token is not None]
+
+
+def plain_log_probs(model, row, temperature=None):
+    """One row alone, through the model's own forward. A row with a temperature was sampled, without placeholders."""
     tokens = torch.tensor(row.tokens)
-    log_probs = (model(tokens[None]).logits[0] / temperature).log_softmax(-1)
+    logits = model(tokens[None]).logits[0]
+    if temperature is not None:
+        logits = logits.index_fill(1, tokens.new_tensor(never_drawn(model)), -torch.inf) / temperature
+    log_probs = logits.log_softmax(-1)
     return torch.stack([log_probs[index - 1, tokens[index]] for index in row.trained])
 
 
