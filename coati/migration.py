@@ -114,6 +114,8 @@ def _upgraded_settings(settings: Stored) -> Stored:
     if "kl_coef" in settings:
         lacking["reference"] = True  # also with --kl_coef 0
         lacking["prompt_order"] = "shuffled"
+    if "tools" in settings:
+        lacking["mcp_server"] = None
     if "teacher" in settings:
         lacking["distill_loss"] = "sampled"
     if "clip_range" in settings and "policy_loss" not in settings:

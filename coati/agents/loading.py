@@ -1,14 +1,18 @@
-"""Load the tools and environments that the settings name, as objects or as FILE.py:NAME."""
+"""Load the tools and environments that the settings name: as objects, as FILE.py:NAME, or from MCP servers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from coati.config.agents import EnvironmentOptions, Factory, Tool, ToolOptions
 from coati.config.options import each
 from coati.config.plugins import import_file
-from coati.errors import UserError
+from coati.errors import UserError, require_extra
+
+if TYPE_CHECKING:
+    from coati.agents.mcp import McpServer
 
 Imported = dict[str, ModuleType]  # each file is imported once, so its tools, environments and rewards share state
 
@@ -17,6 +21,27 @@ def load_tools(config: ToolOptions, imported: Imported) -> list[Tool]:
     """Load the functions of --tools. One name may stand for a list of them."""
     found = [tool for given in each(config.tools) for tool in each(_resolved(given, "--tools", imported))]
     return [_callable(tool, "--tools", "a function") for tool in found]
+
+
+def start_servers(config: ToolOptions, resources: ExitStack) -> list["McpServer"]:
+    """Start the servers of --mcp_server, or connect to them. They are closed with `resources`."""
+    if config.mcp_server is None:
+        return []
+    require_extra("mcp", "--mcp_server")
+    from coati.agents.mcp import McpServer
+
+    return [McpServer(address, config.tool_timeout, resources) for address in each(config.mcp_server)]
+
+
+def with_served_tools(schemas: Sequence[dict[str, Any]], servers: Sequence["McpServer"]) -> list[dict[str, Any]]:
+    """Add the schemas of the servers' tools to those of the user's own. A name that occurs twice is refused."""
+    owners = {schema["function"]["name"]: "your Python code" for schema in schemas}
+    for server in servers:
+        for name in (schema["function"]["name"] for schema in server.schemas):
+            if name in owners:
+                raise UserError(f"Two tools are named {name}, in {owners[name]} and in {server.label}. Rename one.")
+            owners[name] = server.label
+    return [*schemas, *(schema for server in servers for schema in server.schemas)]
 
 
 def load_factories(given: Any, flag: str, imported: Imported) -> dict[str, Factory]:

@@ -12,7 +12,7 @@ from jinja2 import TemplateError
 from coati.agents.context import ContextBuilder
 from coati.agents.environments import Broken, Environment, EnvironmentReward, Environments
 from coati.agents.interaction import Interaction, Limits
-from coati.agents.loading import Imported, load_factories, load_tools
+from coati.agents.loading import Imported, load_factories, load_tools, start_servers, with_served_tools
 from coati.agents.prompts import environment_prompts
 from coati.agents.tools import Toolbox, schemas_of
 from coati.config import RLConfig
@@ -42,7 +42,7 @@ class Player:
     ) -> None:
         """This may give the tokenizer a chat template, so call it before prompts are encoded.
 
-        The environments are closed with `resources`.
+        The environments and the MCP servers are closed with `resources`.
         """
         self.config, self.max_seq_len = config, max_seq_len
         self._dropped_in_a_row = 0
@@ -55,12 +55,15 @@ class Player:
 
         tools = load_tools(config, imported)
         self.functions = {getattr(tool, "__name__", ""): tool for tool in tools}
-        self.schemas = {"": schemas_of(tools)}  # by the environment's name
+        self.servers = servers = start_servers(config, resources)
+        self.functions |= {name: function for server in servers for name, function in server.functions.items()}
+        self.schemas = {"": with_served_tools(schemas_of(tools), servers)}  # by the environment's name
         self.reward: Reward | None = None  # what the environments give
         self.has_final_rewards = False  # an environment has `get_reward`, which `finish` calls
         for name in factories:
             probe = self.environments.probe(name, ("reset", "step") if self.has_steps else ("reset",))
-            self.schemas[name] = schemas_of(tools if self.has_steps else tools + probe.tools)
+            schemas = schemas_of(tools if self.has_steps else tools + probe.tools)
+            self.schemas[name] = with_served_tools(schemas, servers)
             self.has_final_rewards |= probe.has("get_reward")
             if self.has_steps or self.has_final_rewards:
                 self.reward = EnvironmentReward()
@@ -126,6 +129,8 @@ class Player:
         Each trajectory keeps its `environment` as it ended, until the next `begin`.
         """
         with world.sync_errors():
+            for server in self.servers:
+                server.require_answering()
             _add_final_rewards({trajectory: env for trajectory, env in self._playing.items() if not trajectory.fault})
         outcomes = sorted(world.pooled([(trajectory.index, trajectory.fault) for trajectory in trajectories])[0])
         self._count_faults([fault for _, fault in outcomes], max(MOST_DROPPED_IN_A_ROW, 2 * group_size + 1))

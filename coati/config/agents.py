@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from coati.config.options import Options, option
+from coati.config.options import Options, option, secret
 from coati.errors import UserError
 
 Tool = Callable[..., Any]
@@ -17,12 +17,15 @@ class ToolOptions(Options):
     tools: str | Tool | Sequence[str | Tool] | None = option(
         None, "FILE.py:NAME of each typed function that the model may call; they run with your rights"
     )
+    mcp_server: str | Sequence[str] | None = secret(
+        "MCP servers whose tools the model may call: for each, a command in quotes or a URL"
+    )
     max_turns: int | None = option(None, "most turns that the model takes (default: as many as fit)", least=1)
     tool_timeout: float = option(60.0, "seconds for one call to a tool or an environment", above=0, most=86400)
 
     @property
     def is_multi_turn(self) -> bool:
-        return self.tools is not None
+        return self.tools is not None or self.mcp_server is not None
 
 
 @dataclass(frozen=True, kw_only=True)
