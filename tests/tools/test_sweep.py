@@ -363,6 +363,18 @@ def test_a_urls_secrets_reach_the_runs_and_no_file_name_or_message(place, capsys
         parse(calls()[0]["words"][2:])
 
 
+def test_the_url_of_an_mcp_server_is_a_secret_too_even_inside_a_command(place, capsys, monkeypatch):
+    servers = [URLS[0], f"proxy {URLS[1]}", "python server.py"]
+    sweep(grid={"mcp_server": servers}, settings={"reward_url": URLS[2]})
+    for call, server in zip(calls(), servers, strict=True):
+        variables = {name: call.pop(name) for name in list(call) if name.startswith("COATI_REWARD")}
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "environ", variables)
+            assert parse(call["words"][2:])[1].mcp_server == server and "hunter2" not in str(call)
+    for path in Path("runs").rglob("*"):
+        assert "hunter2" not in str(path) + (path.read_text() if path.is_file() else "")
+
+
 def test_a_sweep_that_stored_a_secret_goes_on_and_forgets_it(place):
     name = "reward_url-http-me-hunter2-127.0.0.1-1-a-DIGEST_seed-0"  # as the second release named it
     name = name.replace("DIGEST", hashlib.sha256(f"reward_url-{URLS[0]}".encode()).hexdigest()[:6])

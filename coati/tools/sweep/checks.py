@@ -107,6 +107,8 @@ def _check_sampling(config: RLConfig, trial: Trial) -> None:
     check_room(config.max_input_len, config.max_new_tokens, config.max_seq_len, [])
     if config.rollout == "vllm":
         require_extra("vllm", "--rollout vllm")
+    if config.mcp_server:
+        require_extra("mcp", "--mcp_server")
     if config.is_multi_turn:
         check_template(config)
     for flag in ("tools", "environment", "environment_factory"):

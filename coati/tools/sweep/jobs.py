@@ -22,7 +22,7 @@ from coati.tools.sweep.suite import Suite, Trial
 
 LONGEST_TAG = 64  # wandb refuses more
 NEW_ATTEMPT = "coati: The sweep starts this run.\n"  # a log keeps the earlier attempts
-_URL_FLAGS, _PARTIAL = ("--reward_url=", "--judge_url="), "sweep.json.partial"
+_URL_FLAGS, _PARTIAL = ("--reward_url=", "--judge_url=", "--mcp_server="), "sweep.json.partial"
 
 
 @dataclass(frozen=True)

@@ -120,13 +120,13 @@ def _variant(name: str, point: Settings) -> str:
 
 
 def _disguised(point: Settings) -> Settings:
-    """A reward's URL is named by its host and a short hash. That leaves the password out, which could be guessed."""
+    """A server's URL is named by its host and a short hash. That leaves the password out, which could be guessed."""
 
     def name_of(url: str) -> str:
         digest = hashlib.sha256(url.rpartition("@")[2].encode()).hexdigest()[:6]
         return f"{without_secrets(url).rpartition('/')[2]}-{digest}" if may_hold_secret(url) else url
 
-    urls = point.keys() & {"reward_url", "judge_url"}
+    urls = point.keys() & {"reward_url", "judge_url", "mcp_server"}
     return point | {flag: list(map(name_of, _listed(point[flag]))) for flag in urls}
 
 
