@@ -50,6 +50,7 @@ class Rules:
         self.strips_arrow_padding = version >= 3  # the nulls that Arrow adds to nested values
         self.checks_call_arguments = version >= 3  # `args` is read too, and arguments under another key are refused
         self.quotes_control_tokens = version >= 3  # one that a user, the system or a tool spells stays text
+        self.reads_images = version >= 3  # before, a row with one was refused, or in version 1 read without it
         self.adapts_critic = version >= 3  # if the actor's adapter is trained further, the critic gets one too
         self.distill_loss = "full" if version >= 3 else "sampled"  # the default of that setting
 

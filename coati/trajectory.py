@@ -13,6 +13,7 @@ from torch import Tensor
 from coati.batch import Row
 from coati.config.tasks import DEFAULT_TASK
 from coati.data import EncodedPrompt
+from coati.images import Image
 
 _EMPTY = partial(torch.empty, 0)
 
@@ -26,6 +27,7 @@ class ToolCall:
     text: str  # what the policy is told
     seconds: float = 0.0
     error: CallError | None = None
+    images: tuple[Image, ...] = ()  # the text marks their places, as a turn's content does
 
 
 @dataclass(eq=False)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from coati.data import Codec, Conversation, Turn
 from coati.data.control_tokens import BREAK, Quoting
@@ -19,7 +19,7 @@ class Context:
     """All that the policy reads before a turn, in three forms."""
 
     conversation: Conversation
-    text: str  # as the template writes it
+    text: str  # as the template writes it, with one marker for each image
     tokens: list[int]
 
 
@@ -43,7 +43,7 @@ class ContextBuilder:
         turns = (self._quoted(turn) if turn.role == "tool" else turn for turn in conversation.turns)
         conversation = conversation.with_turns(*turns)
         text = self.template.prompt(conversation)
-        return Context(conversation, text, self._tokens(text))
+        return self._read_afresh(conversation, text)
 
     def following(self, context: Context, reply: list[int], turn: Turn, answers: Sequence[Turn]) -> Context:
         """Build the context of the next turn.
@@ -54,6 +54,7 @@ class ContextBuilder:
         sampled, spelled = set(reply) - self.codec.stop_tokens, self._decode(reply)
         quote = Quoting(text for token, text in self._special.items() if token not in sampled and text in spelled)
         turn = turn._replace(content=quote(turn.content), reasoning=quote(turn.reasoning), extra=quote(turn.extra))
+        turn = self.codec.placeholders.quoted(turn)
         if turn.tool_calls and turn.content and turn.reasoning and not self._writes_all_parts:
             turn = turn._replace(content="", reasoning=f"{turn.reasoning}\n{turn.content}")
         answered = context.conversation.answered(turn.message)
@@ -61,8 +62,10 @@ class ContextBuilder:
         text = self.template.prompt(conversation)
         for history in self._histories(context, reply, answered):
             if (rest := _after(history, text)) is not None:
-                return Context(conversation, text, context.tokens + reply + self._tokens_after(reply[-1], rest))
-        return Context(conversation, text, self._tokens(text))
+                images = [image for answer in answers for image in answer.images]
+                new = self.codec.placeholders.tokens(rest, images, partial(self.tokens_after, reply[-1]))
+                return Context(conversation, text, context.tokens + reply + new)
+        return self._read_afresh(conversation, text)
 
     def reply_turn(self, context: Context, reading: Reading, has_tools: bool) -> Turn:
         """Turn a reply into the message that the chat template writes most like it."""
@@ -82,7 +85,10 @@ class ContextBuilder:
         """Turn results into messages. There is one for each call in `turn`, and maybe an error for a malformed one."""
         ids = [{"tool_call_id": call["id"]} if "id" in call else {} for call in turn.tool_calls]
         pairs = zip(results, [*ids, {}], strict=False)
-        turns = [Turn("tool", result.text, extra={"name": result.name, **call_id}) for result, call_id in pairs]
+        turns = [
+            Turn("tool", result.text, extra={"name": result.name, **call_id}, images=result.images)
+            for result, call_id in pairs
+        ]
         if len(turns) == len(ids) or self._shows_result_without_call:
             return turns
         *answers, error = turns
@@ -102,6 +108,9 @@ class ContextBuilder:
         """Whether the template accepts reasoning, content and a call in one message. That of gpt-oss does not."""
         return bool(self.template.example(QUESTION, CALL._replace(content=ANSWER.content, reasoning=MARK)))
 
+    def _read_afresh(self, conversation: Conversation, text: str) -> Context:
+        return Context(conversation, text, self.codec.placeholders.tokens(text, conversation.images, self._tokens))
+
     def _decode(self, tokens: list[int]) -> str:
         return self.codec.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
@@ -118,7 +127,7 @@ class ContextBuilder:
         """Keep control tokens out of a message. That covers a tool's name, which the policy may have made up."""
         return turn._replace(content=self.codec.quoting(turn.content), extra=self.codec.quoting(turn.extra))
 
-    def _tokens_after(self, token: int, text: str) -> list[int]:
+    def tokens_after(self, token: int, text: str) -> list[int]:
         """Tokenize `text` as it would be in a longer text, in which it follows `token`."""
         if token in self._added and (both := self._tokens(self._added[token] + text))[0] == token:
             return both[1:]  # some tokenizers add or drop a space after a special token

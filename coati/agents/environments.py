@@ -8,10 +8,12 @@ from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
-from coati.agents.tools import text_of_parts
+from coati.agents.tools import content_of
 from coati.config.agents import Factory, Tool
 from coati.config.plugins import located
-from coati.errors import UserError
+from coati.data import Turn
+from coati.errors import UserError, brief
+from coati.images import Image, has_images, map_images
 from coati.rewards import Reward
 from coati.rewards.waiting import Fault, JobThread, TimedOut, call, in_thread
 from coati.trajectory import Trajectory
@@ -57,7 +59,7 @@ class Environment:
         methods = inspect.getmembers(type(self.instance), inspect.isfunction)  # of the class, so no property is run
         return [getattr(self.instance, name) for name, _ in methods if name[0] != "_" and name not in NOT_TOOLS]
 
-    def reset(self, row: Mapping[str, Any], seed: int) -> str:
+    def reset(self, row: Mapping[str, Any], seed: int) -> Turn:
         """Return the first observation. `reset` gets the columns that it takes, and `seed` if the row has none."""
         self.open()
         named = inspect.signature(self.instance.reset).parameters
@@ -65,18 +67,18 @@ class Environment:
         arguments = {"seed": seed} if "seed" in named else {}
         arguments |= {name: _copied(value) for name, value in row.items() if takes_all or name in named}
         observation = self._checked(".reset", lambda instance: instance.reset(**arguments))
-        text = "" if observation is None else self._text(".reset", observation)
-        if text is None:
-            raise self._broken(f".reset must return text parts, a text or None, not {observation!r:.80}")
-        return text
+        seen = self._read(".reset", "" if observation is None else observation)
+        if seen is None:
+            raise self._broken(f".reset must return an image, content parts, a text or None, not {observation!r:.80}")
+        return seen
 
-    def step(self, reply: str) -> tuple[str, float, bool]:
+    def step(self, reply: str) -> tuple[Turn, float, bool]:
         result = self._checked(".step", lambda instance: instance.step(reply))
         with suppress(TypeError, ValueError, OverflowError):
             observation, reward, done = result
-            text = "" if done else self._text(".step", observation)
-            if text is not None and math.isfinite(reward):
-                return text, float(reward), bool(done)
+            seen = self._read(".step", "" if done else observation)
+            if seen is not None and math.isfinite(reward):
+                return seen, float(reward), bool(done)
         raise self._broken(f".step must return (text, finite reward, done), not {result!r:.80}")
 
     def final_reward(self) -> float | None:
@@ -97,14 +99,13 @@ class Environment:
             log.warning("%s.", error)
         self._thread.close()
 
-    def _text(self, method: str, observation: Any) -> str | None:
-        """Read an observation, which is a text or a list of text parts. Anything else gives None."""
-        if isinstance(observation, list) and not observation:
-            return ""
+    def _read(self, method: str, observation: Any) -> Turn | None:
+        """Read an observation, which is a text, an image or a list of parts. Anything else gives None."""
+        is_empty = isinstance(observation, list) and not observation
         try:
-            return observation if isinstance(observation, str) else text_of_parts(observation)
-        except Fault:
-            raise self._broken(f"{method} gave an image, but only text can be shown") from None
+            return content_of("" if is_empty else observation, self.name + method)
+        except UserError as error:
+            raise self._broken(f"{method} gave what cannot be shown: {brief(error)}") from None
 
     def _checked(self, method: str, work: Callable[[Any], Any], is_timed: bool = True) -> Any:
         try:
@@ -176,4 +177,5 @@ class EnvironmentReward(Reward):
 
 def _copied(value: Any) -> Any:
     """Copy a cell, because a group's trajectories share their row and an environment may change what it gets."""
+    value = map_images(value, Image.open) if has_images(value) else value
     return deepcopy(value) if isinstance(value, list | dict) else value

@@ -1,6 +1,7 @@
 """The agent loop: the policy writes a turn, tools or an environment answer it, and the policy goes on."""
 
 import logging
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -16,6 +17,7 @@ from coati.data import Conversation, EncodedPrompt, Turn
 from coati.data.replies import Reading
 from coati.distributed.workers import Pending
 from coati.errors import UserError, brief
+from coati.images import Image
 from coati.rewards.waiting import finished, in_thread
 from coati.rollout import Reply, Request
 from coati.seeding import derive
@@ -55,15 +57,19 @@ class Interaction:
         self.trajectory, self.seed, self.builder, self.limits = trajectory, seed, builder, limits
         self.toolbox, self.game = toolbox, game
 
-    def begin(self, observation: str) -> Request:
+    def begin(self, observation: Turn | str) -> Request:
         """Make the first request. As in TRL, an environment's first observation is added to the last question."""
         source = self.trajectory.source
         if not self.trajectory.is_multi_turn:  # a single reply needs no chat template, and has its prompt's tokens
             self.context = Context(source.seen, "", source.tokens)
             return self._request()
-        if len(observation) > MOST_CHARACTERS * self.limits.max_seq_len:
-            raise Broken(f"reset gave {len(observation)} characters, which leaves no room in --max_seq_len")
-        conversation = _observed(source.seen, self.builder.codec.quoting(_valid(observation)))
+        observation = Turn("user", observation) if isinstance(observation, str) else observation
+        if observation.characters > MOST_CHARACTERS * self.limits.max_seq_len:
+            raise Broken(f"reset gave {observation.characters} characters, which leaves no room in --max_seq_len")
+        if refusal := self._refusal(observation.images):
+            raise Broken(refusal)
+        quoted = observation._replace(content=self.builder.codec.quoting(observation.content))
+        conversation = _observed(source.seen, quoted)
         conversation = replace(conversation, tools=self.toolbox.schemas or conversation.tools)
         try:
             self.context = self.builder.first(conversation)
@@ -71,7 +77,7 @@ class Interaction:
             raise UserError(f"The chat template refuses a prompt with its tools: {brief(error)}.") from None
         if (length := len(self.context.tokens)) >= self.limits.max_seq_len:
             raise Broken(f"the first turn's prompt has {length} tokens, which leaves no room in --max_seq_len")
-        self.trajectory.source = _with_observation(source, _valid(observation), self.context.tokens)
+        self.trajectory.source = _with_observation(source, observation, self.context.tokens)
         return self._request()
 
     def respond(self, reply: Reply) -> Pending[Request | None] | None:
@@ -98,22 +104,23 @@ class Interaction:
     def _after_tools(
         self, reply: Reply, turn: Turn, running: Future[list[ToolCall]], malformed: bool
     ) -> Request | None:
-        results = [replace(result, text=_valid(result.text)) for result in finished(running)]
+        results = list(map(self._readable, finished(running)))
         results += [failed("unknown", "malformed", MALFORMED)] * malformed
         answers = partial(self.builder.result_turns, turn, results)
         # While the context is too long, results are replaced by an error that says so, the longest first.
-        for index in sorted(range(len(results)), key=lambda index: -len(results[index].text)):
+        for index in sorted(range(len(results)), key=lambda i: (-len(results[i].images), -len(results[i].text))):
             if (outcome := self._following(reply, turn, answers())) != "max_seq_len":
                 break
-            if not results[index].error and len(too_long(results[index]).text) < len(results[index].text):
-                results[index] = too_long(results[index])
+            result = results[index]
+            if result.images or (not result.error and len(too_long(result).text) < len(result.text)):
+                results[index] = too_long(result)
         else:
             outcome = self._following(reply, turn, answers())
         self.trajectory.calls += results
         return self._go_on(outcome, answers())
 
     def _after_step(
-        self, reply: Reply, turn: Turn, running: Future[tuple[str, float, bool]], is_last: bool
+        self, reply: Reply, turn: Turn, running: Future[tuple[Turn, float, bool]], is_last: bool
     ) -> Request | None:
         try:
             observation, self.trajectory.turn_rewards[-1], done = finished(running)
@@ -122,8 +129,25 @@ class Interaction:
             return None
         if done:
             return None
-        answers = [Turn("user", _valid(observation))]
-        return self._go_on("max_turns" if is_last else self._following(reply, turn, answers), answers)
+        if refusal := self._refusal(observation.images):
+            self.trajectory.fault = refusal
+            return None
+        return self._go_on("max_turns" if is_last else self._following(reply, turn, [observation]), [observation])
+
+    def _readable(self, result: ToolCall) -> ToolCall:
+        """The result, or an error if the policy cannot read its images."""
+        if refusal := self._refusal(result.images):
+            _warn_once(f"{refusal}. The policy is told that the call has failed.")
+            return failed(result.name, "exception", "The result has an image that cannot be shown.", result.seconds)
+        return result
+
+    def _refusal(self, images: Sequence[Image]) -> str | None:
+        """Why the policy cannot read these images, if it cannot."""
+        try:
+            self.builder.codec.placeholders.require(images)
+        except UserError as error:
+            return brief(error)
+        return None
 
     def _following(self, reply: Reply, turn: Turn, answers: list[Turn]) -> Context | CutOff:
         """Build the next turn's context, or return the reason why there can be none."""
@@ -174,24 +198,20 @@ def _warn_once(message: str) -> None:
     log.warning("%s", message)
 
 
-def _valid(text: str) -> str:
-    """Escape lone surrogates, which a tokenizer refuses. They come from file names that are not UTF-8, for example."""
-    return text.encode(errors="backslashreplace").decode()
-
-
-def _observed(conversation: Conversation, observation: str) -> Conversation:
+def _observed(conversation: Conversation, observation: Turn) -> Conversation:
     """Append the observation to the last question."""
     turns = list(conversation.turns)
     last = -2 if conversation.is_prefilled and len(turns) > 1 else -1
-    turns[last] = turns[last]._replace(content=turns[last].content + observation)
+    content, images = turns[last].content + observation.content, turns[last].images + observation.images
+    turns[last] = turns[last]._replace(content=content, images=images)
     return conversation.with_turns(*turns)
 
 
-def _with_observation(source: EncodedPrompt, observation: str, tokens: list[int]) -> EncodedPrompt:
+def _with_observation(source: EncodedPrompt, observation: Turn, tokens: list[int]) -> EncodedPrompt:
     """Add the observation to the prompt that rewards and logs get."""
     prompt = source.prompt
-    if observation:
+    if observation.content:
         conversation = _observed(prompt.conversation, observation)
-        original = prompt.original + observation if isinstance(prompt.original, str) else conversation.messages
+        original = prompt.original + observation.text if isinstance(prompt.original, str) else conversation.messages
         prompt = replace(prompt, conversation=conversation, original=original)
     return EncodedPrompt(prompt, _observed(source.seen, observation), tokens)

@@ -11,11 +11,15 @@ from transformers.utils.chat_template_utils import get_json_schema
 
 from coati.agents.loading import name_of
 from coati.config.agents import Tool
+from coati.data import Turn
+from coati.data.parts import IMAGE_PARTS, OTHER_MEDIA, read_message
 from coati.errors import UserError, brief
+from coati.images.image import is_pil_image
 from coati.rewards.waiting import Fault, TimedOut, call, in_thread
 from coati.trajectory import CallError, ToolCall
 
 LONGEST_ERROR = 200  # characters
+_MEDIA = (*IMAGE_PARTS, *OTHER_MEDIA)
 
 
 def schemas_of(tools: Sequence[Tool]) -> list[dict[str, Any]]:
@@ -39,7 +43,9 @@ def failed(name: str, error: CallError, text: str, seconds: float = 0.0) -> Tool
 
 
 def too_long(result: ToolCall) -> ToolCall:
-    return failed(result.name, "too long", f"The result is too long: {len(result.text)} characters.", result.seconds)
+    size = f"{len(result.text) - len(result.images)} characters"
+    size += f" and {len(result.images)} images" if result.images else ""
+    return failed(result.name, "too long", f"The result is too long: {size}.", result.seconds)
 
 
 @dataclass(frozen=True)
@@ -67,26 +73,32 @@ class Toolbox:
             else:
                 assert self.call_method is not None
                 result = self.call_method(lambda environment: getattr(environment, name)(**arguments))
-            return ToolCall(name, _text_of(result), time.monotonic() - started)
+            shown = _shown(result, f"The result of {name}")
+            return ToolCall(name, shown.content, time.monotonic() - started, images=shown.images)
         except Fault as fault:
             error: CallError = "time-out" if isinstance(fault, TimedOut) else "exception"
             return failed(name, error, str(fault), time.monotonic() - started)
 
 
-def text_of_parts(value: Any) -> str | None:
-    """Join a list of content parts, which TRL's tools and environments may return. Any other value gives None."""
-    if not (value and isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value)):
-        return None
-    kinds = [part["type"] for part in value]
-    if "image" in kinds:
-        raise Fault("The result has an image, but only text can be shown.")
-    return "".join(str(part.get("text", "")) for part in value) if all(kind == "text" for kind in kinds) else None
+def content_of(value: Any, origin: str) -> Turn | None:
+    """Read what a tool or an environment gives: a text, a PIL image, or a list of these or of TRL's content parts.
+
+    Any other value is data, and gives None. A list of texts alone is data too.
+    """
+    items = list(value) if isinstance(value, list | tuple) else [value]
+    parts = [{"type": "image", "image": item} if is_pil_image(item) else item for item in items]
+    kinds = [part.get("type") for part in parts if isinstance(part, dict)]
+    has_media = any(kind in _MEDIA for kind in kinds) and (not isinstance(value, dict) or "image" in value)
+    is_text_parts = isinstance(value, list) and bool(value) and kinds == ["text"] * len(value)
+    if is_text_parts:
+        parts = [str(part.get("text", "")) for part in parts]
+    if isinstance(value, str) or is_text_parts or has_media:
+        return read_message({"role": "user", "content": parts}, origin)
+    return None
 
 
-def _text_of(result: Any) -> str:
-    if (text := text_of_parts(result)) is not None:
-        return text
+def _shown(result: Any, origin: str) -> Turn:
     try:
-        return str(result)
-    except Exception as error:  # as for a whole number of over 4300 digits
+        return content_of(result, origin) or read_message({"role": "user", "content": str(result)})
+    except Exception as error:  # as for a broken image, or a whole number of over 4300 digits
         raise Fault(f"The result cannot be shown: {brief(error)}.") from error

@@ -23,6 +23,7 @@ class DataOptions(Options):
     encoding: str | None = option(
         None, "how text files without a byte-order mark are read, such as cp1252 (default: UTF-8)"
     )
+    image_root: str | Path | None = option(None, "a folder in which images may lie, besides the data file's own")
     min_score: float | None = option(None, "for SFT, drop a ranked row whose best answer scores below this")
     skip_bad_rows: bool = option(False, "go on without rows that cannot be read, and count them")
     data_version: int = option(

@@ -29,6 +29,7 @@ class ChatConfig(ToolOptions, TemplateOptions, SamplingConfig, ComputeConfig):
 
     pretrain: Location | LoadedModel = required("a hub name, a model folder or an adapter folder")
     input: str | None = option(None, "the prompt (default: a dialogue, read from the terminal or a pipe)")
+    image: tuple[Location, ...] = option((), "image files that go with the first message")
     system: str | None = option(None, "a system prompt")
     model_path: Location | None = option(None, STATE_DICT)
     model: str | None = option(None, "the model's family; inferred from --pretrain")

@@ -45,6 +45,7 @@ class Task(EnvironmentOptions, RewardOptions):
     split: str | None = option(None, "the split of a data set or folder")
     columns: str | None = option(None, "coati's column names and yours, as in prompt=title,answer=meta.gold")
     encoding: str | None = option(None, "how text files without a byte-order mark are read")
+    image_root: str | Path | None = option(None, "a folder in which images may lie, besides the data file's own")
     max_datasets_size: int | None = option(None, "use only this many prompts, from the start", least=1)
     max_input_len: int | None = option(None, "a longer prompt loses its oldest text", least=1)
     max_new_tokens: int | None = option(None, "most tokens in a reply", least=1)

@@ -1,7 +1,7 @@
 """Conversations <-> tokens, in one way for every stage. What is trained is what generation would see."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
@@ -16,7 +16,8 @@ from coati.batch import Row
 from coati.config.options import Options
 from coati.config.templates import template_kwargs
 from coati.data.control_tokens import BREAK, Quoting, control_tokens
-from coati.data.conversation import Conversation
+from coati.data.conversation import IMAGE, Conversation
+from coati.data.placeholders import ImageProcessor, Placeholders
 from coati.data.replies import ReplyReader
 from coati.data.replies.decoding import ReplyDecoder
 from coati.data.targets import Target, TurnEnds, plain_target, plain_text, templated_target
@@ -45,8 +46,14 @@ class Codec:
         causal: bool = True,
         options: Options | None = None,
         embeddings: int | None = None,
+        processor: Callable[[], ImageProcessor] | None = None,
+        placeholders: frozenset[int] = frozenset(),
     ) -> None:
-        """`options` is the command's config, and `embeddings` the number of tokens that the model can read."""
+        """`options` is the command's config, and `embeddings` the number of tokens that the model can read.
+
+        A multimodal model has `placeholders` for images, and a function that loads its `processor`.
+        """
+        self.placeholders = Placeholders(tokenizer, placeholders, processor)
         self._embeddings = embeddings if embeddings and embeddings < len(tokenizer) else None
         self.tokenizer, self._stop_tokens, self._tokens = tokenizer, stop_tokens, Tokenizing(tokenizer)
         self.rules = rules_of(options)
@@ -101,12 +108,25 @@ class Codec:
     def quoting(self) -> Quoting:
         """What keeps this tokenizer's control tokens out of a text."""
         if (template := self.template) not in self._quotings:
-            self._quotings = {template: Quoting(control_tokens(self.tokenizer, self.stop_tokens))}
+            tokens = {*control_tokens(self.tokenizer, self.stop_tokens), *self.placeholders.spellings}
+            self._quotings = {template: Quoting(tokens)}
         return self._quotings[template]
 
     def prepared(self, conversation: Conversation) -> Conversation:
-        """A conversation as the template gets it: only the template and the assistant can write a control token."""
-        if not self.rules.quotes_control_tokens or self.is_raw_text(conversation):
+        """A conversation as the template gets it: only the template and the assistant can write a control token.
+
+        Nobody can write an image's placeholder.
+        """
+        if not self.rules.quotes_control_tokens:
+            return conversation
+        is_raw_text = self.is_raw_text(conversation)
+        if is_raw_text and conversation.images:
+            conversation = self.placeholders.at_markers(conversation)
+            if self.template and conversation.turns[0].content.startswith(IMAGE):
+                raise TemplateError("it has been applied to the prompt already, which has no marker for each image")
+        if self.placeholders.spellings:
+            conversation = conversation.with_turns(*map(self.placeholders.quoted, conversation.turns))
+        if is_raw_text:
             return conversation
         if self._template_for(conversation) and self.reader.has_channels:  # `<think>` means nothing in an answer there
             conversation = conversation.with_turns(*map(THINK.moved_to_field, conversation.turns))
@@ -151,7 +171,7 @@ class Codec:
                 self.tokenizer.chat_template = {name: preamble + text for name, text in template.source.items()}
             log.info("The chat template has no form for tools, or only part of one, so it gets the common form.")
 
-    def identity(self) -> str | None:
+    def identity(self, with_images: bool = False) -> str | None:
         """All that decides the tokens. A tokenizer that is written in Python cannot say that."""
         tokenizer = self.tokenizer
         if not isinstance(backend := getattr(tokenizer, "backend_tokenizer", None), tokenizers.Tokenizer):
@@ -159,7 +179,9 @@ class Codec:
         versions = vars(self.rules), self.date, transformers.__version__, tokenizers.__version__
         settings = tokenizer.chat_template, self.kwargs, tokenizer.special_tokens_map, tokenizer.split_special_tokens
         ends = self.opening, self.closing, sorted(self.stop_tokens), self._embeddings
-        return repr((type(tokenizer), versions, settings, ends)) + backend.to_str()
+        processor = self.placeholders.processor.identity if with_images and self.placeholders.reads_images else None
+        images = self.placeholders.spellings, processor
+        return repr((type(tokenizer), versions, settings, ends, images)) + backend.to_str()
 
     @contextmanager
     def read_ahead(self, conversations: Sequence[Conversation], use: Use) -> Iterator[None]:
@@ -167,7 +189,7 @@ class Codec:
         texts: list[str] = []
         try:
             for item in conversations:
-                if self._single_pass or item.characters > LONG_TEXT:
+                if self._single_pass or item.characters > LONG_TEXT or item.images:
                     continue
                 with suppress(TemplateError):  # the block meets it again, at its own row
                     if use != "answers":
@@ -258,6 +280,9 @@ class Codec:
         target, end = self._target(conversation, index)
         if target.note:
             self.notes.add(target.note)
+        conversation = (
+            conversation.with_turns(*conversation.turns[: index + 1]) if conversation.images else conversation
+        )
         context = self._opened(conversation, target.context, limit)
         if limit is not None and len(context) >= limit:
             return context, context[-1:]
@@ -268,7 +293,7 @@ class Codec:
         return context, reply if reply and reply[-1] in self.stop_tokens else reply + end
 
     def _opened(self, conversation: Conversation, text: str, limit: int | None = None) -> list[int]:
-        tokens = self._tokens(text, limit)
+        tokens = self.placeholders.tokens(text, conversation.images, partial(self._tokens, limit=limit))
         if BREAK in text:
             self.notes.add("spell a control token outside the assistant's turns, where it stays text")
         if self._embeddings and (highest := max(tokens, default=0)) >= self._embeddings:

@@ -13,17 +13,18 @@ CONTEXT = ("input", "context")  # beside an instruction
 ANSWER = ("output", "completion", "response", "answer")
 RANKED = ("ranked", "ranked_responses", "ranked_outputs", "responses", "answers", "completions")
 MERIT = ("ranks", "scores", "rewards", "ranking")  # beside a ranked list
+IMAGES = ("images", "image", "image_url")
 
 MAIN = frozenset((*DIALOGUE, *QUESTION, *CONTEXT, *ANSWER, "system", "text", "chosen", "rejected"))
 CONTENT = MAIN | {*RANKED, *MERIT, "history"}  # these mark a table's header
-KNOWN = CONTENT | {"tools", "functions", "chat_template_kwargs", "label", "ended"}
+KNOWN = CONTENT | {"tools", "functions", "chat_template_kwargs", "label", "ended", *IMAGES}
 
 # A column that --columns names must win, so it hides those that could be taken in its place.
 _RIVALS = {
     **dict.fromkeys(QUESTION[:-1], QUESTION[:-1] + DIALOGUE),
     **dict.fromkeys(ANSWER, ANSWER + DIALOGUE),
     **dict.fromkeys((*DIALOGUE, "text"), DIALOGUE + QUESTION),
-    **{name: group for group in (CONTEXT, MERIT) for name in group},
+    **{name: group for group in (CONTEXT, MERIT, IMAGES) for name in group},
     **dict.fromkeys(RANKED, (*RANKED, *ANSWER, "chosen", "rejected")),
 }
 _ABSENT = object()

@@ -2,8 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate, chain
 from typing import Any, Literal, NamedTuple
 
+from coati.images import Image
+
+# This marks an image's place in a turn's content. It is half of a surrogate pair, so no valid text has it.
+IMAGE = "\udbac"
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 IDENTICAL = "chosen and rejected are identical"
 
@@ -15,18 +20,36 @@ class Turn(NamedTuple):
     reasoning: str = ""
     extra: Mapping[str, Any] = {}  # the message's other keys, such as `tool_calls` and `name`
     prefill: int = 0  # how many characters of an answer's content the prompt gave
+    images: tuple[Image, ...] = ()  # one for each `IMAGE` in the content
 
     @staticmethod
     def of(message: Mapping[str, Any]) -> "Turn":
-        """From a message in the form of `transformers`."""
+        """From a message in the form of `transformers`. Its content is a text, or a list such as `parts` gives."""
         reasoning = next((message[key] for key in REASONING_KEYS if message.get(key)), "")
         extra = {key: value for key, value in message.items() if key not in ("role", "content", *REASONING_KEYS)}
-        return Turn(message["role"], message.get("content") or "", reasoning=reasoning, extra=extra)
+        content, images = message.get("content") or "", ()
+        if isinstance(content, list):
+            images = tuple(part["image"] for part in content if part["type"] == "image")
+            content = "".join(IMAGE if part["type"] == "image" else part["text"] for part in content)
+        return Turn(message["role"], content, reasoning=reasoning, extra=extra, images=images)
 
     @property
     def message(self) -> dict[str, Any]:
         reasoning = {"reasoning_content": self.reasoning} if self.reasoning else {}
-        return {"role": self.role, "content": self.content, **reasoning, **self.extra}
+        return {"role": self.role, "content": self.parts if self.images else self.content, **reasoning, **self.extra}
+
+    @property
+    def parts(self) -> list[dict[str, Any]]:
+        """The content as a list of texts and images."""
+        first, *others = ({"type": "text", "text": text} for text in self.content.split(IMAGE))
+        images = ({"type": "image", "image": image} for image in self.images)
+        parts = [first, *chain.from_iterable(zip(images, others, strict=True))]
+        return [part for part in parts if part.get("text") != ""]
+
+    @property
+    def text(self) -> str:
+        """The content without its images."""
+        return self.content.replace(IMAGE, "")
 
     @property
     def tool_calls(self) -> Sequence[Mapping[str, Any]]:
@@ -54,11 +77,14 @@ class Turn(NamedTuple):
         )
 
     def part(self, start: int, end: int) -> "Turn":
-        """These characters of the reasoning and the content, counted as one text."""
+        """These characters of the reasoning and the content, counted as one text. All images stay."""
         before = len(self.reasoning)
         first, last = max(start - before, 0), max(end - before, 0)
         prefill = max(min(self.prefill, last) - first, 0)
-        return self._replace(reasoning=self.reasoning[start:end], content=self.content[first:last], prefill=prefill)
+        content = self.content[first:last]
+        if self.images:
+            content = IMAGE * self.content.count(IMAGE, 0, first) + content + IMAGE * self.content.count(IMAGE, last)
+        return self._replace(reasoning=self.reasoning[start:end], content=content, prefill=prefill)
 
 
 @dataclass(frozen=True)
@@ -91,6 +117,10 @@ class Conversation:
     def messages(self) -> list[dict[str, Any]]:
         return [turn.message for turn in self.turns]
 
+    @property
+    def images(self) -> list[Image]:
+        return [image for turn in self.turns for image in turn.images]
+
     def with_turns(self, *turns: Turn) -> "Conversation":
         return replace(self, turns=turns)
 
@@ -104,19 +134,23 @@ class Conversation:
     def shortened(self, characters: int) -> "Conversation":
         """Without this many characters, taken from earlier exchanges, then the system prompt, then the last question.
 
-        A last assistant turn is the answer. It gives way last of all, and from its end.
+        A last assistant turn is the answer. It gives way last of all, and from its end. No image is lost, because
+        later turns may speak of it: an exchange that has one keeps its turns, if only as empty ones.
         """
         if not characters:
             return self
         turns: list[Turn | None] = list(self.turns)
         roles = [turn.role for turn in self.turns]
         question = max((i for i, role in enumerate(roles) if role == "user"), default=0)
+        exchanges = list(accumulate(role == "user" for role in roles))
+        with_images = {exchange for exchange, turn in zip(exchanges, self.turns, strict=True) if turn.images}
         for index in sorted(range(len(roles)), key=lambda i: (i >= question, roles[i] == "system", i)):
             turn, role = self.turns[index], roles[index]
             orphaned = index < question and role not in ("system", "user") and index > 0 and turns[index - 1] is None
             cut = min(characters, turn.characters)
             characters -= cut
-            if orphaned or (index < question and 0 < cut == turn.characters):
+            is_gone = orphaned or (index < question and 0 < cut == turn.characters)
+            if is_gone and exchanges[index] not in with_images:
                 turns[index] = None
             elif role == "assistant" and index == len(roles) - 1:
                 turns[index] = turn.part(0, turn.characters - cut)

@@ -15,15 +15,17 @@ from typing import Any, NamedTuple, TypeVar
 
 from jinja2 import TemplateError
 
-from coati import migration
+from coati import images, migration
 from coati.batch import Row
 from coati.data.cache import built_once
 from coati.data.codec import Codec, Use
 from coati.data.conversation import IDENTICAL, Conversation, Pair, Prompt, Texts, Turn, common_start, drop_reason
+from coati.data.packing import pack_tokens, unpack_tokens
 from coati.data.shapes import answer_of
-from coati.data.store import Mapped, Store, Writer, pack_integers, unpack_integers
+from coati.data.store import Mapped, Store, Writer
 from coati.data.tokenizing import LONG_TEXT, Encode, excess, fit, uncut
 from coati.errors import UserError, brief
+from coati.images import Image
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +58,10 @@ class Feedback(NamedTuple):
 
 class _Dropped(Exception):
     """A row cannot be used. The message is the reason under which it is counted."""
+
+
+class _NoRoom(_Dropped):
+    """A row does not fit its limit."""
 
 
 def encode_answers(
@@ -96,7 +102,7 @@ def encode_pairs(
     def encode(pair: Pair) -> tuple[Numbers, bool]:
         (lost, good), (other_lost, bad) = (_fitted(side, codec.whole, max_len, "--max_len", cut) for side in pair)
         if max(len(good), len(bad)) > max_len:
-            raise _Dropped("the template alone is longer than --max_len")
+            raise _NoRoom("the template alone is longer than --max_len")
         if good == bad:
             raise _Dropped(f"{IDENTICAL} within --max_len" if cut else IDENTICAL)
         return [good, bad], lost + other_lost > 0
@@ -156,7 +162,7 @@ def encode_prompts(
     def encode(prompt: Prompt) -> tuple[Numbers, bool]:
         lost, tokens = _fitted(prompt.conversation, codec.prompt, max_len, limit_flag, cut)
         if len(tokens) > max_len or not prompt.conversation.shortened(lost).characters:
-            raise _Dropped(f"the template leaves no room for the prompt in {limit_flag}")
+            raise _NoRoom(f"the template leaves no room for the prompt in {limit_flag}")
         return [tokens, [lost]], lost > 0
 
     def decode(index: int) -> EncodedPrompt:
@@ -164,7 +170,7 @@ def encode_prompts(
         return EncodedPrompt(prompt, codec.seen(prompt.conversation.shortened(lost)), tokens)
 
     stored = _encode_all(items, encode, codec, "prompt", flag, f"truncated to {limit_flag} {max_len}", cut)
-    return Mapped(stored.origins, decode, stored.fingerprint, stored.offered, stored.longest)
+    return Mapped(stored.origins, decode, stored.fingerprint, stored.offered, stored.longest, stored.has_images)
 
 
 def encode_texts(
@@ -202,6 +208,11 @@ def fingerprint(encoded_rows: Sequence[Any]) -> str:
     return digest.hexdigest()
 
 
+def with_images_hint(*conversations: Conversation) -> str:
+    """What to add to the reason why a row does not fit, since no limit shortens an image."""
+    return ", and --max_image_pixels makes images take fewer tokens" * any(text.images for text in conversations)
+
+
 def _rows_in(item: EncodedPrompt | Row | Sequence[Row]) -> Sequence[Row]:
     return [Row(item.tokens, ())] if isinstance(item, EncodedPrompt) else [item] if isinstance(item, Row) else item
 
@@ -216,7 +227,7 @@ def _fitted(text: Conversation, encode: Encode, max_len: int, limit_flag: str, c
 
 
 def _too_long(max_len: int, limit_flag: str) -> _Dropped:
-    return _Dropped(f"longer than the {max_len} tokens that fit; {limit_flag} cuts such rows instead")
+    return _NoRoom(f"longer than the {max_len} tokens that fit; {limit_flag} cuts such rows instead")
 
 
 def _end_of(rows: Sequence[Row]) -> int:
@@ -243,8 +254,9 @@ def _cut(rows: Sequence[Row], max_len: int, limit_flag: str) -> list[Row]:
         if trained := [index for index in row.trained if index < max_len]:
             kept.append(Row(row.tokens[: trained[-1] + 1], trained))
     if not kept:
-        has_answer = any(row.trained for row in rows)
-        raise _Dropped(f"the prompt leaves no room for the answer in {limit_flag}" if has_answer else "no answer")
+        if any(row.trained for row in rows):
+            raise _NoRoom(f"the prompt leaves no room for the answer in {limit_flag}")
+        raise _Dropped("no answer")
     return kept
 
 
@@ -257,7 +269,7 @@ def _with_shorter_prompt(pair: Pair, shared: int, codec: Codec, over: int | None
     asked = prompt.with_turns(*prompt.turns, Turn("user", "")) if is_history else prompt
     seen, _ = fit(asked, codec.prompt, least if over is None else max(len(codec.prompt(asked)) - over, least))
     if not is_history and seen != prompt and not seen.characters:
-        raise _Dropped("the template leaves no room for the prompt in --max_len")
+        raise _NoRoom("the template leaves no room for the prompt in --max_len")
     turns = seen.turns[:-1] if is_history else seen.turns
     return Pair(*(side.with_turns(*turns, *side.turns[shared:]) for side in pair)), len(turns)
 
@@ -283,20 +295,22 @@ def _encode_all(
                         if reason := drop_reason(item):
                             raise _Dropped(reason)
                         numbers, was_shortened = encode(item)
+                    except _NoRoom as error:
+                        dropped[f"dropped ({error}{with_images_hint(*_conversations(item))})"] += 1
                     except _Dropped as error:
                         dropped[f"dropped ({error})"] += 1
                     except TemplateError as error:
                         dropped[f"dropped (the chat template refuses it: {brief(error)})"] += 1
                     else:
-                        writer.add(pack_integers(numbers), index)
+                        writer.add(pack_tokens(numbers, any(_images(item))), index)
                         remarks.update(sorted(codec.notes) + [if_cut] * was_shortened)
                         most = max(most, *map(len, numbers))
         writer.finish([f"{count} {note}" for note, count in (dropped + remarks).items()], most)
 
     if len(items) >= _WORTH_ANNOUNCING:
         log.info("%s: encoding %d rows, unless the cache has them.", flag, len(items))
-    key = None
-    if isinstance(items, Mapped) and (tokenizer := codec.identity()):
+    key, has_images = None, items.has_images if isinstance(items, Mapped) else any(map(_images, items))
+    if isinstance(items, Mapped) and (tokenizer := codec.identity(has_images)):
         key = _hash(_code_hash(), items.fingerprint, tokenizer, encode.__qualname__, if_cut, repr(settings))
     store: Store = built_once(key, build)
     if not len(store.origins):
@@ -304,7 +318,11 @@ def _encode_all(
         raise UserError(f"{flag} has no usable rows: {reasons}. Fix the rows, or change the limit if one is named.")
     summary = "; ".join([f"{len(store.origins)} rows kept", *store.notes])
     log.log(logging.WARNING if store.notes else logging.INFO, "%s: %s.", flag, summary)
-    return Mapped(store.origins, lambda index: unpack_integers(store[index]), store.digest, len(items), store.longest)
+
+    def unpacked(index: int) -> list[list[int]]:
+        return unpack_tokens(store[index], lambda: _images(items[int(store.origins[index])]))
+
+    return Mapped(store.origins, unpacked, store.digest, len(items), store.longest, has_images)
 
 
 def _chunks(items: Iterable[Item]) -> Iterator[list[tuple[int, Item]]]:
@@ -325,10 +343,15 @@ def _conversations(item: Conversation | Pair | Prompt | Texts) -> list[Conversat
     return [text for text in texts if text.turns]
 
 
+def _images(item: Conversation | Pair | Prompt | Texts) -> list[Image]:
+    return [image for text in _conversations(item) for image in text.images]
+
+
 @cache
 def _code_hash() -> str:
     """A hash of the code that encodes rows, so that the cache never serves rows which other code has encoded."""
-    files = [*sorted(Path(__file__).parent.glob("*.py")), Path(migration.__file__)]
+    folders = Path(__file__).parent, Path(images.__file__).parent
+    files = [*sorted(file for folder in folders for file in folder.glob("*.py")), Path(migration.__file__)]
     return _hash(*(file.read_text("utf-8") for file in files))
 
 

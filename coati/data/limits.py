@@ -13,6 +13,7 @@ ROW_CHARACTERS = 32_000_000
 ROW_VALUES = 1_000_000  # texts, numbers, lists and objects; each costs far more memory than its characters
 NESTING = 32
 MESSAGES = 5_000
+IMAGES = 1_000
 RANKED_ANSWERS = 100  # they give up to 4,950 pairs
 PACKING = 200  # how many times a large part of a workbook or Parquet file may grow when unpacked
 PARQUET_PACKING = 2_000  # and a whole Parquet file, which stores a repeated text, such as a system prompt, only once

@@ -6,11 +6,14 @@ from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
 from coati.data import limits
-from coati.data.columns import DIALOGUE, RANKED, is_missing
-from coati.data.conversation import REASONING_KEYS, Conversation, Turn
-from coati.data.record import BadRow, Doubtful, Record
+from coati.data.columns import DIALOGUE, IMAGES, RANKED, is_blank, is_missing
+from coati.data.conversation import IMAGE, REASONING_KEYS, Conversation, Turn
+from coati.data.parts import IMAGE_PARTS, ONLY_TEXT_AND_IMAGES, OTHER_MEDIA, TEXT_PARTS, image_in, kind_of
+from coati.data.record import Doubtful, Record
+from coati.data.row_images import PLACE, image_of
 from coati.data.store import is_json
 from coati.data.tool_rows import calls_of, checked_json
+from coati.images import Image
 
 _ROLES = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -25,10 +28,8 @@ _WITH_TOOL_ROLES = {
 }
 _SPEAKER = re.compile(r"(?:^\s*|\r?\n\r?\n)(Human|Assistant): ?")
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*(["'])(role|content|from|value)\1""")
-_TEXT_PARTS = ("text", "input_text", "output_text")
 _CALL_KEYS = ("tool_calls", "function_call")
 _READ_KEYS = {"role", "from", "content", "value", "weight", *_CALL_KEYS, *REASONING_KEYS}
-_MEDIA_KEYS = {"image", "images", "image_url", "video", "videos", "audio", "audios"}
 
 
 def conversation_of(record: Record, name: str, role: str, value: Any = None) -> Conversation:
@@ -92,11 +93,14 @@ def keys_of(item: Any) -> dict[str, Any]:
     return {str(key).strip().lower(): value for key, value in pairs if value is not None}
 
 
-def refuse_media(record: Record, where: str, fields: Mapping[str, Any]) -> None:
-    for key in sorted(_MEDIA_KEYS & fields.keys()):
-        value = fields[key]
-        if not is_missing(value) and not (isinstance(value, Sized) and not len(value)):
-            raise _not_text(record, f"{where} has {key!r}")
+def refuse_other_media(record: Record, where: str, fields: Mapping[str, Any]) -> None:
+    if key := _first_filled(fields, ("video", "videos", "audio", "audios")):
+        raise record.error(f"{where} has {key!r}, but {ONLY_TEXT_AND_IMAGES}. Remove it.")
+
+
+def _first_filled(fields: Mapping[str, Any], keys: Sequence[str]) -> str | None:
+    given = (key for key in keys if key in fields and not is_blank(fields[key]))
+    return next((key for key in given if not isinstance(fields[key], Sized) or len(fields[key])), None)
 
 
 def _turn(record: Record, name: str, message: Any) -> Turn:
@@ -120,26 +124,46 @@ def _turn(record: Record, name: str, message: Any) -> Turn:
         return Turn(role, _text_parts(record, name, content), is_context)
     if speaker == "function_call":  # ShareGPT writes the call as the text
         fields["tool_calls"], content = content, ""
-    elif role == "tool" and not _is_text(content):
+    elif role == "tool" and not _is_content(content):
         content = json.dumps(checked_json(record, f"a tool's result in {name!r}", content), ensure_ascii=False)
-    reasoning, text = _reasoning_and_text(record, name, fields, content)
-    return Turn(role, text, is_context, reasoning, _extra(record, name, fields))
+    reasoning, content = _without_reasoning(record, name, fields, content)
+    text, images = _text_and_images(record, name, content)
+    if images and role == "assistant":
+        raise record.error(f"an answer in {name!r} has an image, which a model cannot write. Move it to a question.")
+    return Turn(role, text, is_context, reasoning, _extra(record, name, fields), images=images)
 
 
-def _reasoning_and_text(record: Record, name: str, fields: dict[str, Any], content: Any) -> tuple[str, str]:
-    """Reasoning has a key of its own, or is a part of the content."""
+def _without_reasoning(record: Record, name: str, fields: dict[str, Any], content: Any) -> tuple[str, Any]:
+    """The reasoning, which has a key of its own or is a part of the content, and the rest of the content."""
     thoughts = [fields[key] for key in REASONING_KEYS if isinstance(fields.get(key), str) and fields[key]][:1]
     if isinstance(content, list):
         thoughts += [keys_of(part).get("thinking", "") for part in content if keys_of(part).get("type") == "thinking"]
         content = [part for part in content if keys_of(part).get("type") != "thinking"]
-    return "".join(_text_parts(record, name, thought) for thought in thoughts), _text_parts(record, name, content)
+    return "".join(_text_parts(record, name, thought) for thought in thoughts), content
+
+
+def _text_and_images(record: Record, name: str, content: Any) -> tuple[str, tuple[Image, ...]]:
+    if not isinstance(content, list):
+        return _part(record, name, content), ()
+    texts, images = [], []
+    for part in content:
+        if kind_of(fields := keys_of(part)) in IMAGE_PARTS:
+            texts.append(IMAGE)
+            is_place = (value := image_in(fields)) is None and kind_of(fields) == "image"
+            images.append(PLACE if is_place else image_of(record, value))
+        else:
+            texts.append(_part(record, name, part))
+    return "".join(texts), tuple(images)
 
 
 def _extra(record: Record, name: str, fields: dict[str, Any]) -> dict[str, Any]:
     """A message's calls, and those of its other keys that a template can read."""
     extra = {key: value for key, value in fields.items() if key not in _READ_KEYS}
     if extra:
-        refuse_media(record, f"a message in {name!r}", extra)
+        refuse_other_media(record, f"a message in {name!r}", extra)
+        if key := _first_filled(extra, IMAGES):
+            cure = 'Put each image in its content, as {"type": "image", "image": ...}'
+            raise record.error(f"a message in {name!r} has {key!r} beside its content. {cure}.")
         extra = {key: value for key, value in extra.items() if is_json(value) and not is_missing(value)}
         checked_json(record, f"a message in {name!r}", extra)
     for key in _CALL_KEYS:
@@ -148,11 +172,11 @@ def _extra(record: Record, name: str, fields: dict[str, Any]) -> dict[str, Any]:
     return extra
 
 
-def _is_text(result: Any) -> bool:
+def _is_content(result: Any) -> bool:
     """A tool's result is text or a list of parts, or else data."""
     if isinstance(result, list):
         kinds = [keys_of(part).get("type", "text" * (keys_of(part).keys() == {"text"})) for part in result]
-        return bool(kinds) and all(kind in (*_TEXT_PARTS, *_MEDIA_KEYS) for kind in kinds)
+        return bool(kinds) and all(kind in (*TEXT_PARTS, *IMAGE_PARTS, *OTHER_MEDIA) for kind in kinds)
     return not isinstance(result, Mapping | bool)
 
 
@@ -165,12 +189,9 @@ def _text_parts(record: Record, name: str, content: Any) -> str:
 def _part(record: Record, name: str, part: Any) -> str:
     if isinstance(part, Mapping):
         fields = keys_of(part)
-        if fields.get("type", "text") not in _TEXT_PARTS or "text" not in fields:
-            kind = str(fields.get("type", ", ".join(fields)))
-            raise _not_text(record, f"a message in {name!r} has a part that is not text ({kind[:40]!r})")
+        if (kind := kind_of(fields)) not in TEXT_PARTS or "text" not in fields:
+            problem = f"a message in {name!r} has a part that is not text ({kind[:40]!r})"
+            why = ", and an image belongs in a list of parts" if kind in IMAGE_PARTS else f": {ONLY_TEXT_AND_IMAGES}"
+            raise record.error(f"{problem}{why}. Fix or remove it.")
         part = fields["text"]
     return text_of(record, name, part)
-
-
-def _not_text(record: Record, problem: str) -> BadRow:
-    return record.error(f"{problem}, but coati trains on text, and reads no images, video or audio. Remove it.")

@@ -3,7 +3,9 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from itertools import groupby, islice
+from pathlib import Path
 from typing import Any, TypeVar
 
 from coati.config.comparing import reaches
@@ -12,12 +14,14 @@ from coati.data import layouts, limits
 from coati.data.columns import canonical, mapped_columns, mapped_values, parse_mapping
 from coati.data.formats import file_rows
 from coati.data.formats.arrow import restored_rows
+from coati.data.packing import RowPacker
 from coati.data.ranked import best_score, is_cut_off
 from coati.data.record import BadRow, Broken, RawRows, Record
 from coati.data.shapes import as_answer, as_feedback, as_pairs, as_prompt, as_texts
 from coati.data.sources import DataSource, Files
-from coati.data.store import Mapped, RowPacker, Store, Writer, private_file
+from coati.data.store import Mapped, Store, Writer, private_file
 from coati.errors import UserError, written
+from coati.images.files import Folders
 from coati.migration import rules_of
 
 log = logging.getLogger(__name__)
@@ -55,7 +59,8 @@ def read_rows(
         writer.finish()
         store = Store(file)
     reading.report(is_main)
-    return Mapped(store.origins, lambda index: packer.unpack(store[index]), store.digest, reading.good + reading.bad)
+    rows = Mapped(store.origins, lambda index: packer.unpack(store[index]), store.digest, reading.good + reading.bad)
+    return replace(rows, has_images=packer.has_images)
 
 
 class Reading:
@@ -71,6 +76,10 @@ class Reading:
         self.notes: Counter[str] = Counter()
         self.unused: Counter[str] = Counter()
         self.good = self.bad = self.kept = 0
+        self.image_root = [] if options.image_root is None else [Path(options.image_root).expanduser()]
+        if not all(map(Path.is_dir, self.image_root)):
+            raise UserError(f"--image_root {options.image_root} is no folder. Check the path.")
+        self.image_folders = Folders()  # for the rows that are being read
 
     def recognised(self, split: str, watch: Callable[[RawRows], RawRows] = iter) -> Iterator[tuple[int, list[Any]]]:
         """The number and the items of each good row. All rows pass through `watch` first."""
@@ -153,10 +162,17 @@ class Reading:
         rows = self.source.splits[split]
         if isinstance(rows, Files):
             for label, path in rows.items():
+                self.image_folders = self._folders(path.parent)
                 yield from file_rows(path, label, mapped_columns(self.mapping), self.source.subset, self.options)
         else:
+            self.image_folders = self._folders(*self.source.folders)
             rows = restored_rows(rows) if self.rules.strips_arrow_padding else rows
             yield from ((f"{self.source.label}, row {number}", row) for number, row in enumerate(rows, 1))
+
+    def _folders(self, *of_data: Path) -> Folders:
+        """Rows from Python have no folder. They come from the user's own program, so only --image_root limits them."""
+        allowed = [*of_data, *self.image_root]
+        return Folders(allowed if of_data else [*self.image_root, Path()], allowed or None)
 
     def _record(self, where: str, row: Any) -> Record | BadRow:
         row = {"text": row} if isinstance(row, str) else row
@@ -171,4 +187,4 @@ class Reading:
             return BadRow(f"{where}: {limits.TOO_DEEP}")
         if self.unmatched:
             self.unmatched -= {self.mapping[ours] for ours in mapped_values(columns, self.mapping)}
-        return Record(columns, where, self.mapping, self.notes, self.rules)
+        return Record(columns, where, self.mapping, self.notes, self.rules, self.image_folders)

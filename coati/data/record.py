@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from coati.data.columns import CONTENT, KNOWN, column_at, folded, is_blank, known_fields, mapped_columns, mapped_values
 from coati.errors import UserError
+from coati.images.files import Folders
 from coati.migration import Rules
 
 
@@ -34,6 +35,7 @@ class Record:
     mapping: Mapping[str, str] = field(default_factory=dict)  # --columns
     notes: Counter[str] = field(default_factory=Counter)  # guesses to report, counted over all rows
     rules: Rules = field(default_factory=Rules)
+    image_folders: Folders = field(default_factory=Folders)
     replaced: frozenset[str] = frozenset()  # columns of another layout, whose content now stands in coati's own
     added: frozenset[str] = frozenset()  # those of coati's own
 

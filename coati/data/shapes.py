@@ -9,10 +9,12 @@ from coati.config.templates import template_kwargs
 from coati.data import limits
 from coati.data.columns import ANSWER, CONTEXT, DIALOGUE, QUESTION, RANKED, folded, is_missing
 from coati.data.conversation import Conversation, Pair, Prompt, Texts, Turn, common_start
-from coati.data.messages import conversation_of, refuse_media, text_of, value_of
+from coati.data.messages import conversation_of, refuse_other_media, text_of, value_of
 from coati.data.ranked import ended_only, ranked_answers
 from coati.data.record import BadRow, Record
+from coati.data.row_images import column_images, with_column_images
 from coati.data.tool_rows import checked_json, tools_of, with_unpadded_calls
+from coati.images import Image
 
 _LABELS = dict.fromkeys(("true", "1", "1.0"), "desirable") | dict.fromkeys(("false", "0", "0.0"), "undesirable")
 
@@ -82,13 +84,22 @@ def as_prompt(record: Record) -> Prompt:
         shared = good[: common_start(good, bad)]
         conversation = conversation.with_turns(Turn("user", re.sub(r"^\S*\s*", "", shared[::-1])[::-1]))  # whole words
     is_prefilled = name in QUESTION and _has_prefill(record, conversation)
-    [conversation] = _with_options(record, conversation if is_prefilled else _unanswered(conversation))
+    as_written = conversation if is_prefilled else _unanswered(conversation)
+    [conversation] = _with_options(record, as_written)
     original: str | list[dict[str, Any]] = conversation.messages
     if isinstance(value := value_of(record, name), str) and conversation.turns:
         whole_transcript = conversation.style == "transcript" and name in QUESTION
-        original = value if whole_transcript or is_prefilled else conversation.turns[-1].content
+        original = value if whole_transcript or is_prefilled else as_written.turns[-1].text
     columns = {**record.columns, **{ours: record.fields[ours] for ours in record.mapping if ours in record.fields}}
+    if conversation.images and (found := column_images(record))[0]:
+        columns = _with_read_images(record, columns, *found)
     return Prompt(conversation, original, {key: value for key, value in columns.items() if key != "prompt"})
+
+
+def _with_read_images(record: Record, columns: dict[str, Any], name: Any, images: list[Image]) -> dict[str, Any]:
+    """The columns, with the images themselves where the row has their paths or bytes."""
+    value = images if name == "images" or len(images) > 1 else images[0]
+    return {key: value if folded(key) in (name, record.mapping.get(name)) else old for key, old in columns.items()}
 
 
 def as_texts(record: Record) -> Texts:
@@ -135,10 +146,11 @@ def _trained_from(conversation: Conversation, since: int) -> Conversation:
 
 
 def _with_options(record: Record, *conversations: Conversation) -> list[Conversation]:
-    """With what the row has for the template besides messages."""
+    """With what the row has for the template besides messages: images, tools and variables."""
     if not record.rules.reads_template_inputs:
         return list(conversations)
-    refuse_media(record, "the row", {folded(name): value for name, value in record.columns.items()})
+    refuse_other_media(record, "the row", {folded(name): value for name, value in record.columns.items()})
+    conversations = tuple(with_column_images(record, item) for item in conversations)
     tools, given = tools_of(record), record.fields.get("chat_template_kwargs")
     try:
         kwargs = checked_json(record, "'chat_template_kwargs'", template_kwargs(given)) if given else {}

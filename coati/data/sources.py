@@ -4,14 +4,14 @@ import glob
 import logging
 import os
 import re
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from coati.config.options import could_be_hub_name
 from coati.data.formats import SUFFIXES, TEXT, suffix_of
-from coati.data.formats.hub import hub_splits, is_datasets_folder
+from coati.data.formats.hub import folders_of, hub_splits, is_datasets_folder
 from coati.errors import UserError, brief
 
 log = logging.getLogger(__name__)
@@ -42,6 +42,7 @@ class DataSource:
     label: str  # the flag and its value, for messages
     subset: str | None
     splits: Mapping[str, Files | Iterable[Any]]
+    folders: Sequence[Path] = ()  # where the images of rows that `datasets` has loaded may lie
 
     @staticmethod
     def open(dataset: Any, flag: str, subset: str | None = None) -> "DataSource":
@@ -50,7 +51,7 @@ class DataSource:
             return DataSource(flag, flag, subset, _python_splits(dataset, flag))
         label = f"{flag} {dataset}".strip()
         try:
-            return DataSource(flag, label, subset, _splits(str(dataset), flag, label, subset))
+            return DataSource(flag, label, subset, _splits(str(dataset), flag, label, subset), folders_of(str(dataset)))
         except (OSError, ValueError) as error:
             raise UserError(f"{label} cannot be read: {brief(error)}. Check the path.") from None
 

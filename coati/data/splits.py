@@ -69,7 +69,9 @@ class Joined(Mapped[T]):
             return parts[part][index - starts[part]]
 
         prints = " ".join(part.fingerprint for part in parts if isinstance(part, Mapped))
-        return Joined(np.arange(starts[-1]), get, sha256(prints.encode()).hexdigest(), starts[-1], starts=starts)
+        has_images = any(part.has_images for part in parts if isinstance(part, Mapped))
+        fingerprint = sha256(prints.encode()).hexdigest()
+        return Joined(np.arange(starts[-1]), get, fingerprint, starts[-1], has_images=has_images, starts=starts)
 
 
 def answer_rows(config: SupervisedConfig) -> tuple[Sequence[Conversation], Sequence[Conversation]]:

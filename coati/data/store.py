@@ -1,4 +1,4 @@
-"""Keep rows in a memory-mapped file, as JSON or as integers. Nothing is ever pickled."""
+"""Keep the bytes of rows in a memory-mapped file."""
 
 import hashlib
 import json
@@ -6,15 +6,13 @@ import mmap
 import struct
 import tempfile
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
 from typing import IO, Any, TypeVar, overload
 
 import numpy as np
 
-from coati.data.conversation import Conversation, Pair, Prompt, Texts, Turn
 from coati.errors import UserError, brief
 
 T = TypeVar("T")
@@ -78,6 +76,7 @@ class Mapped(Sequence[T]):
     fingerprint: str
     offered: int  # how many rows there were to make items from
     longest: int = 0  # of encoded rows: no sequence has more tokens
+    has_images: bool = False  # some of the data set's rows have
 
     def __len__(self) -> int:
         return len(self.origins)
@@ -95,11 +94,12 @@ class Mapped(Sequence[T]):
 
     def select(self, indices: np.ndarray) -> "Mapped[T]":
         fingerprint = hashlib.sha256(self.fingerprint.encode() + indices.tobytes()).hexdigest()
-        origins = self.origins[indices]
-        return Mapped(origins, lambda index: self.get(int(indices[index])), fingerprint, self.offered, self.longest)
+        facts = fingerprint, self.offered, self.longest, self.has_images
+        return Mapped(self.origins[indices], lambda index: self.get(int(indices[index])), *facts)
 
     def map(self, change: Callable[[T], U]) -> "Mapped[U]":
-        return Mapped(self.origins, lambda index: change(self.get(index)), self.fingerprint, self.offered, self.longest)
+        facts = self.fingerprint, self.offered, self.longest, self.has_images
+        return Mapped(self.origins, lambda index: change(self.get(index)), *facts)
 
 
 @contextmanager
@@ -111,68 +111,6 @@ def private_file() -> Iterator[IO[bytes]]:
     except OSError as error:
         cure = "If the temporary folder is full, make room or set TMPDIR to another"
         raise UserError(f"The rows cannot be read into a temporary file: {brief(error)}. {cure}.") from error
-
-
-class RowPacker:
-    """Column values that JSON would change, such as dates and objects from Python, stay in memory as they are."""
-
-    def __init__(self) -> None:
-        self.aside: list[Any] = []
-
-    def pack(self, item: Conversation | Pair | Prompt | Texts) -> bytes:
-        parts: list[Any]
-        match item:
-            case Prompt(conversation, original, columns):
-                values = {name: self._value(value) for name, value in columns.items()}
-                parts = ["prompt", _plain(conversation), original, values]
-            case Texts(where, named):
-                parts = ["texts", where, {name: _plain(text) for name, text in named.items()}]
-            case Pair():
-                parts = ["pair", *map(_plain, item)]
-            case _:
-                parts = ["conversation", _plain(item)]
-        return json.dumps(parts, ensure_ascii=False).encode("utf-8", "surrogatepass")
-
-    def unpack(self, blob: bytes) -> Any:
-        match json.loads(blob.decode("utf-8", "surrogatepass")):
-            case ["prompt", conversation, original, values]:
-                columns = {name: self.aside[place[0]] if place else value for name, (value, *place) in values.items()}
-                return Prompt(_conversation(conversation), original, columns)
-            case ["texts", where, named]:
-                return Texts(where, {name: _conversation(text) for name, text in named.items()})
-            case ["pair", *sides]:
-                return Pair(*map(_conversation, sides))
-            case [_, conversation]:
-                return _conversation(conversation)
-
-    def _value(self, value: Any) -> list[Any]:
-        """[the value], or [None, its place aside]."""
-        if is_json(value):
-            return [value]
-        self.aside.append(value)
-        return [None, len(self.aside) - 1]
-
-
-def pack_integers(lists: Sequence[Sequence[int]]) -> bytes:
-    packed = array("i", [len(lists), *map(len, lists)])
-    for numbers in lists:
-        packed.extend(numbers)
-    return packed.tobytes()
-
-
-def unpack_integers(blob: bytes) -> list[list[int]]:
-    numbers = iter(array("i", blob))
-    return [list(islice(numbers, size)) for size in list(islice(numbers, next(numbers)))]
-
-
-def _plain(conversation: Conversation) -> Iterable[Any]:
-    turns = [turn if any(turn[2:]) else turn[:2] for turn in conversation.turns]
-    return turns, conversation.style, conversation.tools, conversation.template_kwargs
-
-
-def _conversation(plain: list[Any]) -> Conversation:
-    turns, style, tools, template_kwargs = plain
-    return Conversation(tuple(Turn(*turn) for turn in turns), style, tuple(tools), template_kwargs)
 
 
 def is_json(value: Any) -> bool:

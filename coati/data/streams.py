@@ -15,11 +15,11 @@ from coati.config import RLConfig
 from coati.config.lengths import Limit
 from coati.data.codec import Codec
 from coati.data.conversation import Prompt, drop_reason
-from coati.data.encode import EncodedPrompt
+from coati.data.encode import EncodedPrompt, with_images_hint
+from coati.data.packing import RowPacker
 from coati.data.readers import NAMED_BAD_ROWS, Reading
 from coati.data.record import Record
 from coati.data.sources import DataSource
-from coati.data.store import RowPacker
 from coati.data.tokenizing import excess, uncut
 from coati.errors import UserError, brief, written
 
@@ -124,7 +124,7 @@ class PromptStream:
                 log.warning("Leaving out %s: %s (%d so far).", where, reason, self._dropped)
             return
         except UserError as error:
-            raise UserError(f"{where}: {written(error)}") from None
+            raise UserError(f"{where}: {written(error).removeprefix(f'{where}: ')}") from None
         if self.columns is not None and (new := sorted(prompt.columns.keys() - self.columns)):
             cure = "Put every column in the first row, if only as None"
             log.warning("%s: reward functions do not get the new column %r. %s.", where, new[0], cure)
@@ -153,7 +153,7 @@ class PromptStream:
             raise _Unusable(f"the chat template refuses it: {brief(error)}") from None
         seen = conversation.shortened(lost)
         if tokens is None or len(tokens) > max_len or not seen.characters:
-            raise _Unusable(f"it does not fit in {max_len} tokens; see --max_input_len")
+            raise _Unusable(f"it does not fit in {max_len} tokens; see --max_input_len" + with_images_hint(seen))
         encoded = EncodedPrompt(prompt, self.codec.seen(seen), tokens)
         for change in self.changes:
             encoded = change(encoded)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from coati.data.conversation import Conversation, Turn
+from coati.data.conversation import IMAGE, Conversation, Turn, common_start
 from coati.data.thoughts import OTHER_MARKS, THINK
 from coati.errors import brief
 
@@ -82,10 +82,13 @@ class Form(NamedTuple):
     json_arguments: bool = False  # a call's arguments as JSON text
     preamble: str = ""  # for what it cannot say of tools
 
-    def with_preamble(self, tools: bool, calls: bool) -> "Form":
-        """Add Jinja that writes the tools' schemas, or the calls and their results, into the messages."""
+    def with_preamble(self, tools: bool, calls: bool, image: str) -> "Form":
+        """Add Jinja that writes the tools' schemas, or the calls and their results, into the messages.
+
+        A message that it rewrites has the text `image` in the place of each image.
+        """
         switches = f"{{%- set common_tools, common_calls, common_parts = {tools}, {calls}, {self.parts} %}}"
-        return self._replace(preamble=switches + _PREAMBLE)
+        return self._replace(preamble=switches + _PREAMBLE.replace("default=''", f"default={image!r}"))
 
 
 class ChatTemplate:
@@ -163,9 +166,24 @@ class ChatTemplate:
         for form in (self.form, self.form._replace(json_arguments=True)):
             text = self.example(QUESTION, CALL, RESULT, form=form, add_generation_prompt=True)
             if "coativalue" in text and RESULT.content in text and str(_FUNCTION["arguments"]) not in text:
-                return form if "coatitool" in text else form.with_preamble(tools=True, calls=False)
+                return form if "coatitool" in text else form.with_preamble(True, calls=False, image=self.image)
         lacks_tools = "coatitool" not in self.example(QUESTION, CALL, form=self.form)
-        return self.form.with_preamble(tools=lacks_tools, calls=True)
+        return self.form.with_preamble(lacks_tools, calls=True, image=self.image)
+
+    @cached_property
+    def image(self) -> str:
+        """What the template writes for an image. It is empty if the template has no form for one."""
+        before, after = ({"type": "text", "text": turn.content} for turn in (QUESTION, ANSWER))
+        try:
+            shown, bare = (
+                self._apply([{"role": "user", "content": parts}], None, "", dict(self.kwargs))
+                for parts in ([before, {"type": "image"}, after], [before, after])
+            )
+        except TemplateError:
+            return ""
+        start = common_start(shown, bare)
+        is_printed = str(before) in shown  # a template for text may print a list as Python does
+        return "" if is_printed else shown[start : start + len(shown) - len(bare)]
 
     @cached_property
     def _openings(self) -> tuple[str, ...]:
@@ -190,11 +208,22 @@ class ChatTemplate:
         return text
 
     def _render(self, conversation: Conversation, form: Form, **options: Any) -> str:
-        tools: Any = list(conversation.tools) or None
-        messages = [_message(turn, form) for turn in conversation.turns]
+        messages = [
+            self._with_images(turn, form) if turn.images else _message(turn, form) for turn in conversation.turns
+        ]
         options = {**self.kwargs, **conversation.template_kwargs, **options}
+        return self._apply(messages, list(conversation.tools) or None, form.preamble, options)
+
+    def _with_images(self, turn: Turn, form: Form) -> dict[str, Any]:
+        """Few templates look for parts in a tool's result, so its images are written into its text."""
+        if turn.role == "tool" or not self.image:
+            return _message(turn._replace(content=turn.content.replace(IMAGE, self.image or IMAGE), images=()), form)
+        parts = [{"type": "image"} if part["type"] == "image" else part for part in turn.parts]
+        return _message(turn, form) | {"content": parts}
+
+    def _apply(self, messages: list[dict[str, Any]], tools: Any, preamble: str, options: dict[str, Any]) -> str:
         try:
-            source = form.preamble + self.tokenizer.get_chat_template(None, tools)
+            source = preamble + self.tokenizer.get_chat_template(None, tools)
             if day := self.day:
                 source = _CLOCK.sub(lambda call: repr(day.strftime(call[2])), source)
             return self.tokenizer.apply_chat_template(messages, tools, chat_template=source, tokenize=False, **options)

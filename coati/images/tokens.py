@@ -33,6 +33,10 @@ class ImageToken(int):
     def __hash__(self) -> int:
         return hash((self.image.digest, self.index))
 
+    def __repr__(self) -> str:
+        """Fingerprints of rows are hashes of this, so it must never change."""
+        return f"ImageToken({int(self)}, {self.image.digest}, {self.index})"
+
     def __lt__(self, other: int) -> bool:
         return _order(self) < _order(other)
 

@@ -4,12 +4,14 @@ import inspect
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from coati.config.plugins import located
+from coati.data.columns import is_blank
 from coati.distributed.workers import Pending
 from coati.errors import UserError
+from coati.images import Image, has_images, map_images
 from coati.rewards.base import Reward, RewardContext, RewardError, Score
 from coati.rewards.checks import CHECKS, require_inputs
 from coati.rewards.waiting import Deadline, Waiter, awaited, in_event_loop
@@ -22,7 +24,7 @@ Extras = dict[str, list[Any]]  # the columns that a function has passed to `log_
 SIGNATURE = "fn(prompts, completions, **other_columns)"
 _TRAJECTORY_ARGUMENTS: dict[str, Callable[[Trajectory], Any]] = {
     "prompts": lambda trajectory: trajectory.prompt,
-    "completions": lambda trajectory: trajectory.text if _is_text(trajectory) else deepcopy(trajectory.messages),
+    "completions": lambda trajectory: trajectory.text if _is_text(trajectory) else _copied(trajectory.messages),
     "completion_ids": lambda trajectory: trajectory.completion_ids,
 }
 _RUN_ARGUMENTS = ("trainer_state", "log_metric", "log_extra")
@@ -54,6 +56,8 @@ class FunctionReward(Reward):
             require_inputs(function.__name__, columns)
         if context.has_environments:
             columns.append("environments")
+        if "images" not in columns and ("image" in columns or "images" in inspect.signature(function).parameters):
+            columns.append("images")
         self.positional, self.keywords = self._parameters(columns)
 
     def start_scores(self, trajectories: Sequence[Trajectory]) -> Pending[list[Score]]:
@@ -105,12 +109,16 @@ class FunctionReward(Reward):
             state = TrainerState(epoch=context.epoch, global_step=context.step, max_steps=context.total_steps)
             state.is_world_process_zero = context.world.is_main
             return state
+        if name == "images":
+            return list(map(_images_of, trajectories))
         return [trajectory.columns.get(name) for trajectory in trajectories]
 
     def _start(self, trajectories: Sequence[Trajectory], extras: Extras) -> Pending[Any]:
         """Start an async function now. Any other runs when its result is asked for, on the thread that asks."""
         positional = [self._argument(name, trajectories, extras) for name in self.positional]
         keywords = {name: self._argument(name, trajectories, extras) for name in self.keywords}
+        if self.function not in CHECKS.values() and any(map(_has_images, trajectories)):
+            positional, keywords = map_images([positional, keywords], cache(Image.open))  # a group shares its own
         call = partial(self.function, *positional, **keywords)
         if any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__))):
             future = in_event_loop(call)
@@ -168,6 +176,21 @@ def _described(trajectory: Trajectory) -> str:
 
 def _in_batch(trajectories: Sequence[Trajectory]) -> str:
     return f"in the batch that starts with {_described(trajectories[0])}" if trajectories else "in an empty batch"
+
+
+def _copied(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The function may change what it gets. An image is not copied, since that would read it."""
+    return map_images(messages, lambda image: image) if has_images(messages) else deepcopy(messages)
+
+
+def _images_of(trajectory: Trajectory) -> Any:
+    """The prompt's images, however its row gave them. An old --data_version hands that column on unread."""
+    given = trajectory.columns.get("images")
+    return trajectory.source.prompt.conversation.images or ([] if is_blank(given) else given)
+
+
+def _has_images(trajectory: Trajectory) -> bool:
+    return bool(trajectory.source.prompt.conversation.images) or has_images(trajectory.messages)
 
 
 def _is_text(trajectory: Trajectory) -> bool:

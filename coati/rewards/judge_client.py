@@ -19,6 +19,7 @@ from urllib.request import getproxies, proxy_bypass
 
 from coati.data.conversation import common_start
 from coati.errors import UserError, require_extra
+from coati.images import Image, map_images
 from coati.rewards.base import RewardError, conversation_of
 from coati.rewards.remote import Malformed, basic_authorization
 from coati.rewards.waiting import finished, in_event_loop
@@ -43,6 +44,7 @@ Grade by this rubric:
 
 Answer with one JSON object and nothing else: {{"reasons": [...], "scores": [...]}}. Each list has one entry for each \
 reply, in the order of "replies". A reason is one or two sentences. A score is a number from 0 (worst) to 1 (best)."""
+OF_IMAGES = "\n\nThe JSON names each image by its number. The images follow it, and they too are material to grade."
 REMINDER = "\n\nAn earlier answer to this could not be used: {problem}. Give exactly {count} scores, in that form."
 
 # The judge's server would turn these spellings into its model's control tokens, even inside a JSON string.
@@ -137,10 +139,11 @@ class JudgeClient:
         import openai
 
         question = {"role": "user", "content": write_question([group[member] for member in order])}
+        instructions = INSTRUCTIONS.format(rubric=rubric) + ("" if isinstance(question["content"], str) else OF_IMAGES)
         verdict, reminder = Verdict(places=[order.index(member) for member in range(len(group))]), ""
         async with self.slots:
             for _ in range(TRIES):
-                messages: Any = [{"role": "system", "content": INSTRUCTIONS.format(rubric=rubric) + reminder}, question]
+                messages: Any = [{"role": "system", "content": instructions + reminder}, question]
                 verdict.usage["calls"] += 1
                 try:
                     raw = await self._client.chat.completions.with_raw_response.create(
@@ -178,13 +181,23 @@ class JudgeClient:
         return text
 
 
-def write_question(group: Sequence[Transcript]) -> str:
-    """The last message of a call. Where an environment began the replies differently, each keeps its own start."""
+def write_question(group: Sequence[Transcript]) -> str | list[dict[str, Any]]:
+    """The last message of a call. Where an environment began the replies differently, each keeps its own start.
+
+    The JSON names an image by its number, and the images follow it as parts of the message.
+    """
     first = group[0].messages
     shared = min(min(member.prompt_length, common_start(first, member.messages)) for member in group)
     question = {"context": first[:shared], "replies": [member.messages[shared:] for member in group]}
+    numbers: dict[Image, int] = {}
+    question = map_images(question, lambda image: numbers.setdefault(image, len(numbers) + 1))
     text = json.dumps(question, ensure_ascii=False, default=str).encode(errors="backslashreplace").decode()
-    return _CONTROL_TOKEN.sub(lambda mark: f"\\u{ord(mark[0]):04x}", text)
+    text = _CONTROL_TOKEN.sub(lambda mark: f"\\u{ord(mark[0]):04x}", text)
+    parts: list[dict[str, Any]] = [{"type": "text", "text": text}]
+    for image, number in numbers.items():
+        parts.append({"type": "text", "text": f"Image {number}:"})
+        parts.append({"type": "image_url", "image_url": {"url": image.plain().data_url()}})
+    return parts if numbers else text
 
 
 def read_verdict(answer: str, count: int) -> tuple[list[float], list[Any]]:

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class ModelReward(Reward):
-    """A reward model. It gets text and never the policy's tokens, and encodes the text as it did in training.
+    """A reward model. It gets text and images, never the policy's tokens, and encodes them as it did in training.
 
     A text of more tokens than the `limit` scores NaN, unless the limit says to shorten it.
     """
@@ -41,6 +41,9 @@ class ModelReward(Reward):
     def _start(self, texts: Sequence[tuple[Conversation, bool]], encode: Encode) -> Pending[list[float]]:
         """Start the model on conversations, each paired with whether its last reply has ended."""
         with self.engine.world.sync_errors():
+            if not self.codec.placeholders.reads_images and any(text.images for text, _ in texts):
+                cure = "Take one that was trained from a multimodal model, or another kind of reward"
+                raise UserError(f"A dialogue has an image, but the reward model of --rm_path reads only text. {cure}.")
             try:
                 encoded = [self._encoded(conversation, ended, encode) for conversation, ended in texts]
             except TemplateError as error:

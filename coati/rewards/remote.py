@@ -2,7 +2,7 @@
 
 They are OpenRLHF's remote-reward JSON: `query`, `prompts` and `labels` go out, and `rewards` come back. `query` is in
 the actor's template, which a reward model may not share. So coati adds `conversations`, the same texts turn by turn.
-`coati serve` prefers those, and other servers ignore them.
+`coati serve` prefers those, and other servers ignore them. Images are only there, as OpenAI's `image_url` parts.
 """
 
 import base64
@@ -24,6 +24,7 @@ from transformers import PreTrainedTokenizerBase
 
 from coati.config.templates import template_kwargs
 from coati.data import Conversation, Turn
+from coati.data.parts import read_message, with_data_urls
 from coati.distributed.world import World
 from coati.errors import UserError
 from coati.rewards.base import Reward, RewardError, conversation_of
@@ -212,15 +213,15 @@ def _object(body: bytes, whole_numbers: type = int) -> dict[str, Any]:
 def _written(conversation: Conversation) -> dict[str, Any]:
     options = {"tools": list(conversation.tools), "template_kwargs": dict(conversation.template_kwargs)}
     given = {name: value for name, value in options.items() if value}
-    return {"messages": conversation.messages, "style": conversation.style, **given}
+    return {"messages": list(map(with_data_urls, conversation.messages)), "style": conversation.style, **given}
 
 
 def _conversation(item: Any) -> Conversation:
     try:
-        turns, style = tuple(map(Turn.of, item["messages"])), item["style"]
+        turns, style = tuple(map(_turn, item["messages"])), item["style"]
     except (AttributeError, KeyError, TypeError):
         raise Malformed('a conversation needs "style", and "messages" with "role" and "content"') from None
-    if not turns or not all(_is_text(text) for turn in turns for text in (turn.role, turn.content, turn.reasoning)):
+    if not turns or not all(_is_text(text) for turn in turns for text in (turn.role, turn.reasoning)):
         raise Malformed("a conversation needs at least one message, and each must hold text")
     if style not in ("plain", "dialogue", "transcript"):
         raise Malformed('"style" must be plain, dialogue or transcript')
@@ -234,6 +235,15 @@ def _conversation(item: Any) -> Conversation:
     if len(json.dumps([tools, options, [(turn.role, turn.extra) for turn in turns]])) > MOST_FIXED_CHARACTERS:
         raise Malformed(f"a conversation has more than {MOST_FIXED_CHARACTERS:,} characters beside its messages' text")
     return Conversation(turns, style, tuple(tools), options)
+
+
+def _turn(message: Any) -> Turn:
+    if not isinstance(content := message.get("content") or "", list) and not _is_text(content):
+        raise Malformed("a conversation needs at least one message, and each must hold text")
+    try:
+        return read_message(message)
+    except UserError:  # which may quote the message
+        raise Malformed("a message's parts must be texts, or still images of a common kind in data: URLs") from None
 
 
 def _is_objects(value: Any) -> bool:

@@ -6,11 +6,18 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence, Set
 from itertools import chain, zip_longest
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+from coati.data import Turn
+from coati.images.image import thumbnail
+
+if TYPE_CHECKING:  # the report reads these lines without torch
+    from coati.trajectory import Trajectory
 
 T = TypeVar("T")
 Rows = Sequence[Mapping[str, Any]]
 
+IMAGE_KEYS = ("images", "later_images")
 MOST_DEPTH = 32
 CUT = "…"  # stands for the rest of a value that is too long
 
@@ -71,6 +78,13 @@ def strict_json(value: Any, room: float = math.inf) -> Any:
     return convert(value, ())
 
 
+def logged_images(trajectory: "Trajectory") -> dict[str, Any]:
+    """What a line has for the images of its prompt, and for those that tools or an environment gave later."""
+    later = [image for message in trajectory.messages for image in Turn.of(message).images]
+    named = zip(IMAGE_KEYS, (trajectory.source.seen.images, later), strict=True)
+    return {key: [{"thumbnail": thumbnail(image)} for image in images] for key, images in named if images}
+
+
 def _built_in(value: Any, room: float) -> Any:
     """The nearest text, number, mapping or list. The items of the last two may still be anything."""
     try:
@@ -95,7 +109,8 @@ def _built_in(value: Any, room: float) -> Any:
 
 def readable(sample: Mapping[str, Any]) -> dict[str, Any]:
     """A logged line for people: its `prompt`, its `reply` with all turns, and the rest as `notes`, all as text."""
-    notes = {name: value for name, value in sample.items() if name not in _SHOWN_ELSEWHERE and value not in (None, {})}
+    hidden = _SHOWN_ELSEWHERE | thumbnails_in(sample).keys()
+    notes = {name: value for name, value in sample.items() if name not in hidden and value not in (None, {})}
     if isinstance(parts := notes.get("reward_parts"), dict):
         notes["reward_parts"] = ", ".join(f"{name} {_rounded(part)}" for name, part in parts.items())
     reply = _transcript(sample.get("messages") or sample.get("completion"))
@@ -107,6 +122,17 @@ def readable(sample: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def thumbnails_in(sample: Mapping[str, Any]) -> dict[str, list[str]]:
+    """A logged line's small images, by their keys. Only `data:` URLs count, so that a page fetches nothing."""
+    found = defaultdict(list)
+    for key in IMAGE_KEYS:
+        for image in sample[key] if isinstance(sample.get(key), list) else ():
+            if isinstance(image, dict) and _THUMBNAIL.fullmatch(str(image.get("thumbnail"))):
+                found[key].append(image["thumbnail"])
+    return dict(found)
+
+
+_THUMBNAIL = re.compile(r"data:image/jpeg;base64,[A-Za-z0-9+/=]+")
 _SHOWN_ELSEWHERE = {"step", "task", "group", "prompt", "completion", "messages", "reward", "advantage", "fault"}
 
 
@@ -128,5 +154,12 @@ def _turn(message: dict[str, Any]) -> str:
     thought = f"(thinks: {message['reasoning_content']})" if message.get("reasoning_content") else ""
     calls = message["tool_calls"] if isinstance(message.get("tool_calls"), list) else []
     called = [call.get("function", call) if isinstance(call, dict) else call for call in calls]
-    parts = [thought, message["content"], *(f"(calls {_text(call)})" for call in called)]
+    parts = [thought, *_pieces(message["content"]), *(f"(calls {_text(call)})" for call in called)]
     return f"{message.get('role')}: {' '.join(str(part) for part in parts if part)}"
+
+
+def _pieces(content: Any) -> list[Any]:
+    """The texts of a message's parts. An image is logged as a text such as `<image 640x480>`."""
+    if isinstance(content, list) and all(isinstance(part, dict) for part in content):
+        return [part.get("text") or part.get("image") or part for part in content]
+    return [content]

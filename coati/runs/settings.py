@@ -21,7 +21,7 @@ _FREE = {
     *("dataset", "prompt_dataset", "pretrain_dataset", "skip_bad_rows", "encoding", "distributed_timeout"),
     *("placement", "max_restarts", "rollout", "rollout_gpus", "rollout_memory", "tensor_parallel", "overlap"),
     *("reward_url", "reward_timeout", "reward_retries", "tool_timeout", "judge_url", "judge_concurrency"),
-    *("eval_start", "export_dtype", "log_samples"),
+    *("eval_start", "export_dtype", "log_samples", "image_root"),
 }
 _ENDINGS = {"num_episodes", "max_steps", "max_epochs", "max_kl"}  # a resumed run may go further
 _BATCHES = (
@@ -50,7 +50,7 @@ def _stored(value: Any, is_secret: bool) -> Any:
         isinstance(item, str | int | float | LoadedModel | Task) or callable(item) for item in value
     ):
         return [_stored(item, is_secret) for item in value]
-    if isinstance(value, str) and re.match(r"\w+://", value):
+    if isinstance(value, str) and (is_secret or re.match(r"\w+://", value)):
         return without_secrets(value, keep_path=not is_secret)
     return value if isinstance(value, str | int | float | None) else f"<{getattr(value, '__name__', 'rows')}>"
 

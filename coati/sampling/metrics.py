@@ -9,7 +9,7 @@ from typing import Any
 
 from coati.config.lengths import Lengths
 from coati.config.tasks import DEFAULT_TASK
-from coati.runs.samples import strict_json
+from coati.runs.samples import logged_images, strict_json
 from coati.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
@@ -38,6 +38,7 @@ def _logged_sample(trajectory: Trajectory, group: int) -> dict[str, Any]:
     if trajectory.is_multi_turn:
         line["messages"] = trajectory.messages
         line |= {name: value for name in ("turn_rewards", "cut_off", "fault") if (value := getattr(trajectory, name))}
+    line |= logged_images(trajectory)
     taken = {*line, "step"}
     line |= {f"extra/{name}" if name in taken else name: value for name, value in trajectory.extras.items()}
     return strict_json(line) | {"reward": trajectory.reward}  # a callback can do sums with NaN, but not with None

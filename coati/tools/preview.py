@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import groupby
+from pathlib import Path
 from statistics import median_low
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from coati.config.data import PreviewConfig
 from coati.data import Conversation, DataSource, Mapped, Pair, Prompt, as_answer, as_pairs, as_prompt, read_rows
 from coati.data.conversation import drop_reason
 from coati.errors import UserError
+from coati.images import Image, image_tokens, map_images
 
 if TYPE_CHECKING:
     from coati.batch import Row
@@ -56,6 +58,8 @@ def _with_tokens(rows: Mapped[Any], config: PreviewConfig, label: str) -> Iterat
         for prefix, parts in named.items():
             lengths += [len(row.tokens) for row in parts]
             line[f"{prefix}tokens"] = sum(len(row.tokens) for row in parts)
+            if for_images := sum(len(image_tokens(row.tokens)) for row in parts):
+                line[f"{prefix}image_tokens"] = for_images
             if config.task == "sft":
                 line["trained_tokens"] = sum(len(row.trained) for row in parts)
             if len(parts) > 1:
@@ -107,21 +111,26 @@ def _content(item: Conversation | Pair | Prompt) -> dict[str, Any]:
     """In a shape that coati reads."""
     first = _conversation(item)
     options = {"tools": list(first.tools), "chat_template_kwargs": first.template_kwargs}
-    return _turns(item, first) | {name: value for name, value in options.items() if value}
+    return map_images(_turns(item, first), _named) | {name: value for name, value in options.items() if value}
+
+
+def _named(image: Image) -> str:
+    """An image's path or, where it came as bytes, its size."""
+    return str(image.source if isinstance(image.source, Path) else image)
 
 
 def _turns(item: Conversation | Pair | Prompt, first: Conversation) -> dict[str, Any]:
     """Strings where the row is continued as it is, else messages."""
-    said = [turn.content for turn in first.turns]
+    said, is_plain = [turn.content for turn in first.turns], first.style == "plain" and not first.images
     if isinstance(item, Prompt):
-        return {"prompt": said[0] if first.style == "plain" else first.messages}
+        return {"prompt": said[0] if is_plain else first.messages}
     if isinstance(item, Pair):
-        if {side.style for side in item} != {"plain"}:
+        if not is_plain or item.rejected.style != "plain":
             (prompt, chosen), (_, rejected) = map(_split_at_prefill, item)
             return prompt | {"chosen": chosen, "rejected": rejected}
         prompt = {} if first.is_bare_text else {"prompt": said[0]}
         return prompt | {"chosen": said[-1], "rejected": item.rejected.turns[-1].content}
-    if first.style != "plain":
+    if not is_plain:
         prompt, messages = _split_at_prefill(first)
         return prompt | {"completion" if prompt else "messages": messages}
     return {"text": said[0]} if first.is_bare_text else {"prompt": said[0], "completion": said[1]}

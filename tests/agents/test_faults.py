@@ -169,7 +169,7 @@ def test_a_first_observation_that_does_not_fit_drops_its_sample_alone(length):
     assert "no room in --max_seq_len" in long.fault and not long.rows and not short.fault and short.text == "0"
 
 
-def test_an_observation_may_be_a_list_of_text_parts_but_no_image():
+def test_an_observation_may_be_a_list_of_parts():
     def parts(*texts):
         return [{"type": "text", "text": text} for text in texts]
 
@@ -184,7 +184,7 @@ def test_an_observation_may_be_a_list_of_text_parts_but_no_image():
     with scripted(environment=Quiz) as play:
         asked, silent, shown = play(["Crow</s>", "Heron</s>"], [{"first": first} for first in firsts])
     assert [own.prompt[0]["content"] for own in (asked, silent)] == ["Hi. Which bird?", "Hi."]
-    assert asked.messages[1] == {"role": "user", "content": "Once more."} and "reset gave an image" in shown.fault
+    assert asked.messages[1] == {"role": "user", "content": "Once more."} and "an image must be" in shown.fault
 
 
 @pytest.fixture

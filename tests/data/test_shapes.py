@@ -98,7 +98,7 @@ def test_a_ranked_list_gives_each_two_answers_that_are_not_tied(columns, wanted)
         ({"messages": str([ASK])}, "as Python prints them"),
         ({"messages": json.dumps([ASK])[:-1]}, "invalid JSON"),
         ({"messages": [ASK, GOOD | {"tool_calls": [{"arguments": {}}]}]}, "has no name"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "not text"),
+        ({"messages": [{"role": "user", "content": [{"type": "file"}]}]}, "not text"),
         ({"question": "Q", "answer": True}, "must hold text, not bool"),
         ({"prompt": "Q", "responses": ["a", "b"], "scores": [1]}, "a number for each answer"),
         ({"prompt": "Q", "responses": ["a", "b"], "ranking": [1, 0]}, "columns.ranks=ranking"),
@@ -163,18 +163,19 @@ def test_messages_keep_their_reasoning_and_other_keys(answer):
 @pytest.mark.parametrize(
     "row",
     [
-        {"messages": [ASK, GOOD], "images": ["cat.png"]},
-        {"prompt": "Q", "completion": "A", "Image": {"bytes": b"GIF"}},
-        {"messages": [ASK | {"images": ["cat.png"]}, GOOD]},
-        {"messages": [ASK | {"content": [{"type": "image"}, {"type": "text", "text": "Q"}]}, GOOD]},
-        {"messages": [ASK, {"role": "tool", "content": [{"type": "image"}]}, GOOD]},
+        {"messages": [ASK, GOOD], "videos": ["cat.mp4"]},
+        {"prompt": "Q", "completion": "A", "Audio": {"bytes": b"RIFF"}},
+        {"messages": [ASK | {"audios": ["cat.wav"]}, GOOD]},
+        {"messages": [ASK | {"content": [{"type": "video"}, {"type": "text", "text": "Q"}]}, GOOD]},
+        {"messages": [ASK | {"content": [{"type": "input_audio", "input_audio": {"data": ""}}]}, GOOD]},
+        {"messages": [ASK, {"role": "tool", "content": [{"type": "audio"}]}, GOOD]},
     ],
 )
 @pytest.mark.parametrize("recognise", [as_answer, as_prompt])
-def test_images_are_refused(row, recognise):
-    with pytest.raises(UserError, match="reads no images"):
+def test_video_and_audio_are_refused(row, recognise):
+    with pytest.raises(UserError, match="no video or audio"):
         recognise(Record(row, "here"))
-    assert recognise(Record({"messages": [ASK, GOOD], "images": []}, "here"))
+    assert recognise(Record({"messages": [ASK, GOOD], "images": [], "videos": []}, "here"))
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ Arrow gives all objects of a column the same keys, and fills in null where one l
 avoids that, by keeping each value as JSON text.
 """
 
+import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -40,7 +41,28 @@ def restorer(schema: Iterable[Any], json_is_text: bool) -> Restore:
 def restored_rows(rows: Iterable[Any]) -> Iterator[Any]:
     """Restore the rows of a data set of the `datasets` library. Any other rows stay as they are."""
     schema = getattr(getattr(rows, "features", None), "arrow_schema", ())
-    return map(restorer(schema, json_is_text=False), rows)
+    return map(restorer(schema, json_is_text=False), _with_image_files(rows) if schema else rows)
+
+
+def _with_image_files(rows: Any) -> Any:
+    """Have a data set give its images as their bytes or paths. To decode them, it would open any path or URL."""
+    is_as_stored = getattr(rows, "format", {"type": "custom"})["type"] is None  # else the user's code may need pictures
+    if not is_as_stored or not any(_image_features(rows.features)):
+        return rows
+    rows = copy.deepcopy(rows)  # which shares the table
+    for feature in _image_features(rows.info.features):
+        feature.decode = False
+    return rows
+
+
+def _image_features(feature: Any) -> Iterator[Any]:
+    if type(feature).__name__ == "Image":
+        yield feature
+    elif hasattr(feature, "feature"):  # a list
+        yield from _image_features(feature.feature)
+    elif isinstance(feature, Mapping | list):
+        for inner in feature.values() if isinstance(feature, Mapping) else feature:
+            yield from _image_features(inner)
 
 
 def _restorer(field: Any, json_is_text: bool) -> Restore | None:

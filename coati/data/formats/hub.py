@@ -1,6 +1,7 @@
 """Load data sets through the `datasets` library: names on the hub, and folders that only it understands."""
 
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,17 @@ def hub_splits(name: str, label: str, subset: str | None, revision: str | None =
         advice = f" {_LOG_IN}." if re.search("gated|cannot be accessed|401 Client", str(error)) else ""
         raise UserError(f"{label} {problem}: {brief(error)}. Check the name and --subset.{advice}") from error
     return loaded if isinstance(loaded, dict) else {"train": loaded}
+
+
+def folders_of(name: str) -> list[Path]:
+    """The folders that hold a data set's files: its own, or the caches in which `hub_splits` has put them."""
+    if Path(name).exists() or "datasets" not in sys.modules:
+        return [Path(name)]
+    from datasets import config
+    from huggingface_hub import constants
+
+    folder = "datasets--" + name.partition("@")[0].replace("/", "--")
+    return [Path(constants.HF_HUB_CACHE, folder), Path(config.DOWNLOADED_DATASETS_PATH)]
 
 
 def _subset_option(name: str, subset: str | None, revision: str | None) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import sys
 import textwrap
 import unicodedata
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import zip_longest
 
 from coati.config import ChatConfig
@@ -17,19 +17,19 @@ from coati.data.conversation import common_start
 from coati.distributed.terminal import harmless, print_result
 from coati.distributed.world import World
 from coati.runs.console import console
-from coati.tools.chat.dialogue import Dialogue, Exchange, TooLong
+from coati.tools.chat.dialogue import Dialogue, Exchange, Unsaid
 
 log = logging.getLogger(__name__)
 
-HELP = "/new starts afresh, /retry draws again, /quit ends; \\ continues a line."
+HELP = "/new starts afresh, /retry draws again, /image FILE adds an image, /quit ends; \\ continues a line."
 _GAP = " | "  # between two columns
 
 
 def talk(config: ChatConfig) -> None:
     if os.environ.get("RANK", "0") != "0":
         return
-    with console(World.alone()):
-        dialogue = Dialogue(config)
+    with console(World.alone()), ExitStack() as resources:
+        dialogue = Dialogue(config, resources)
         if config.input is None:
             _converse(dialogue)
         elif config.compare:
@@ -53,14 +53,16 @@ def _converse(dialogue: Dialogue) -> None:
             break
         try:
             if command == "/new":
-                dialogue.exchanges.clear()
+                dialogue.start_afresh()
+            elif command.startswith("/image "):
+                dialogue.attach(command.removeprefix("/image ").strip())
             elif command == "/retry" and dialogue.exchanges:
-                _say(dialogue, dialogue.exchanges.pop().message)
+                _say(dialogue, dialogue.take_back())
             elif re.fullmatch(r"/[a-z]+", command):
                 log.info("There is no reply to draw again." if command == "/retry" else HELP)
             elif command:
                 _say(dialogue, message)
-        except TooLong as error:
+        except Unsaid as error:
             if not at_terminal:
                 raise
             log.warning("%s", error)

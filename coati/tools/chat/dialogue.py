@@ -2,10 +2,12 @@
 
 import json
 import logging
+import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from jinja2 import TemplateError
@@ -18,9 +20,11 @@ from coati.agents.tools import Toolbox
 from coati.assembly.builders import codec_of, model_reward, reading_limit, spec_of, with_own_tokenizer
 from coati.config import ChatConfig
 from coati.data import Conversation, EncodedPrompt, Prompt, Turn
+from coati.data.conversation import IMAGE
 from coati.data.tokenizing import uncut
 from coati.distributed.world import World
-from coati.errors import UserError, brief
+from coati.errors import UserError, brief, written
+from coati.images.image import BadImage, Image
 from coati.models import ActorNetwork, Source
 from coati.models.lengths import TURN_TOKENS, context_of, within_context
 from coati.recipes.builders import open_reward_model, open_source, start_strategy, with_state_dict
@@ -32,21 +36,21 @@ from coati.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
 
-Earlier = tuple[str, Sequence[Turn]]  # a message, and the turns that followed it
+Earlier = tuple[Turn, Sequence[Turn]]  # a message, and the turns that followed it
 
 
 def chat(config: ChatConfig) -> str:
     """Return the model's reply to `config.input`."""
     if config.input is None or config.compare or config.rm_path:
         raise UserError("chat() returns one reply: give it `input`, and leave `compare` and `rm_path` to `coati chat`.")
-    with console(World.alone()):
-        exchange = Dialogue(config).say(config.input)
+    with console(World.alone()), ExitStack() as resources:
+        exchange = Dialogue(config, resources).say(config.input)
         exchange.warn_if_cut_off()
         return exchange.replies[0]
 
 
-class TooLong(UserError):
-    """A message that the model cannot read whole."""
+class Unsaid(UserError):
+    """A message that the model cannot read whole, or an image that cannot go with one. The dialogue can go on."""
 
 
 class Exchange(NamedTuple):
@@ -57,6 +61,7 @@ class Exchange(NamedTuple):
     scores: list[float]  # one for each model, if there is a reward model
     turns: Sequence[Sequence[Turn]] = ()  # for each model, its calls, their results and its reply
     was_cut_off: bool = False  # a reply met its limit before it ended
+    images: Sequence[Image] = ()  # those that went with the message
 
     def warn_if_cut_off(self) -> None:
         if self.was_cut_off:
@@ -66,14 +71,20 @@ class Exchange(NamedTuple):
 class Dialogue:
     """One or two models hear the same messages, and each remembers its own replies."""
 
-    def __init__(self, config: ChatConfig) -> None:
+    def __init__(self, config: ChatConfig, resources: ExitStack | None = None) -> None:
+        """What the tools start ends with `resources`."""
         self.config = config
         self.exchanges: list[Exchange] = []
         self.attempts = 0
+        self.first_images = [_image(path, "--image") for path in config.image]
+        self.images = list(self.first_images)  # they go with the next message
         strategy = start_strategy(config, World.alone())
         # All that can be checked comes before the first weights are read.
         imported: Imported = {}
-        self.speakers = [_Speaker(config, source, imported) for source in _sources(config)]
+        resources = resources or ExitStack()
+        self.speakers = [_Speaker(config, source, resources, imported) for source in _sources(config)]
+        for speaker in self.speakers:
+            speaker.fit([], _question(config.input or "?", self.images))
         scorer = open_reward_model(config, config.rm_path, base=config.rm_pretrain) if config.rm_path else None
         specs = (spec_of(ActorNetwork, speaker.source) for speaker in self.speakers)
         self.rollouts = [NativeRollout(strategy.prepare(spec)) for spec in specs]
@@ -82,6 +93,25 @@ class Dialogue:
             limit = reading_limit(config.rm_path, scorer, None, "--rm_path")
             self.reward = model_reward(strategy, scorer, config.rm_label, limit)
 
+    def attach(self, path: str) -> None:
+        """Have an image go with the next message."""
+        try:
+            image = _image(os.path.expanduser(path), "/image")
+            for speaker in self.speakers:
+                speaker.codec.placeholders.require([image])
+        except UserError as error:
+            raise Unsaid(written(error)) from None
+        self.images.append(image)
+
+    def start_afresh(self) -> None:
+        self.exchanges, self.images = [], list(self.first_images)
+
+    def take_back(self) -> str:
+        """Forget the last exchange, and give its message, which has its images again."""
+        exchange = self.exchanges.pop()
+        self.images = list(exchange.images)
+        return exchange.message
+
     def say(self, message: str, show: Callable[[int, str], None] | None = None) -> Exchange:
         """Have each model answer. `show` gets a model's number and its reply so far.
 
@@ -89,17 +119,31 @@ class Dialogue:
         """
         seed = derive(self.config.seed, "chat", *[self.attempts] * (self.attempts > 0))  # the first as with --input
         self.attempts += 1
-        answers = []
+        answers, question = [], _question(message, self.images)
         for number, (speaker, rollout) in enumerate(zip(self.speakers, self.rollouts, strict=True)):
-            earlier = [(exchange.message, exchange.turns[number]) for exchange in self.exchanges]
-            answers.append(speaker.answer(rollout, earlier, message, seed, show and partial(show, number)))
+            earlier = [(_question(past.message, past.images), past.turns[number]) for past in self.exchanges]
+            answers.append(speaker.answer(rollout, earlier, question, seed, show and partial(show, number)))
         replies = [answer.text for answer in answers]
         prompts = [answer.source.seen for answer in answers]
         turns = [list(map(Turn.of, answer.messages)) for answer in answers]
         dialogues = [prompt.with_turns(*prompt.turns, *new) for prompt, new in zip(prompts, turns, strict=True)]
         scores = self.reward.score(dialogues) if self.reward else []
-        self.exchanges.append(Exchange(message, replies, scores, turns, not all(answer.ended for answer in answers)))
+        was_cut_off = not all(answer.ended for answer in answers)
+        self.exchanges.append(Exchange(message, replies, scores, turns, was_cut_off, self.images))
+        self.images = []
         return self.exchanges[-1]
+
+
+def _image(path: str | Path, flag: str) -> Image:
+    try:
+        return Image.of(Path(path), f"{flag} {path}")
+    except BadImage as error:
+        raise UserError(f"{flag} {path}: {written(error)}") from None
+
+
+def _question(message: str, images: Sequence[Image]) -> Turn:
+    """The images stand before the text."""
+    return Turn("user", IMAGE * len(images) + message, images=tuple(images))
 
 
 def _sources(config: ChatConfig) -> list[Source]:
@@ -114,31 +158,31 @@ def _sources(config: ChatConfig) -> list[Source]:
 class _Speaker:
     """One model's side of a dialogue: its template, its tools and its limits."""
 
-    def __init__(self, config: ChatConfig, source: Source, imported: Imported) -> None:
+    def __init__(self, config: ChatConfig, source: Source, resources: ExitStack, imported: Imported) -> None:
         source = with_own_tokenizer(source)
         self.config, self.source, self.codec = config, source, codec_of(source, config)
         self.codec.choose_template(config.template, [])
         least = within_context((config.max_new_tokens or 1) + 1, "--max_new_tokens, with room for a prompt,", source)
         self.context = max(context_of(source), least)
         self.toolbox = Toolbox((), {}, config.tool_timeout)
-        if config.is_multi_turn:  # the player loads the tools and fits the template to them; it has nothing to close
-            self.toolbox = Player(config, self.codec, self.context, ExitStack(), imported).toolbox(None)
+        if config.is_multi_turn:  # the player loads the tools and fits the template to them
+            self.toolbox = Player(config, self.codec, self.context, resources, imported).toolbox(None)
         self.builder = ContextBuilder(self.codec)
         self.limits = Limits(config.max_new_tokens or TURN_TOKENS, self.context, config.max_turns)
         self.sampling = Sampling.of(config, self.codec, self.limits.max_new_tokens, self.context)
         self.has_forgotten = False
-        self._fit([], config.input or "?")
 
     def answer(
-        self, rollout: Rollout, earlier: list[Earlier], message: str, seed: int, show: Callable[[str], None] | None
+        self, rollout: Rollout, earlier: list[Earlier], message: Turn, seed: int, show: Callable[[str], None] | None
     ) -> Trajectory:
-        seen, prompt, has_forgotten = self._fit(earlier, message)
+        seen, prompt, has_forgotten = self.fit(earlier, message)
         if has_forgotten and not self.has_forgotten:
             warning = "The dialogue lost its oldest exchanges, to fit the model's context of %s tokens."
             log.warning(warning, self.context)
         self.has_forgotten = has_forgotten
         has_tools = self.config.is_multi_turn
-        trajectory = Trajectory(EncodedPrompt(Prompt(seen, message, {}), seen, prompt), [], "", is_multi_turn=has_tools)
+        source = EncodedPrompt(Prompt(seen, message.text, {}), seen, prompt)
+        trajectory = Trajectory(source, [], "", is_multi_turn=has_tools)
         interaction = Interaction(trajectory, seed, self.builder, self.limits, self.toolbox, game=None)
         request = interaction.begin("")
         if not has_tools:  # a lone reply is drawn with the exchange's own seed
@@ -154,14 +198,14 @@ class _Speaker:
             _log_calls(trajectory)
         return trajectory
 
-    def _conversation(self, earlier: list[Earlier], message: str) -> Conversation:
+    def _conversation(self, earlier: list[Earlier], message: Turn) -> Conversation:
         turns = [Turn("system", self.config.system)] if self.config.system else []
         for said, answers in [*earlier, (message, ())]:
             new_line = bool(turns) and not self.codec.tokenizer.chat_template  # nothing else would part the turns
-            turns += [Turn("user", "\n" * new_line + said), *answers]
+            turns += [said._replace(content="\n" * new_line + said.content), *answers]
         return Conversation(tuple(turns), "plain", self.toolbox.schemas)
 
-    def _fit(self, earlier: list[Earlier], message: str) -> tuple[Conversation, list[int], bool]:
+    def fit(self, earlier: list[Earlier], message: Turn) -> tuple[Conversation, list[int], bool]:
         """Leave out the oldest exchanges until a reply has room. The system prompt and the message are never cut.
 
         Return the conversation, its tokens, and whether anything was left out.
@@ -178,7 +222,8 @@ class _Speaker:
             if prompt:
                 return asked, prompt, forgotten > 0
         what = "--input" if self.config.input else "The message"
-        raise TooLong(f"{what} does not fit in the model's context of {self.context} tokens. Shorten it.")
+        cure = "Shorten it, or lower --max_image_pixels" if message.images else "Shorten it"
+        raise Unsaid(f"{what} does not fit in the model's context of {self.context} tokens. {cure}.")
 
 
 def _log_calls(trajectory: Trajectory) -> None:
@@ -187,7 +232,7 @@ def _log_calls(trajectory: Trajectory) -> None:
         for function in (call["function"] for call in turn.tool_calls):
             log.info("Call: %s(%.500s)", function["name"], json.dumps(function["arguments"], ensure_ascii=False))
         if turn.role != "assistant":
-            log.info("Result: %.500s", turn.content)
+            log.info("Result: %.500s", " ".join(str(part.get("text") or part["image"]) for part in turn.parts))
     if trajectory.messages and trajectory.messages[-1].pop("tool_calls", None):
         log.warning("The model was still calling tools when it met its limit: %s.", trajectory.cut_off)
         trajectory.text = trajectory.answer

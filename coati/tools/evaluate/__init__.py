@@ -200,9 +200,22 @@ def _has_kl(config: EvalConfig, model: Replies, baseline: Replies) -> bool:
         log.info("There is no KL, because --baseline has another vocabulary.")
     elif (baseline.assembly.source.context or math.inf) < model.setup.longest_trajectory:
         log.info("There is no KL, because --baseline has too short a context.")
+    elif not _see_alike(model, baseline):
+        log.info("There is no KL, because --baseline has other tokens for images.")
     else:
         return True
     return False
+
+
+def _see_alike(model: Replies, baseline: Replies) -> bool:
+    """Whether the baseline can read the model's tokens for images. Tools may bring an image at any time."""
+    ours, theirs = model.codec.placeholders, baseline.codec.placeholders
+    may_have_images = any(
+        task.player or getattr(prompts, "has_images", False) for task, prompts in model.prompts.items()
+    )
+    if not (ours.reads_images and may_have_images):
+        return True
+    return theirs.reads_images and ours.processor.identity == theirs.processor.identity
 
 
 def _measure_kls(prompts: Sequence[_Prompt], baseline: Replies) -> None:

@@ -4,7 +4,7 @@ import json
 import logging
 import math
 from collections import Counter
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import groupby
@@ -17,6 +17,7 @@ from coati.config.lengths import Lengths
 from coati.config.paths import check_paths
 from coati.config.tasks import DEFAULT_TASK
 from coati.data import Conversation, fingerprint
+from coati.data.parts import with_data_urls
 from coati.distributed.world import World
 from coati.rewards.judge import log_usage
 from coati.runs.console import console
@@ -108,7 +109,7 @@ def _rows(group: Sequence[Trajectory], replies: Replies, counts: Counter[str]) -
         row = _asked(replace(seen, tools=replies.tools_for(samples[0])), replies, task)
         row |= {} if task.name == DEFAULT_TASK else {"task": task.name}
         needs_messages = any(_needs_messages(sample, replies) for sample in samples)
-        row["completions"] = [sample.messages if needs_messages else sample.text for sample in samples]
+        row["completions"] = [_as_json(sample.messages) if needs_messages else sample.text for sample in samples]
         rows.append(UnscoredRow(row, samples, has_reward))
     return rows
 
@@ -121,12 +122,17 @@ def _needs_messages(sample: Trajectory, replies: Replies) -> bool:
 def _asked(seen: Conversation, replies: Replies, task: Task) -> dict[str, Any]:
     """The prompt in the simplest form that is read back to the tokens that the model saw."""
     reads_alike = replies.had_template or (seen.style == "plain" and not task.player)
-    is_text = reads_alike and [(turn.role, *turn.extra) for turn in seen.turns] == [("user",)]
+    is_text = reads_alike and not seen.images and [(turn.role, *turn.extra) for turn in seen.turns] == [("user",)]
     # As a text, a message that spells a whole turn would pass for a prompt that has been templated.
     is_text = is_text and replies.codec.is_raw_text(seen) == replies.codec.is_raw_text(replace(seen, style="plain"))
-    row: dict[str, Any] = {"prompt": seen.turns[0].content if is_text else seen.messages}
+    row: dict[str, Any] = {"prompt": seen.turns[0].content if is_text else _as_json(seen.messages)}
     row |= {"tools": list(seen.tools)} if seen.tools else {}
     return row | ({"chat_template_kwargs": dict(seen.template_kwargs)} if seen.template_kwargs else {})
+
+
+def _as_json(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """The rows hold their images, so that they can be trained on wherever the file is put."""
+    return list(map(with_data_urls, messages))
 
 
 def _log_counts(counts: Counter[str], lengths: Lengths) -> None:

@@ -87,6 +87,8 @@ function element(tag, className, ...children) {
 const rounded = value => (value === null ? "-" : String(+value.toPrecision(Math.abs(value) < 1 ? 3 : 4)));
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 const extra = ([name, text]) => element("div", "extra", element("b", "", name), " ", text);
+const picture = src => Object.assign(new Image(), { src, alt: "A small copy of an image" });
+const pictures = urls => (urls ? [element("div", "images", ...urls.map(picture))] : []);
 const notesOf = sample => Object.entries(sample.notes).filter(([name]) => name !== "ended");
 
 function replyCard(sample, shared) {
@@ -96,7 +98,8 @@ function replyCard(sample, shared) {
   const standing = sample.advantage > 0 ? " better" : sample.advantage < 0 ? " worse" : "";
   const notes = notesOf(sample).filter(([name]) => !shared.has(name));
   const text = element("div", "completion", ...(sample.reply ? [sample.reply] : []));
-  return element("div", `reply${standing}`, element("small", "", ...facts), text, ...notes.map(extra));
+  const below = [...pictures(sample.later_images), ...notes.map(extra)];
+  return element("div", `reply${standing}`, element("small", "", ...facts), text, ...below);
 }
 
 async function groupCard(group) {
@@ -109,7 +112,8 @@ async function groupCard(group) {
   if (samples.length < group.samples.length) title.push(`${samples.length} of its ${group.samples.length} replies`);
   const prompt = element("div", "prompt", samples[0].prompt);
   const replies = element("div", "replies", ...samples.map(sample => replyCard(sample, shared)));
-  return element("article", "group", element("h4", "", title.join(", ")), prompt, ...[...shared].map(extra), replies);
+  const given = [...pictures(samples[0].images), prompt, ...[...shared].map(extra)];
+  return element("article", "group", element("h4", "", title.join(", ")), ...given, replies);
 }
 
 async function draw() {

@@ -13,7 +13,7 @@ from jinja2 import Environment, StrictUndefined
 
 from coati.config.tasks import DEFAULT_TASK
 from coati.runs.findings import task_names
-from coati.runs.samples import chosen_samples, readable
+from coati.runs.samples import chosen_samples, readable, thumbnails_in
 from coati.tools.report.charts import pen, svg
 from coati.tools.report.curves import available, task_of
 from coati.tools.report.groups import RunGroup, StageRuns, compare_settings
@@ -26,7 +26,7 @@ _PAGE = """\
 <!DOCTYPE html>
 <html lang="en">
 <meta charset="utf-8">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline';
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:;
 script-src 'sha256-{{ script_hash }}'{{ " 'strict-dynamic'" | safe if watch else "" }}">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>coati report</title>
@@ -48,6 +48,7 @@ details { margin: 1rem 0; }
 .samples, .held-out { display: table; table-layout: fixed; width: 100%; }
 .prompt, .completion { white-space: pre-wrap; max-height: 16rem; overflow: auto; }
 .prompt { color: #666; }
+.images img { margin: 0 .3rem .3rem 0; border: 1px solid #ddd; vertical-align: top; }
 #browser { min-height: 100vh; }
 #filters { position: sticky; top: 0; background: #fff; padding: .4rem 0; border-bottom: 1px solid #ddd; }
 #filters { display: flex; flex-wrap: wrap; gap: .4rem 1rem; align-items: center; }
@@ -81,6 +82,9 @@ details { margin: 1rem 0; }
 <tr><th>{{ first }}</th><th>{{ second }}</th></tr>
 {% for pair in pairs %}
 <tr>{% for sample in pair %}<td>{% if sample %}
+{% if sample.images %}
+<div class="images">{% for url in sample.images %}<img src="{{ url }}" alt="The prompt's image"/>{% endfor %}</div>
+{% endif %}
 <div class="prompt">{{ sample.prompt }}</div><div class="completion">{{ sample.completion }}</div>
 <small>{{ sample.task ~ ", " if sample.task != default_task else "" }}step {{ sample.step }},
 {{- " " }}reward {{ number(sample.reward) }}</small>
@@ -341,6 +345,7 @@ class Sample(NamedTuple):
     prompt: str
     completion: str
     reward: float | None
+    images: tuple[str, ...] = ()  # small copies of the prompt's, as data: URLs
 
 
 def before_and_after(run: LoggedRun, log: SampleLog) -> list[tuple[Sample, Sample]]:
@@ -349,7 +354,7 @@ def before_and_after(run: LoggedRun, log: SampleLog) -> list[tuple[Sample, Sampl
     rows, steps = [{**row, "step": 0} for row in start if isinstance(row, dict)], log.steps
     if len(steps) + bool(rows) < 2:
         return []
-    first = [(entry_of(row), readable(row)) for row in rows] or log.at({steps[0]})
+    first = [(entry_of(row), readable(row) | thumbnails_in(row)) for row in rows] or log.at({steps[0]})
     early, late = _by_prompt(first), _by_prompt(log.at({steps[-1]}))
     return _of_all_tasks([(early[key], late[key]) for key in early if key in late], SHOWN_HELD_OUT)
 
@@ -361,17 +366,18 @@ def early_and_late(log: SampleLog) -> list[tuple[Sample | None, Sample | None]]:
     early, late = _by_prompt(log.at(set(steps[:count]))), _by_prompt(log.at(set(steps[1:][-count:])), latest=True)
     pairs: list[Any] = [(early.pop(key), late.pop(key)) for key in list(early) if key in late]
     newest = sorted(late.values(), key=lambda sample: -sample.step)
-    for task in dict.fromkeys(task for task, _ in [*early, *late]):
+    for task in dict.fromkeys(task for task, *_ in [*early, *late]):
         pairs += zip_longest(*([one for one in side if one.task == task] for side in (early.values(), newest)))
     return _of_all_tasks(pairs, SHOWN)
 
 
-def _by_prompt(samples: Iterable[tuple[Entry, dict[str, Any]]], latest: bool = False) -> dict[tuple[str, str], Sample]:
-    """The first or the latest sample of each task's prompts."""
+def _by_prompt(samples: Iterable[tuple[Entry, dict[str, Any]]], latest: bool = False) -> dict[tuple[str, ...], Sample]:
+    """The first or the latest sample of each task's prompts. The same text with other images is another prompt."""
     found = {}
     for entry, text in samples:
-        if (key := (entry.task, text["prompt"])) not in found or latest:
-            found[key] = Sample(entry.step, entry.task, text["prompt"], text["reply"], entry.reward)
+        images = tuple(text.get("images", ()))
+        if (key := (entry.task, text["prompt"], *images)) not in found or latest:
+            found[key] = Sample(entry.step, entry.task, text["prompt"], text["reply"], entry.reward, images)
     return found
 
 

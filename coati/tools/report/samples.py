@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from coati.config.tasks import DEFAULT_TASK
-from coati.runs.samples import readable
+from coati.runs.samples import readable, thumbnails_in
 from coati.tools.report.runs import number, parsed_row, reading
 
 BLOCK_BYTES = 2**18
@@ -75,7 +75,7 @@ def _block(lines: list[bytes]) -> Block:
         if not (row := parsed_row(line)):
             damaged += bool(line.strip()) and line.endswith(b"\n")  # the last line may still be half written
             continue
-        samples.append(readable(row) | {"advantage": _finite(row.get("advantage"))})
+        samples.append(readable(row) | thumbnails_in(row) | {"advantage": _finite(row.get("advantage"))})
         index.append(entry_of(row))
     return Block(index, base64.b64encode(zlib.compress(json.dumps(samples).encode(), 1)).decode(), damaged)
 
