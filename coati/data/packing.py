@@ -35,18 +35,21 @@ class RowPacker:
         match item:
             case Prompt(conversation, original, columns):
                 values = {name: self._value(value) for name, value in columns.items()}
-                parts = ["prompt", self._plain(conversation), self._value(original), values]
+                # A column may hold the images once more, as data: URLs, and what a store maps counts as memory.
+                stored = self._file.append(_json(values)) if conversation.images else values
+                parts = ["prompt", self._plain(conversation), self._value(original), stored]
             case Texts(where, named):
                 parts = ["texts", where, {name: self._plain(text) for name, text in named.items()}]
             case Pair():
                 parts = ["pair", *map(self._plain, item)]
             case _:
                 parts = ["conversation", self._plain(item)]
-        return json.dumps(parts, ensure_ascii=False).encode("utf-8", "surrogatepass")
+        return _json(parts)
 
     def unpack(self, blob: bytes) -> Any:
-        match json.loads(blob.decode("utf-8", "surrogatepass")):
-            case ["prompt", conversation, original, values]:
+        match _parsed(blob):
+            case ["prompt", conversation, original, stored]:
+                values = stored if isinstance(stored, dict) else _parsed(Stored(self._file, *stored).read_bytes())
                 columns = {name: self._restored(value) for name, value in values.items()}
                 return Prompt(self._conversation(conversation), self._restored(original), columns)
             case ["texts", where, named]:
@@ -116,6 +119,14 @@ class RowPacker:
     @cached_property
     def _file(self) -> ByteFile:
         return ByteFile()
+
+
+def _json(value: Any) -> bytes:
+    return json.dumps(value, ensure_ascii=False).encode("utf-8", "surrogatepass")
+
+
+def _parsed(blob: bytes) -> Any:
+    return json.loads(blob.decode("utf-8", "surrogatepass"))
 
 
 def pack_tokens(lists: Sequence[Sequence[int]], has_images: bool = False) -> bytes:

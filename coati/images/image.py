@@ -160,6 +160,8 @@ def _check_pixels(picture: "PIL.Image.Image") -> None:
     if not 0 < picture.width * picture.height <= MOST_PIXELS:
         problem = f"the image has {picture.width} by {picture.height} pixels"
         raise BadImage(f"{problem}, but may have from 1 to {MOST_PIXELS:,} in all. Scale it down.")
+    if picture.mode in ("I", "F"):
+        raise BadImage("the image has 32 bits in a pixel, with no known value for white. Save it with 8 or 16.")
 
 
 def _checked_size(data: bytes) -> tuple[int, int]:
@@ -191,8 +193,6 @@ def _upright_rgb(picture: "PIL.Image.Image") -> "PIL.Image.Image":
     picture = PIL.ImageOps.exif_transpose(picture)
     if picture.mode.startswith("I;16"):
         picture = PIL.Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-    elif picture.mode in ("I", "F"):
-        raise BadImage("the image has 32 bits in a pixel, with no known value for white. Save it with 8 or 16.")
     if picture.has_transparency_data:
         picture = PIL.Image.alpha_composite(PIL.Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     picture = picture.convert("RGB")

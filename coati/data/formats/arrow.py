@@ -19,6 +19,7 @@ from coati.errors import CoatiError, UserError, brief
 Restore = Callable[[Any], Any]
 
 _BATCH_ROWS = 256
+_STREAMED: dict[str, Any] = {"buffer_size": 1 << 20, "pre_buffer": False}  # else Arrow reads a whole row group at once
 _SMALL_ROW = 10_000
 _VALUE_BYTES = 64  # about what a value costs in Python, besides its text
 
@@ -117,7 +118,7 @@ def parquet_rows(path: Path, label: str, strips_padding: bool = True) -> RawRows
 def _batches(file: IO[bytes], label: str) -> Iterator[Any]:
     from pyarrow import parquet
 
-    table = parquet.ParquetFile(file, buffer_size=1 << 20)
+    table = parquet.ParquetFile(file, **_STREAMED)
     groups = [table.metadata.row_group(index) for index in range(table.num_row_groups)]
     chunks = [group.column(index) for group in groups for index in range(group.num_columns)]
     room = max(limits.UNPACKED_BYTES, limits.PARQUET_PACKING * os.fstat(file.fileno()).st_size)
@@ -165,7 +166,7 @@ def _longest_entry(file: IO[bytes], metadata: Any, index: int, column: int) -> i
     chunk = group.column(column)
     if chunk.total_uncompressed_size * chunk.num_values <= _SMALL_ROW * group.num_rows:
         return chunk.total_uncompressed_size  # it cannot be longer, and this is not worth a look
-    table = parquet.ParquetFile(file, metadata=metadata, read_dictionary=[column], buffer_size=1 << 20)
+    table = parquet.ParquetFile(file, metadata=metadata, read_dictionary=[column], **_STREAMED)
     for batch in table.iter_batches(1, [index], [metadata.schema.column(column).path], use_threads=False):
         values = batch.column(0)
         while values.type.num_fields:
