@@ -111,7 +111,7 @@ def upgraded_checkpoint(state: Stored) -> Stored:
 
 def _upgraded_settings(settings: Stored) -> Stored:
     """A setting that is newer than the run gets the value with which coati does what it did then."""
-    lacking: Stored = {"data_version": 1}
+    lacking: Stored = {"data_version": 1, "train_vision": False}
     if "kl_coef" in settings:
         lacking["reference"] = True  # also with --kl_coef 0
         lacking["prompt_order"] = "shuffled"

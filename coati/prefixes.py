@@ -43,7 +43,8 @@ class PrefixTree:
         def joined(parts: Sequence[Sequence[int]]) -> Tensor:
             return torch.tensor([value for part in parts for value in part], dtype=torch.long, device=device)
 
-        self.tokens = joined(own)  # [U]
+        self.computed = [token for tokens in own for token in tokens]  # unlike a tensor, a list keeps their images
+        self.tokens = torch.tensor(self.computed, dtype=torch.long, device=device)  # [U]
         self.positions = joined(positions)  # [U]
         self.paths = paths  # for each row, where in U each of its tokens is
         self.places = joined(paths)  # [T]: the same, end to end

@@ -28,6 +28,7 @@ def test_the_first_objective_is_what_the_second_release_stored_as_its_default():
     added = {name: upgraded[name] for name in upgraded.keys() - first["settings"].keys()}
     not_as_by_default = {"data_version": 1, "loss_weighting": "token", "soft_length_penalty": 0.0}
     assert added.pop("prompt_order") == "shuffled"  # which is newer than both
+    assert added.pop("train_vision") is False
     assert added == {name: second[name] for name in added} | not_as_by_default
     assert conflicts(upgraded | {"algorithm": "dapo"}, upgraded, 1, 1) == ["--algorithm is dapo, but was grpo"]
 

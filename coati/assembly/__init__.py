@@ -15,6 +15,7 @@ from coati.config import TrainConfig
 from coati.data import Codec
 from coati.models import Model, Network, RewardModel, Source
 from coati.models.lengths import is_built_in_task
+from coati.models.vision import check_tower_can_be_trained
 from coati.planner.jobs import TRAINED_ROLES, budget_that_fits, check_quantized, tunings_of
 from coati.runs.launch import RemoteWorkers
 from coati.runs.run import Export
@@ -47,11 +48,13 @@ class Assembly:
             self.world.require_enough_gpus()
         elif self.world.lacks_gpus:
             log.warning("There are fewer GPUs than processes, so the built-in task runs on the CPU.")
-        self.sources = _copied_sources(models, config.seed)
+        self.sources = _copied_sources(models, config)
         if bare_models:
             self.sources = {role: source.bare() for role, source in self.sources.items()}
         self.tunings = tunings_of(config, models)
         check_quantized(config, models)
+        if config.train_vision:
+            check_tower_can_be_trained(self.source)
         self.workers: RemoteWorkers = {}  # those of each model that lives elsewhere
         self.exports: dict[str, Export] = {}  # by sub-folder
         self.compiled: bool | None = config.compile if config.compile or self.world.device.type == "cuda" else False
@@ -146,12 +149,15 @@ class Assembly:
             log.info("A copy was trained, so the model that you passed is as it was. Load the result from %s.", path)
 
 
-def _copied_sources(models: Mapping[str, Model], seed: int) -> dict[str, Source]:
+def _copied_sources(models: Mapping[str, Model], config: TrainConfig) -> dict[str, Source]:
     """Copies, so that the run's chat template does not stay on the user's models. Shared tokenizers stay shared."""
-    sources = {role: _source_of(model, role) for role, model in models.items()}
+    sources = {
+        role: _source_of(model, role).with_image_limit(config.max_image_pixels) for role, model in models.items()
+    }
     copies = {id(source.tokenizer): with_own_tokenizer(source).tokenizer for source in sources.values()}
     return {
-        role: replace(source, seed=seed, tokenizer=copies[id(source.tokenizer)]) for role, source in sources.items()
+        role: replace(source, seed=config.seed, tokenizer=copies[id(source.tokenizer)])
+        for role, source in sources.items()
     }
 
 

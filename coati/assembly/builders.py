@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ from coati.config.options import Options
 from coati.data import Codec
 from coati.migration import reward_model_cut, rules_of
 from coati.models import MeanRewardNetwork, Network, RewardNetwork, Source
+from coati.models.heads import placeholder_tokens
+from coati.models.image_trial import checked_processor
 from coati.models.lengths import context_of, within_context
 from coati.rewards import ModelReward
 from coati.runs.folder import read_record
@@ -34,7 +36,10 @@ def with_own_tokenizer(source: Source) -> Source:
 
 def codec_of(source: Source, config: Options | None = None) -> Codec:
     embeddings = getattr(source.config.get_text_config(), "vocab_size", None)
-    return Codec(source.tokenizer, source.stop_tokens, not source.is_encoder, config, embeddings)
+    processor = cache(partial(checked_processor, source)) if source.reads_images else None
+    placeholders = frozenset(placeholder_tokens(source.config) if source.reads_images else ())
+    tokenizer, is_causal = source.tokenizer, not source.is_encoder
+    return Codec(tokenizer, source.stop_tokens, is_causal, config, embeddings, processor, placeholders)
 
 
 def model_reward(

@@ -38,7 +38,7 @@ _TITLES = {
 _BESIDE = {
     r"(save|eval|log|export)_\w+|\w+_(checkpoints|ckpt)|resume": "RunConfig",
     r"model|model_path|loralib_alpha|trust_remote_code|plugin": "ModelFiles",
-    r"max_datasets_size|dataset_weights|tasks": "DataOptions",
+    r"max_datasets_size|dataset_weights|tasks|max_image_pixels": "DataOptions",
     r"seed": "TrainConfig",
 }
 

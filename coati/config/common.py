@@ -63,6 +63,9 @@ class ComputeConfig(QuantizationOptions):
     micro_batch_tokens: int | None = option(
         None, "most tokens in one pass (default: 8192 on a GPU, else 2048; fewer if only that fits)", least=1
     )
+    max_image_pixels: int | None = option(
+        None, "scale images down to at most this many pixels (default: as the model's processor does)", least=1
+    )
     trust_remote_code: bool = option(False, "let a model folder run its own Python code")
     plugin: Location | None = option(None, "a Python file to import first, which registers strategies or families")
     loralib_alpha: float = option(1.0, "the lora_alpha of unmerged loralib weights in a state-dict file", above=0)
@@ -107,6 +110,9 @@ class DemoConfig(RunConfig):
 class TrainConfig(TemplateOptions, LoraOptions, DataOptions, RunConfig):
     model: str | None = option(None, f"{FAMILY}; inferred from --pretrain, and alone it builds a tiny random model")
     model_path: Location | None = option(None, STATE_DICT)
+    train_vision: bool = option(
+        False, "also train the tower that reads images and its projector, with LoRA if that is on"
+    )
     lr: float | Literal["auto"] | None = option(
         "auto", "peak learning rate; auto follows the trainer and the model's width, and is higher for LoRA", least=0
     )

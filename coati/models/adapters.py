@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 from coati.errors import UserError
 from coati.models import fingerprints
 from coati.models.origins import Stored
-from coati.models.towers import park_towers, restore_towers, tower_names
+from coati.models.towers import has_parked_towers, park_towers, restore_towers, tower_names
 
 _PREFIX = "base_model.model."  # peft's, before each name in the model
 _HEADS = ("lm_head", "embed_out", "score", "classifier")
@@ -112,6 +112,7 @@ class Adapter:
         self, model: PreTrainedModel, label: str, task: str | None = None, heads: Sequence[str] = ()
     ) -> PeftModel:
         """`model` with this adapter on it, ready to train. So are `heads`, even if it has none."""
+        were_parked = has_parked_towers(model)
         restore_towers(model)
         config, tensors = self._fitted_to(model)
         config.task_type, config.inference_mode, config.base_model_name_or_path = task, False, None
@@ -124,7 +125,8 @@ class Adapter:
         adapted = get_peft_model(model, config)
         if model.device.type != "meta":
             _load(adapted, new_heads | tensors, label)
-        park_towers(model)
+        if were_parked:
+            park_towers(model)
         adapted.continues_adapter = True  # so its base has no earlier adapter merged into it
         return adapted
 

@@ -190,6 +190,47 @@ class PackedAttention:
         return [torch.tensor(bounds, dtype=torch.int32, device=self.device) for bounds in starts]
 
 
+class TwoWayAttention:
+    """An `Attend` in which the tokens of an image also see its later tokens, as in Gemma 3.
+
+    It lets `causal` attend, and then attends again for the images' queries alone. `spans` are each row's images.
+    """
+
+    def __init__(self, causal: Attend, tree: PrefixTree, spans: list[list[range]]) -> None:
+        self.causal = causal
+        self.images = [  # for each, the places of all the keys that it sees, of which the last are its own
+            (tree.tokens.new_tensor(path[: span.stop]), len(span))
+            for path, borrowed, row in zip(tree.paths, tree.borrowed, spans, strict=True)
+            for span in row
+            if span.start >= borrowed  # rows share an image whole or not at all, because its tokens know it
+        ]
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        output = self.causal(query, key, value, scoring)
+        sizes = [size for _, size in self.images]
+        own = torch.cat([places[-size:] for places, size in self.images])
+        seen = [places[-(scoring.window + size) :] if scoring.window else places for places, size in self.images]
+        queries = take(query[0].transpose(0, 1), own).split(sizes)
+        keys, values = (
+            take(tensor[0].transpose(0, 1), torch.cat(seen)).split([len(places) for places in seen])
+            for tensor in (key, value)
+        )
+        images = [self._attend(*parts, scoring) for parts in zip(queries, keys, values, strict=True)]
+        return output.index_copy(1, own, torch.cat(images)[None].to(output.dtype))
+
+    @staticmethod
+    def _attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        """One image's queries [Q, heads, D] over its keys and values [K, kv heads, D] -> [Q, heads, D]."""
+        mask = query.new_full((len(query), len(key)), -torch.inf)
+        mask = mask.tril(len(key) - len(query) - (scoring.window or len(key)))  # a window limits only the way back
+        query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
+        if scoring.is_plain_softmax:
+            output = scaled_dot_product_attention(query, key, value, mask, scale=scoring.scale, enable_gqa=True)
+        else:
+            output = written_out(query, key, value, mask, scoring)
+        return output[0].transpose(0, 1)
+
+
 @cache
 def kernel_agrees(device: torch.device, dtype: torch.dtype, head_size: int, causal: bool) -> bool:
     """Try the variable-length kernel once, forward and backward: not every card and head size has it."""

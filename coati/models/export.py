@@ -22,7 +22,7 @@ from coati.models.network import Network, restore_dropout
 from coati.models.origins import Stored, without_adapters
 from coati.models.scorers import CriticNetwork
 from coati.models.source import Source
-from coati.models.towers import PROCESSOR_FILES, is_wrapper, restore_towers
+from coati.models.towers import is_wrapper, restore_towers
 from coati.models.weight_files import save_model
 
 log = logging.getLogger(__name__)
@@ -99,6 +99,7 @@ def _save_adapter(model: PeftModel, source: Source, folder: Path) -> None:
     brought = getattr(model, "continues_adapter", False) and source.adapter and source.adapter.replaces_embeddings
     model.save_pretrained(folder, save_embedding_layers=bool(brought))
     save_tokenizer(source, folder)
+    save_processor(source, folder)
     if source.classifies:  # what the base's own config.json does not know
         changes = {"num_labels": 1, "pad_token_id": source.config.get_text_config().pad_token_id}
         (folder / "base_config.json").write_text(json.dumps(changes), "utf-8")
@@ -109,16 +110,24 @@ def _save(model: PreTrainedModel, source: Source, folder: Path, dtype: torch.dty
     if model.can_generate():
         _make_saveable(model, sorted(source.stop_tokens))
     state = without_adapters(model.state_dict(keep_vars=True))
-    is_multimodal = is_wrapper(model.config) and model.can_generate()
-    if is_multimodal and isinstance(source.origin, Stored):  # such as Qwen3.5's head for speculative decoding
+    is_multimodal = is_wrapper(model.config)
+    if is_multimodal and model.can_generate() and isinstance(source.origin, Stored):  # such as Qwen3.5's draft head
         patterns = model._keys_to_ignore_on_load_unexpected or ()
         stored = source.origin.tensors()
         state = {name: stored[name] for name in stored if any(re.search(p, name) for p in patterns)} | state
     save_model(model, state, folder, dtype)
     save_tokenizer(source, folder)
-    if is_multimodal and source.origin:
-        for file in filter(None, map(source.origin.file, PROCESSOR_FILES)):
-            shutil.copyfile(file, folder / file.name)
+    if is_multimodal:
+        save_processor(source, folder)
+
+
+def save_processor(source: Source, folder: Path) -> None:
+    """Copy a multimodal model's processor, with the run's image size. It shares the tokenizer's chat template."""
+    files = source.processor_files() if source.reads_images else []
+    for file in files:
+        shutil.copyfile(file, folder / file.name)
+    if files and source.max_image_pixels is not None:
+        source.processor.save_changes(folder)
 
 
 def _make_saveable(model: PreTrainedModel, stops: list[int]) -> None:

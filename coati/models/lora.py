@@ -18,7 +18,7 @@ from transformers.pytorch_utils import Conv1D
 
 from coati.deferred import Deferred, defer, deferred, read
 from coati.errors import UserError, brief
-from coati.models.towers import ParkedTower, tower_names
+from coati.models.towers import ParkedTower, has_parked_towers, tower_names
 
 _KEEP_THE_BASE = (True, "gaussian", "orthogonal")  # values of init_lora_weights
 _SPLIT_THE_BASE = ("pissa", "olora")
@@ -40,8 +40,8 @@ def adapt(model: PreTrainedModel, config: LoraConfig, task: str | None, heads: l
     except ValueError as error:
         cure = "Name its layers with --lora_targets, or train without LoRA"
         raise UserError(f"peft cannot add LoRA to this model: {brief(error)}. {cure}.") from None
-    if (towers := tower_names(model)) and config.exclude_modules is None:  # for when peft loads it on the whole model
-        adapted.active_peft_config.exclude_modules = rf"(.*\.)?({'|'.join(map(re.escape, towers))})\..*"
+    if has_parked_towers(model) and config.exclude_modules is None:  # for when peft loads it on the whole model
+        adapted.active_peft_config.exclude_modules = rf"(.*\.)?({'|'.join(map(re.escape, tower_names(model)))})\..*"
     return adapted
 
 

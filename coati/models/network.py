@@ -14,7 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from coati.batch import Row, TokenBatch, trial_batch
 from coati.deferred import only_looking
 from coati.errors import UserError, brief
-from coati.models.attention import IMPLEMENTATION, Attend, PackedAttention, Scoring
+from coati.models.attention import IMPLEMENTATION, Attend, PackedAttention, Scoring, TwoWayAttention
 from coati.models.experts import BalancingLoss, autocast_experts
 from coati.models.recurrence import (
     RECURRENT_LAYERS,
@@ -25,6 +25,7 @@ from coati.models.recurrence import (
 )
 from coati.models.source import Source
 from coati.models.tuning import Tuning
+from coati.models.vision import Vision
 from coati.prefixes import PrefixTree, take
 
 log = logging.getLogger(__name__)
@@ -52,6 +53,7 @@ class Network(nn.Module):
         self.is_hybrid = model.config.get_text_config().model_type in RECURRENT_LAYERS
         if self.is_hybrid:
             plug_recurrent_layers(model)
+        self.vision = Vision(model, source)
         self.pads, self.recomputes = True, False
         self.balancing: BalancingLoss | None = None
 
@@ -72,25 +74,45 @@ class Network(nn.Module):
 
     def hidden_states(self, batch: TokenBatch[Row], at: Tensor | None = None) -> Tensor:
         """[T, H]; or only [N, H], `at` these indices into the batch's tokens."""
-        if self.pads:
-            output, places = self.run_padded(self.backbone, batch)
+        if self.pads:  # only the wrapper around the language model builds a mask that is two-way in images
+            output, places = self.run_padded(self.vision.base if self.vision.is_two_way else self.backbone, batch)
         else:
-            tree = PrefixTree([row.tokens for row in batch.rows], batch.device, self.shares_prefixes)
-            attend, places = PackedAttention(tree.lengths, self.causal, batch.device, tree), tree.places
-            output = self._run_packed(tree.tokens[None], tree.positions[None], attend, PackedRecurrence(tree))
-            self._record_routing(output, places, len(tree.tokens))
+            output, places = self._run_tree([row.tokens for row in batch.rows], batch.device)
         return take(output.last_hidden_state.flatten(0, 1), places if at is None else places[at])
 
     def run_padded(self, model: nn.Module, batch: TokenBatch[Row]) -> tuple[Any, Tensor]:
         """The plain route: `model`'s output, and the places [T] of the batch's tokens among its B * L positions."""
         tokens, mask = batch.padded(0)
-        output = model(input_ids=tokens, attention_mask=mask.long(), use_cache=False)
+        rows = [row.tokens for row in batch.rows]
+        self.vision.check_places(rows)
+        padded = [token for row in rows for token in row + [0] * (mask.shape[1] - len(row))]
+        with self.vision.placing(padded, batch.device):
+            inputs = self.vision.padded_inputs(rows, mask)
+            output = model(input_ids=tokens, attention_mask=mask.long(), use_cache=False, **inputs)
         places = mask.flatten().nonzero().squeeze(1)
         self._record_routing(output, places, mask.numel())
         return output, places
 
+    def _run_tree(self, rows: list[list[int]], device: torch.device) -> tuple[Any, Tensor]:
+        """The fast route: the backbone's output, and the places [T] of the rows' tokens among those computed."""
+        self.vision.check_places(rows)
+        tree = PrefixTree(rows, device, self.shares_prefixes)
+        attend: Attend = PackedAttention(tree.lengths, self.causal, device, tree)
+        if any(spans := [self.vision.two_way_spans(row) for row in rows]):
+            attend = TwoWayAttention(attend, tree, spans)
+        positions = tree.positions[None]
+        if (spatial := self.vision.positions_of_rows(rows, tree.borrowed)) is not None:
+            positions = spatial[:, None].to(device)
+        with self.vision.placing(tree.computed, device):
+            output = self._run_packed(tree.tokens[None], positions, attend, PackedRecurrence(tree))
+        self._record_routing(output, tree.places, len(tree.tokens))
+        return output, tree.places
+
     def run_backbone(self, tokens: Tensor, positions: Tensor, attend: Attend, recurrence: Recurrence) -> Tensor:
-        """The fast route: tokens and positions [B, L] -> [B, L, H]. Each layer uses `attend` or `recurrence`."""
+        """The fast route: tokens [B, L] and positions [B, L] or [3, B, L] -> [B, L, H].
+
+        Each layer uses `attend` or `recurrence`. Tokens with images need a `vision.placing` block around the call.
+        """
         return self._run_packed(tokens, positions, attend, recurrence).last_hidden_state
 
     def _run_packed(self, tokens: Tensor, positions: Tensor, attend: Attend, recurrence: Recurrence) -> Any:
@@ -166,7 +188,12 @@ class Network(nn.Module):
 
     def tune(self, tuning: Tuning, task: str | None, heads: list[str]) -> None:
         _remove_recording_hooks(self.model)
+        if tuning.train_vision and self.vision.is_multimodal:
+            self.vision.bring_tower_in()
+            turn_dropout_off(self.model)
         self.model = tuning.apply(self.model, self.source, self.role, task, heads)
+        if self.vision.is_trained:
+            self.vision.freeze_unread_layers()
         if tuning.grad_checkpoint and not self.recompute_activations():
             raise UserError(f"{self.source.label} does not support --grad_checkpoint. Leave it out.")
 

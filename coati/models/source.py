@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,8 @@ from transformers import (
 )
 
 from coati.errors import CoatiError, UserError, brief
+from coati.images.families import open_processor
+from coati.images.processor import PROCESSOR_FILES, Processor
 from coati.models import fingerprints
 from coati.models.adapters import Adapter
 from coati.models.architectures import classifier_class, from_config, head_names, language_model_class
@@ -59,6 +62,7 @@ class Source:
     text_only: bool = False  # whether the text model is taken out of a wrapper that also reads images
     opened_as: tuple[str, ...] = ()  # the fingerprints of its weights when it was opened
     tokenizer_print: str = ""  # the fingerprint of a tokenizer from elsewhere; empty if the model's files cover it
+    max_image_pixels: int | None = None
 
     @staticmethod
     def of(model: object, tokenizer: object, label: str, seed: int = 0, trust_remote_code: bool = False) -> "Source":
@@ -108,8 +112,7 @@ class Source:
             if tokenizer is None:
                 holder = named if adapter and named.file("tokenizer_config.json") else origin
                 tokenizer = holder.read(AutoTokenizer, trust_remote_code=trust_remote_code)
-                if not tokenizer.chat_template and (file := origin.file("chat_template.json")):  # the processor's
-                    tokenizer.chat_template = json.loads(file.read_text("utf-8"))["chat_template"]
+                tokenizer.chat_template = _processors_template(origin, config, tokenizer) or tokenizer.chat_template
             if adapter:
                 changes = adapter.base_config()
                 config.update(changes)
@@ -182,6 +185,29 @@ class Source:
         named = generation and generation.eos_token_id
         tokens = [self.tokenizer.eos_token_id, *(named if isinstance(named, list) else [named])]
         return frozenset(token for token in tokens if token is not None) | self.turn_ends
+
+    @property
+    def reads_images(self) -> bool:
+        return is_wrapper(self.config) and not self.text_only
+
+    def processor_files(self) -> list[Path]:
+        """Those that the adapter has, or else the model's."""
+        places = filter(None, [self.adapter and self.adapter.stored, self.origin])
+        found = (list(filter(None, map(place.file, PROCESSOR_FILES))) for place in places)
+        return next(filter(None, found), [])
+
+    @cached_property
+    def processor(self) -> Processor:
+        """What prepares images for the model. It needs Pillow, so it is opened only when an image is met."""
+        if not self.reads_images:
+            raise UserError(f"{self.label} reads no images. Choose a multimodal model.")
+        if not (files := self.processor_files()):
+            raise UserError(f"{self.label} has no image processor. Save the model's processor into the same folder.")
+        with explained(f"The image processor of {self.label}"):
+            return open_processor(files[0].parent, self.config, self.tokenizer, self.max_image_pixels)
+
+    def with_image_limit(self, max_pixels: int | None) -> "Source":
+        return self if max_pixels in (None, self.max_image_pixels) else replace(self, max_image_pixels=max_pixels)
 
     def fingerprint(self) -> str:
         """Stands for the weights, config and tokenizer as they were opened, wherever they are kept."""
@@ -314,6 +340,15 @@ class Source:
         config.update(changes)
         config.get_text_config().update(for_text_model)
         return config
+
+
+def _processors_template(origin: Stored, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> str | None:
+    """Older models keep the template for images in a file of its own, and their tokenizer has none or one for text."""
+    own = tokenizer.chat_template
+    if own and (not is_wrapper(config) or "image" in str(own) or origin.file("chat_template.jinja")):
+        return None
+    file = origin.file("chat_template.json")
+    return json.loads(file.read_text("utf-8"))["chat_template"] if file else None
 
 
 def _tokenizer_beside(model: PreTrainedModel, label: str, trust_remote_code: bool) -> PreTrainedTokenizerBase:

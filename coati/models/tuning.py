@@ -29,6 +29,7 @@ class Tuning:
     lora_targets: tuple[str, ...] = ()
     continue_adapter: bool = False
     spares_routers: bool = True  # whether the family's default targets leave out the routers of experts
+    train_vision: bool = False
 
     def __post_init__(self) -> None:
         if self.lora is not None:
@@ -44,6 +45,7 @@ class Tuning:
             config.lora_targets,
             config.continue_adapter,
             rules_of(config).spares_routers,
+            config.train_vision,
         )
 
     def continues(self, source: Source) -> bool:

@@ -42,8 +42,9 @@ def start_strategy(config: ComputeConfig, world: World) -> Strategy:
 def open_source(config: ComputeConfig, model: Any, flag: str, configs_only: bool = False) -> Source:
     """`model` is a name, a folder, a loaded model or one of `coati.models`."""
     if isinstance(model, Model):
-        return model.source
-    return Source.of(model, built_in_tokenizer() if configs_only else None, flag, 0, config.trust_remote_code)
+        return model.source.with_image_limit(config.max_image_pixels)
+    source = Source.of(model, built_in_tokenizer() if configs_only else None, flag, 0, config.trust_remote_code)
+    return source.with_image_limit(config.max_image_pixels)
 
 
 def with_state_dict(config: ComputeConfig, source: Source, file: str | Path | None, flag: str) -> Source:

@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -155,10 +156,15 @@ class Engine:
         was_training = self.module.training
         self.module.eval()
         try:
-            with torch.no_grad():
+            with torch.no_grad(), self.holding_features():
                 return self.run(lambda module: decode(module, self.sharded))
         finally:
             self.module.train(was_training)
+
+    def holding_features(self) -> AbstractContextManager[None]:
+        """While the model decodes, a tower that is being trained need not encode an image twice."""
+        vision = getattr(self.module, "vision", None)
+        return vision.decoding(self.world.device) if vision else nullcontext()
 
     def compile(self) -> bool:
         batch = trial_batch(self.world.device)

@@ -2,7 +2,8 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -64,12 +65,29 @@ class ShardedTrainingEngine(ShardedEngine, TrainingEngine, ABC):
     def generate(self, decode: Callable[[nn.Module, bool], T]) -> T:
         if self.compute.generation == "sharded" or (self.compute.generation == "auto" and not self._copy_fits()):
             return super().generate(decode)
-        copy = self._copy
-        slots = dict(copy.named_parameters())
+        with self._gathered(self._copy.parameters()):
+            return Engine(self._copy, self.compute).generate(decode)
+
+    @contextmanager
+    def holding_features(self) -> Iterator[None]:
+        """Ranks meet images at different steps, so a trained tower is whole even where the rest decodes in shards."""
+        vision = getattr(self.module, "vision", None)
+        if vision is None or not vision.is_trained:
+            yield
+            return
+        whole: Any = self._copy.eval().vision
+        with self._gathered(whole.tower_weights()), vision.decoding(self.world.device, whole):
+            yield
+
+    @contextmanager
+    def _gathered(self, weights: Iterable[Tensor]) -> Iterator[None]:
+        """Inside the block, these parameters of the copy hold the present weights."""
+        wanted, shards = set(weights), dict(self.module.named_parameters())
+        slots = {name: slot for name, slot in self._copy.named_parameters() if slot in wanted}
         try:
-            for name, weight in self.gather(dict(self.module.named_parameters())):
+            for name, weight in self.gather({name: shards[name] for name in slots}):
                 slots[name].data = weight.to(self.world.device, self.compute.dtype, copy=True)
-            return Engine(copy, self.compute).generate(decode)
+            yield
         finally:
             for slot in slots.values():
                 slot.data = slot.data.new_empty(0)
