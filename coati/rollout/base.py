@@ -11,6 +11,7 @@ from typing import NamedTuple
 from coati.distributed.workers import Pending
 from coati.distributed.world import World
 from coati.errors import CoatiError
+from coati.images import ImageToken
 from coati.rollout.requests import Reply, Request, Sampling
 from coati.rollout.sampler import Draw
 
@@ -49,6 +50,7 @@ class RowState:
     cached: int = 0  # how many of `tokens` the cache holds
     slot: int | None = None  # in a hybrid model, the slot of its recurrent states after those tokens
     turn_start: State | None = None  # in a hybrid model, its states before the last token of the prompt
+    shift: int = 0  # the rotary positions of its reply less their indices; an image may take fewer than it has tokens
 
     def __post_init__(self) -> None:
         self.tokens, self.ended = list(self.request.prompt), False
@@ -60,6 +62,11 @@ class RowState:
     def room(self) -> int:
         """How many more tokens the reply may get."""
         return 0 if self.ended or self.is_paused else self.request.max_new_tokens - len(self.new_tokens)
+
+    @property
+    def ends_in_text(self) -> bool:
+        """Whether a decoding step can read its last token. Only a prefill can read a part of an image."""
+        return not isinstance(self.tokens[-1], ImageToken)
 
     def append(self, token: int, log_prob: float, entropy: float, sampling: Sampling) -> None:
         self.tokens.append(token)

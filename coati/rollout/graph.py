@@ -20,6 +20,7 @@ class StepInputs(NamedTuple):
 
     tokens: Tensor  # [B]: each row's newest token
     positions: Tensor  # [B]: the positions of those tokens
+    shifts: Tensor  # [B]: what rotary embeddings add to those, after an image with positions in three dimensions
     seeds: Tensor  # [B]
     slots: Tensor  # [B]: where a hybrid model keeps each row's recurrent states
     table: Tensor  # [B, width]: each row's blocks

@@ -19,6 +19,7 @@ from coati.rollout.base import Decoder, MemoryLimits, RowState, Watch, append_dr
 from coati.rollout.blocks import SCRATCH, HybridManager, Pool
 from coati.rollout.cache import KVCache
 from coati.rollout.graph import Graphs, StepInputs
+from coati.rollout.images import last_seen, position_shift
 from coati.rollout.requests import Reply, Request, Sampling
 from coati.rollout.sampler import Draw, compiled_distribution, distribution, sample
 from coati.rollout.scheduler import Scheduler
@@ -55,6 +56,7 @@ class PagedDecoder(Decoder):
 
     def add(self, number: int, request: Request, watch: Watch | None = None) -> None:
         super().add(number, request, watch)
+        self.rows[number].shift = position_shift(self.actor.vision, request.prompt)
         self.scheduler.add(self.rows[number])
 
     def drop(self, number: int) -> None:
@@ -124,43 +126,50 @@ class PagedDecoder(Decoder):
         """
         self._update_cache()
         leaders, is_hybrid = [group[0] for group in groups], bool(self.cache.states.pools)
-        spans = [range(row.cached, len(row.tokens) - is_hybrid) for row in leaders]
-        lengths = [len(span) for span in spans]
-        tokens = self._tensor([row.tokens[place] for row, span in zip(leaders, spans, strict=True) for place in span])
-        positions = self._tensor([position for span in spans for position in span])
-        owners = self._tensor([index for index, span in enumerate(spans) for _ in span])
-        table = self._table(leaders)
-        fresh = PackedAttention(lengths, True, self.device) if is_fresh else None
-        read = SpanAttention(table, spans, owners, positions)
-        attend = self.cache.attend(table[owners, positions // BLOCK], positions, read, fresh)
-        recurrence = CachedRecurrence(
-            self.cache.states, self._tensor([row.slot or SCRATCH for row in leaders]), lengths
-        )
-        hidden = self.actor.run_backbone(tokens[None], positions[None], attend, recurrence)[0]
-        logits = self._logits(hidden[self._tensor(lengths).cumsum(0) - 1])
+        spans = [range(row.cached, len(row.tokens) - (is_hybrid and row.ends_in_text)) for row in leaders]
+        logits = self._logits(self._read(leaders, spans, is_fresh))
 
         for (leader, *others), span in zip(groups, spans, strict=True):
             leader.cached = span.stop
             for row in others:
                 self.scheduler.blocks.share(leader, row, leader.cached)
-        if is_hybrid:
-            return
-        rows = [row for group in groups for row in group]
-        logits = logits[self._tensor([index for index, group in enumerate(groups) for _ in group])]
-        seeds, ends = self._tensor([row.request.seed for row in rows]), self._tensor([row.cached for row in rows])
-        append_draw(rows, sample(logits, seeds, ends, self.sampling), self.sampling)
+        origins = {row: index for index, group in enumerate(groups) for row in group if row.cached == len(row.tokens)}
+        if rows := list(origins):
+            logits = logits[self._tensor(list(origins.values()))]
+            seeds, ends = self._tensor([row.request.seed for row in rows]), self._tensor([row.cached for row in rows])
+            append_draw(rows, sample(logits, seeds, ends, self.sampling), self.sampling)
+
+    def _read(self, rows: list[RowState], spans: list[range], is_fresh: bool) -> Tensor:
+        """Put a span of each row's tokens into the cache, and return the hidden state [B, H] at each span's end."""
+        vision, lengths = self.actor.vision, [len(span) for span in spans]
+        prefixes = [row.tokens[: span.stop] for row, span in zip(rows, spans, strict=True)]
+        tokens = [token for prefix, span in zip(prefixes, spans, strict=True) for token in prefix[span.start :]]
+        positions = self._tensor([position for span in spans for position in span])
+        owners = self._tensor([index for index, span in enumerate(spans) for _ in span])
+        spatial = vision.positions_of_rows(prefixes, [span.start for span in spans])
+        rotary = positions[None] if spatial is None else spatial[:, None].to(self.device)
+
+        table, ahead = self._table(rows), last_seen(vision, prefixes, spans)
+        fresh = PackedAttention(lengths, True, self.device) if is_fresh and ahead is None else None
+        read = SpanAttention(table, spans, owners, positions, ahead)
+        attend = self.cache.attend(table[owners, positions // BLOCK], positions, read, fresh)
+        recurrence = CachedRecurrence(self.cache.states, self._tensor([row.slot or SCRATCH for row in rows]), lengths)
+        with vision.placing(tokens, self.device):
+            hidden = self.actor.run_backbone(self._tensor(tokens)[None], rotary, attend, recurrence)[0]
+        return hidden[self._tensor(lengths).cumsum(0) - 1]
 
     def _decode(self, rows: list[RowState], steps: int) -> None:
         """Draw `steps` tokens for each row. Those that follow the end of a reply are ignored."""
         self._update_cache()
         table = self._table(rows, _graph_size if self.graphs.enabled else int)
-        columns = [[row.tokens[-1], row.cached, row.request.seed, row.slot or SCRATCH] for row in rows]
-        tokens, positions, seeds, slots = self._tensor(columns + [[0] * 4] * (len(table) - len(rows))).T.contiguous()
+        lines = [[row.tokens[-1], row.cached, row.shift, row.request.seed, row.slot or SCRATCH] for row in rows]
+        padding = [[0] * 5] * (len(table) - len(rows))
+        tokens, positions, shifts, seeds, slots = self._tensor(lines + padding).T.contiguous()
         draws = []
         for step in range(steps):
             if step and self.cache.states.pools:  # a row that has stopped keeps its state, for its next turn
                 slots = slots.masked_fill((tokens[:, None] == self._stop_tokens).any(1), SCRATCH)
-            inputs = StepInputs(tokens, positions + step, seeds, slots, table)
+            inputs = StepInputs(tokens, positions + step, shifts, seeds, slots, table)
             draws.append(self.graphs.run(self._draw_next, inputs, self.cache.states.restored))
             tokens = draws[-1].tokens
         for draw in draws:
@@ -175,11 +184,11 @@ class PagedDecoder(Decoder):
 
     def _draw_next(self, inputs: StepInputs) -> Draw:
         """Read each row's newest token and draw the next one. This is the work that a CUDA graph records."""
-        tokens, positions, seeds, slots, table = inputs
+        tokens, positions, shifts, seeds, slots, table = inputs
         blocks = table.gather(1, positions[:, None] // BLOCK)[:, 0]
         attend = self.cache.attend(blocks, positions, TokenAttention(table, positions, not self.graphs.enabled))
         recurrence = CachedRecurrence(self.cache.states, slots, [1] * len(slots))
-        hidden = self.actor.run_backbone(tokens[:, None], positions[:, None], attend, recurrence)[:, 0]
+        hidden = self.actor.run_backbone(tokens[:, None], (positions + shifts)[:, None], attend, recurrence)[:, 0]
         return sample(self._logits(hidden), seeds, positions + 1, self.sampling, self._distribution)
 
     def _logits(self, hidden: Tensor) -> Tensor:

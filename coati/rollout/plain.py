@@ -4,7 +4,7 @@ import inspect
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from coati.errors import OutOfMemory, brief
 from coati.models import ActorNetwork
 from coati.models.heads import ban
 from coati.rollout.base import Decoder, MemoryLimits, RowState, Watch, append_draw
+from coati.rollout.images import position_shift
 from coati.rollout.requests import Reply, Request, Sampling
 from coati.rollout.sampler import sample
 from coati.strategies.shortage import Shortage, free_memory, noting
@@ -47,6 +48,7 @@ class PlainDecoder(Decoder):
 
     def add(self, number: int, request: Request, watch: Watch | None = None) -> None:
         super().add(number, request, watch)
+        self.rows[number].shift = position_shift(self.model.vision, request.prompt)
         self._has_new_rows = True
 
     def _step(self) -> dict[int, Reply]:
@@ -96,7 +98,7 @@ class PaddedModel:
 
     def __init__(self, actor: ActorNetwork, sampling: Sampling, device: torch.device) -> None:
         self.transformer, self.sampling, self.device = actor.transformer, sampling, device
-        self.placeholders = actor.placeholders
+        self.placeholders, self.vision = actor.placeholders, actor.vision
         self.arguments = inspect.signature(self.transformer.forward).parameters
         self.cache_name = next((name for name in CACHE_NAMES if name in self.arguments), CACHE_NAMES[-1])
         # A model that takes no positions may count the padding, as recurrent ones do. ALiBi reads the mask.
@@ -109,14 +111,16 @@ class PaddedModel:
         """
         prompts: dict[tuple[int, ...], int] = {}
         origins = self._tensor([prompts.setdefault(tuple(row.tokens), len(prompts)) for row in rows])
-        tokens, mask = self._left_padded(list(prompts))
+        tokens, mask = self._left_padded(distinct := list(prompts))
         is_padded = not mask.all()
         # Some hybrids ignore the mask of a single row, so a pass has at least two.
         count = max(1, min(math.ceil(tokens.numel() / prefill_tokens), len(tokens) // (2 if is_padded else 1)))
-        parts = zip(tokens.tensor_split(count), mask.tensor_split(count), strict=True)
-        outputs = [
-            self._forward(part, seen if is_padded else None, (seen.cumsum(1) - 1).relu()) for part, seen in parts
-        ]
+        outputs, done = [], 0
+        for part, seen in zip(tokens.tensor_split(count), mask.tensor_split(count), strict=True):
+            these = distinct[done : (done := done + len(part))]
+            inputs = {"position_ids": (seen.cumsum(1) - 1).relu()} | self.vision.padded_inputs(these, seen)
+            with self._placing_images(these, mask.shape[1]):
+                outputs.append(self._forward(part, seen if is_padded else None, **inputs))
         logits, cache = torch.cat([logits for logits, _ in outputs]), _joined([cache for _, cache in outputs])
         del outputs
         logits, mask = logits[origins], mask[origins]
@@ -132,23 +136,26 @@ class PaddedModel:
                 cache.reorder_cache(self._tensor(live))
             mask = torch.nn.functional.pad(mask, (0, 1), value=1)
             newest = self._tensor([row.tokens[-1] for row in rows])[:, None]
-            positions = self._tensor([len(row.tokens) - 1 for row in rows])[:, None]
-            logits, cache = self._forward(newest, mask if is_padded else None, positions, cache)
+            positions = self._tensor([len(row.tokens) - 1 + row.shift for row in rows])[:, None]
+            logits, cache = self._forward(newest, mask if is_padded else None, cache, position_ids=positions)
 
     def generate(self, rows: list[RowState]) -> None:
         """Decode the rows to their end, for a model whose cache only transformers' `generate` can drive."""
 
         def force_our_draw(_: Tensor, logits: Tensor) -> Tensor:
+            first_pass.close()
             return torch.full_like(logits, -math.inf).scatter_(1, self._draw(rows, logits)[:, None], 0.0)
 
         def have_ended(*_: object, **__: object) -> Tensor:
             return self._tensor([row.room for row in rows]) == 0
 
-        tokens, mask = self._left_padded([row.tokens for row in rows])
+        prompts, first_pass = [row.tokens for row in rows], ExitStack()
+        tokens, mask = self._left_padded(prompts)
         saved = self.transformer.generation_config  # its penalties and bans would change the distribution
         most_tokens = max(row.room for row in rows)
         self.transformer.generation_config = GenerationConfig(max_new_tokens=most_tokens, pad_token_id=0)
         try:
+            first_pass.enter_context(self._placing_images(prompts, mask.shape[1]))
             self.transformer.generate(
                 tokens,
                 attention_mask=mask,
@@ -156,8 +163,10 @@ class PaddedModel:
                 stopping_criteria=StoppingCriteriaList([have_ended]),
                 use_cache=True,
                 synced_gpus=False,
+                **self.vision.padded_inputs(prompts, mask),
             )
         finally:
+            first_pass.close()
             self.transformer.generation_config = saved
 
     def cache_problem(self, dtype: torch.dtype) -> str | None:
@@ -182,10 +191,13 @@ class PaddedModel:
         return None if sum(errors) / len(errors) < tolerance else "its cache gave other numbers"
 
     def _forward(
-        self, tokens: Tensor, mask: Tensor | None, positions: Tensor, cache: Cache | None = None
+        self, tokens: Tensor, mask: Tensor | None, cache: Cache | None = None, **more: Tensor
     ) -> tuple[Tensor, Cache]:
-        """Read tokens [B, L] at positions [B, L], and return the last logits [B, V]. The mask covers the cache too."""
-        optional = {"position_ids": positions, "logits_to_keep": 1}
+        """Read tokens [B, L], and return the last logits [B, V]. The mask covers the cache too.
+
+        The model gets those of `more` that it has an argument for, such as `position_ids`.
+        """
+        optional = {"logits_to_keep": 1, **more}
         inputs = {name: value for name, value in optional.items() if name in self.arguments} | {self.cache_name: cache}
         output = self.transformer(input_ids=tokens, attention_mask=mask, use_cache=True, **inputs)
         return output.logits[:, -1], getattr(output, self.cache_name)
@@ -195,6 +207,11 @@ class PaddedModel:
         draw = sample(ban(logits, self.placeholders), seeds, ends, self.sampling)
         append_draw(rows, draw, self.sampling)
         return draw.tokens
+
+    def _placing_images(self, prompts: Sequence[Sequence[int]], width: int) -> AbstractContextManager[None]:
+        """The block must hold the one pass that reads these prompts, padded on the left to `width`."""
+        padded = [token for prompt in prompts for token in [0] * (width - len(prompt)) + list(prompt)]
+        return self.vision.placing(padded, self.device)
 
     def _left_padded(self, prompts: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
         """Return the padded tokens and their mask, both [B, L]."""

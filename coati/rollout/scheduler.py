@@ -65,7 +65,7 @@ class Scheduler:
             self.running.append(self.waiting.popleft())
             if tokens in groups:
                 groups[tokens].append(row)
-            elif row.cached < len(tokens) - 1:  # a last token needs no prefill, because the next step reads it
+            elif row.cached < len(tokens) - 1 or not row.ends_in_text:  # the next step reads a last token of text
                 self.blocks.reserve(row, len(tokens))
                 groups[tokens] = [row]
         self._refill_at = 7 * len(self.running) // 8

@@ -48,7 +48,8 @@ class TokenAttention:
 
     def gathered(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         """Attend over a copy of the rows' blocks, which works on any device."""
-        return _gathered(query[:, None], keys, values, self.table, self.positions[:, None], scoring)[:, 0]
+        visible = _visible(self.positions[:, None], self.table.shape[1], scoring.window)
+        return _gathered(query[:, None], keys, values, self.table, visible, scoring)[:, 0]
 
     def in_one_kernel(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         """Attend with the Triton kernel, on a GPU."""
@@ -90,18 +91,26 @@ class TokenAttention:
 class SpanAttention:
     """Attention for a prefill that continues cached rows. Each row has a span of new tokens, which lie end to end."""
 
-    def __init__(self, table: Tensor, spans: list[range], owners: Tensor, positions: Tensor) -> None:
+    def __init__(
+        self, table: Tensor, spans: list[range], owners: Tensor, positions: Tensor, last_seen: list[int] | None = None
+    ) -> None:
+        """`last_seen` gives the last position that each token sees, if that can be later than its own."""
         self.table, self.spans, self.owners, self.positions = table, spans, owners, positions
+        self.last_seen = last_seen
+        self._last_seen = positions if last_seen is None else positions.new_tensor(last_seen)
 
     def __call__(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        if has_kernel(query, values, scoring):
+        if self.last_seen is None and has_kernel(query, values, scoring):
             return self._by_token.in_one_kernel(query, keys, values, scoring)
         outputs, done = [], 0
         for row, span in enumerate(self.spans):
             for start in span[::MOST_QUERIES]:
                 stop = min(start + MOST_QUERIES, span.stop)
-                part, table = slice(done, done := done + stop - start), self.table[None, row, : blocks_for(stop)]
-                outputs.append(_gathered(query[None, part], keys, values, table, self.positions[None, part], scoring))
+                part = slice(done, done := done + stop - start)
+                blocks = blocks_for(stop if self.last_seen is None else self.last_seen[done - 1] + 1)
+                visible = _visible(self.positions[None, part], blocks, scoring.window, self._last_seen[None, part])
+                table = self.table[None, row, :blocks]
+                outputs.append(_gathered(query[None, part], keys, values, table, visible, scoring))
         return torch.cat(outputs, 1)[0]
 
     @cached_property
@@ -109,12 +118,10 @@ class SpanAttention:
         return TokenAttention(self.table[self.owners], self.positions)
 
 
-def _gathered(
-    query: Tensor, keys: Tensor, values: Tensor, table: Tensor, positions: Tensor, scoring: Scoring
-) -> Tensor:
-    """Attend for a query [B, L, heads, D] at `positions` [B, L], over a copy of the blocks. Give [B, L, heads, Dv]."""
+def _gathered(query: Tensor, keys: Tensor, values: Tensor, table: Tensor, visible: Tensor, scoring: Scoring) -> Tensor:
+    """Attend for a query [B, L, heads, D] with a mask [B, L, K], over a copy of the blocks. Give [B, L, heads, Dv]."""
     keys, values = keys[table].permute(0, 2, 1, 4, 3).flatten(2, 3), values[table].transpose(1, 2).flatten(2, 3)
-    query, visible = query.transpose(1, 2), _visible(positions, table.shape[1], scoring.window)
+    query = query.transpose(1, 2)
     if not scoring.is_plain_softmax:
         mask = torch.where(visible[:, None, None], 0, -math.inf)
         return written_out(query, keys, values, mask, scoring).transpose(1, 2)
@@ -125,10 +132,14 @@ def _gathered(
     return output.reshape(*query.shape[:3], -1).transpose(1, 2)
 
 
-def _visible(positions: Tensor, blocks: int, window: int | None) -> Tensor:
-    """Return a mask [..., blocks * BLOCK] of the cached tokens that each of `positions` [...] may see."""
-    behind = positions[..., None] - torch.arange(blocks * BLOCK, device=positions.device)
-    return behind >= 0 if window is None else (behind >= 0) & (behind < window)
+def _visible(positions: Tensor, blocks: int, window: int | None, last_seen: Tensor | None = None) -> Tensor:
+    """Return a mask [..., blocks * BLOCK] of the cached tokens that each of `positions` [...] may see.
+
+    A token sees up to its own position, or up to its `last_seen` [...]. A window only limits how far it sees back.
+    """
+    cached = torch.arange(blocks * BLOCK, device=positions.device)
+    visible = cached <= (positions if last_seen is None else last_seen)[..., None]
+    return visible if window is None else visible & (cached > positions[..., None] - window)
 
 
 def has_kernel(query: Tensor, values: Tensor, scoring: Scoring) -> bool:

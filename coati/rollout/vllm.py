@@ -15,6 +15,8 @@ from coati.deferred import load
 from coati.distributed.janitor import scratch_folder
 from coati.distributed.shared_memory import SharedMemory
 from coati.distributed.world import World
+from coati.errors import UserError
+from coati.images import image_tokens
 from coati.models import ActorNetwork
 from coati.models.lora import merged_weights
 from coati.models.towers import restore_towers
@@ -103,6 +105,8 @@ class VllmGenerator(Generator):
         torch.cuda.empty_cache()
 
     def complete(self, requests: Sequence[Request], sampling: Sampling) -> list[Reply]:
+        if any(image_tokens(request.prompt) for request in requests):
+            raise UserError("A prompt holds an image, but --rollout vllm reads only text. Use --rollout native.")
         settings = {"temperature": sampling.temperature, "top_k": sampling.top_k, "top_p": sampling.top_p}
         settings |= {"logprobs": 0, "detokenize": False, "ignore_eos": True}
         settings["logit_bias"] = dict.fromkeys(self.twin.placeholders, -math.inf) or None

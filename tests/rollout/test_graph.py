@@ -14,7 +14,7 @@ from tests.support.runs import engine_of
 
 PROMPTS = [random_tokens(length, length) for length in (7, 1, 40, 3, 19)] * 4
 TASK = PROMPTS, range(20), Sampling(40, frozenset(range(2, 400, 15)), top_k=300, top_p=0.99)
-INPUTS = StepInputs(*torch.full((4, 2), 5), torch.ones(2, 1))
+INPUTS = StepInputs(*torch.full((5, 2), 5), torch.ones(2, 1))
 
 
 class Recorder(TorchDispatchMode):

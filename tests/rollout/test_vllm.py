@@ -67,6 +67,9 @@ def test_a_checkpoint_with_a_vision_tower_plays_several_turns_and_stops_at_strin
     sizes = {"hidden_size": 256, "head_dim": 64, "query_pre_attn_scalar": 64, "sliding_window": 100}
     sizes["initializer_range"] = 0.02  # with large embeddings, a tied head only repeats the last token
     folder, tuning = families.build("gemma3_mm", tmp_path, **sizes), Tuning(lora_rank=4)
+    model = families.plain("gemma3_mm", folder)
+    model.get_output_embeddings().weight.data[model.config.image_token_id] *= 50  # only the ban keeps it undrawn
+    model.save_pretrained(folder)
     actor = engine_of(ActorNetwork, folder, tuning, optimizer=OptimizerConfig(1, 1))
     for weight in actor.trainable.values():
         weight.data += 0.05 * torch.randn_like(weight)
@@ -78,12 +81,15 @@ def test_a_checkpoint_with_a_vision_tower_plays_several_turns_and_stops_at_strin
     def replies(rollout):
         game = Game()
         rollout.interact([turns[0] for turns in game.turns], greedy, game.respond)
-        return [(reply.tokens, reply.ended) for reply in game.flat()[1]]
+        return game.flat()[1]
 
     with closing(Subprocess("vLLM", {})) as worker:
         got = replies(RemoteRollout(actor, [worker], make))
-    assert got == replies(NativeRollout(actor)) and len(got) == 18
-    assert any(ended and tokens[-1] not in greedy.stop_tokens for tokens, ended in got)
+    wanted = replies(NativeRollout(actor))
+    assert [(r.tokens, r.ended) for r in got] == [(r.tokens, r.ended) for r in wanted] and len(got) == 18
+    for reply, native in zip(got, wanted, strict=True):
+        assert reply.log_probs == pytest.approx(native.log_probs, abs=1e-2)
+    assert any(reply.ended and reply.tokens[-1] not in greedy.stop_tokens for reply in got)
 
 
 def test_a_short_ppo_run_learns(tiny, tmp_path):
