@@ -1,6 +1,7 @@
 import logging
 import os
 from contextlib import suppress
+from functools import cache
 from unittest import mock
 
 import pytest
@@ -63,6 +64,14 @@ def tiny(tmp_path_factory):
     from tests.support.models import TinyModels
 
     return TinyModels(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """A function that gives the folder of a tiny model that reads images. See tests/support/vision.py."""
+    from tests.support.vision import build
+
+    return cache(lambda name, seed=0: build(name, tmp_path_factory.mktemp(name), seed))
 
 
 @pytest.fixture

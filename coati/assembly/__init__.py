@@ -55,6 +55,8 @@ class Assembly:
         check_quantized(config, models)
         if config.train_vision:
             check_tower_can_be_trained(self.source)
+        if self.source.reads_images and (config.train_vision or config.max_image_pixels):
+            _ = self.source.processor  # even a run without images needs it then, so a fault should show now
         self.workers: RemoteWorkers = {}  # those of each model that lives elsewhere
         self.exports: dict[str, Export] = {}  # by sub-folder
         self.compiled: bool | None = config.compile if config.compile or self.world.device.type == "cuda" else False

@@ -37,7 +37,8 @@ def with_own_tokenizer(source: Source) -> Source:
 def codec_of(source: Source, config: Options | None = None) -> Codec:
     embeddings = getattr(source.config.get_text_config(), "vocab_size", None)
     processor = cache(partial(checked_processor, source)) if source.reads_images else None
-    placeholders = frozenset(placeholder_tokens(source.config) if source.reads_images else ())
+    marker = getattr(source.config, "boi_token_id", None)  # Gemma's template writes it for an image
+    placeholders = frozenset(filter(None, [*placeholder_tokens(source.config), marker]) if source.reads_images else ())
     tokenizer, is_causal = source.tokenizer, not source.is_encoder
     return Codec(tokenizer, source.stop_tokens, is_causal, config, embeddings, processor, placeholders)
 

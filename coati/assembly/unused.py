@@ -29,6 +29,8 @@ def _rules(config: TrainConfig, assembly: Assembly, has_held_out_rows: bool) -> 
     adds_adapter = config.lora_rank or any(model.lora for model in assembly.models.values())
     yield not has_held_out_rows, ("eval_every",), "without held-out rows. Give --eval_dataset"
     yield not adds_adapter, ("lora_alpha", "lora_targets"), "without --lora_rank"
+    reads_images = any(source.reads_images for source in assembly.sources.values())
+    yield not reads_images, ("max_image_pixels",), "without a multimodal model"
     reads_state_dict = any(source.state_dict for source in assembly.sources.values())
     yield not reads_state_dict, ("loralib_alpha",), "without a state-dict file"
     yield isinstance(config, DPOConfig) and config.loss_fn != "simpo", ("simpo_gamma",), "without --loss_fn simpo"

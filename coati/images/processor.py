@@ -1,5 +1,6 @@
 """A model's own image processor, on Pillow alone: the text that stands for an image, and its tower's inputs."""
 
+import itertools
 import json
 import logging
 from abc import ABC, abstractmethod
@@ -12,6 +13,7 @@ from torch import Tensor
 from transformers import AutoImageProcessor, PreTrainedConfig, PreTrainedTokenizerBase
 
 from coati.images.image import Image
+from coati.images.tokens import ImageToken
 
 if TYPE_CHECKING:
     import PIL.Image
@@ -61,6 +63,12 @@ class Processor(ABC):
     def count(self, image: Image) -> int:
         """How many features the tower gives for it."""
         return self.text(image).count(self.spelling)
+
+    def tokens(self, image: Image) -> list[int]:
+        """The tokens of `text`, without the white space around it, which may merge with its neighbours."""
+        places = (ImageToken(self.token, image, index) for index in itertools.count())
+        tokens = self.tokenizer(self.text(image).strip(), add_special_tokens=False)["input_ids"]
+        return [next(places) if token == self.token else token for token in tokens]
 
     @abstractmethod
     def text_for_size(self, width: int, height: int) -> str:

@@ -14,6 +14,7 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
 from transformers.modeling_layers import GenericForSequenceClassification
 
 from coati.models.towers import is_wrapper
@@ -46,9 +47,17 @@ def _classifier_over(backbone: type[PreTrainedModel]) -> type[PreTrainedModel]:
         "__module__": backbone.__module__,  # transformers reads there which kinds of attention the family takes
         "base_model_prefix": backbone.base_model_prefix or "model",
         "config_class": backbone.config_class,
+        "__reduce__": lambda self: (_empty_classifier, (backbone,), self.__getstate__()),  # no module has this class
     }
-    name = backbone.__name__.removesuffix("Model") + "ForSequenceClassification"
+    stem = backbone.__name__.removesuffix("Model")
+    name = f"{stem}ForSequenceClassification"
+    if renamings := get_checkpoint_conversion_mapping(f"{stem}ForConditionalGeneration"):  # as for Qwen2.5-VL's files
+        register_checkpoint_conversion_mapping(name, renamings, overwrite=True)
     return type(name, (GenericForSequenceClassification, family), members)
+
+
+def _empty_classifier(backbone: type[PreTrainedModel]) -> PreTrainedModel:
+    return object.__new__(_classifier_over(backbone))
 
 
 def from_config(kind: Any, config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel:

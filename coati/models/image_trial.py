@@ -31,7 +31,8 @@ def _both_routes(source: Source) -> tuple[Tensor, Tensor]:
 
     noise = np.random.default_rng(0).integers(0, 256, (64, 96, 3), dtype=np.uint8)
     pictures = [PIL.Image.fromarray(noise), PIL.Image.fromarray(noise[:, :32])]
-    row, processor = _row(source, [Image.of(picture) for picture in pictures]), source.processor
+    processor, words = source.processor, source.tokenizer("and this", add_special_tokens=False)["input_ids"]
+    row = words + [token for picture in pictures for token in processor.tokens(Image.of(picture)) + words]
     tokens, is_image = torch.tensor([row]), torch.tensor([[isinstance(token, ImageToken) for token in row]]).long()
 
     vision = Vision(source.load().eval(), source)
@@ -39,15 +40,5 @@ def _both_routes(source: Source) -> tuple[Tensor, Tensor]:
     accepted = inspect.signature(vision.base.forward).parameters
     types = {name: is_image for name in ("token_type_ids", "mm_token_type_ids") if name in accepted}
     wanted = vision.base.eval()(input_ids=tokens, **processor.inputs(pictures), **types).last_hidden_state
-    with vision.placing(row, tokens.device):
-        inputs = vision.padded_inputs([row], torch.ones_like(tokens))
+    with vision.right_padded([row], torch.ones_like(tokens)) as inputs:
         return wanted, vision.base.get_decoder()(input_ids=tokens, **inputs).last_hidden_state
-
-
-def _row(source: Source, images: list[Image]) -> list[int]:
-    processor, row = source.processor, list[int]()
-    for image in images:
-        places = (ImageToken(processor.token, image, index) for index in range(processor.count(image)))
-        tokens = source.tokenizer(f"See {processor.text(image)} here.", add_special_tokens=False)["input_ids"]
-        row += [next(places) if token == processor.token else token for token in tokens]
-    return row

@@ -83,11 +83,7 @@ class Network(nn.Module):
     def run_padded(self, model: nn.Module, batch: TokenBatch[Row]) -> tuple[Any, Tensor]:
         """The plain route: `model`'s output, and the places [T] of the batch's tokens among its B * L positions."""
         tokens, mask = batch.padded(0)
-        rows = [row.tokens for row in batch.rows]
-        self.vision.check_places(rows)
-        padded = [token for row in rows for token in row + [0] * (mask.shape[1] - len(row))]
-        with self.vision.placing(padded, batch.device):
-            inputs = self.vision.padded_inputs(rows, mask)
+        with self.vision.right_padded([row.tokens for row in batch.rows], mask) as inputs:
             output = model(input_ids=tokens, attention_mask=mask.long(), use_cache=False, **inputs)
         places = mask.flatten().nonzero().squeeze(1)
         self._record_routing(output, places, mask.numel())

@@ -77,7 +77,8 @@ class RewardNetwork(Network):
         if not self.pads:
             return self.family.classify_first(model, self.hidden_states(batch, batch.index(batch.starts)))
         tokens, mask = batch.padded(self.pad_id or 0)
-        return model(input_ids=tokens, attention_mask=mask.long()).logits
+        with self.vision.right_padded([row.tokens for row in batch.rows], mask) as inputs:
+            return model(input_ids=tokens, attention_mask=mask.long(), **inputs).logits
 
     def _last_real(self, row: Row) -> int:
         """A classifier from elsewhere whose pad id is its EOS was trained on the token before EOS."""

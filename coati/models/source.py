@@ -1,6 +1,7 @@
 """Where a model comes from: a hub name, a folder, a loaded model, an adapter on its base, or a tiny random one."""
 
 import copy
+import importlib.util
 import json
 import logging
 from collections.abc import Iterator
@@ -203,6 +204,8 @@ class Source:
             raise UserError(f"{self.label} reads no images. Choose a multimodal model.")
         if not (files := self.processor_files()):
             raise UserError(f"{self.label} has no image processor. Save the model's processor into the same folder.")
+        if importlib.util.find_spec("PIL") is None:
+            raise UserError('Images need Pillow. Install it, in coati\'s folder, with: pip install ".[images]"')
         with explained(f"The image processor of {self.label}"):
             return open_processor(files[0].parent, self.config, self.tokenizer, self.max_image_pixels)
 

@@ -84,6 +84,13 @@ class Vision:
         with self.base.get_input_embeddings().register_forward_hook(put):
             yield
 
+    @contextmanager
+    def right_padded(self, rows: Sequence[list[int]], mask: Tensor) -> Iterator[dict[str, Tensor]]:
+        """`placing` for whole rows that are padded on the right. It gives their `padded_inputs`."""
+        self.check_places(rows)
+        with self.placing([token for row in rows for token in row + [0] * (mask.shape[1] - len(row))], mask.device):
+            yield self.padded_inputs(rows, mask)
+
     def positions(self, row: Sequence[int]) -> Tensor | None:
         """Qwen's positions [3, L] in time, height and width, on the CPU. None if they simply count the tokens.
 

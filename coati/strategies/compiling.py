@@ -18,13 +18,18 @@ BACKEND = "inductor"
 GRADIENT_TOLERANCE = 0.1  # of its norm: fused kernels round half precision at other places
 
 
+def text_blocks(module: nn.Module) -> list[nn.Module]:
+    """A tower's blocks are left as they are: the check has no image, and each image has another shape."""
+    return list(blocks(getattr(module, "backbone", module)))
+
+
 def compile_blocks(module: nn.Module) -> None:
     from torch._dynamo import config
 
     # All models of a family share the code of a block, and each needs it for training, scoring and decoding.
     config.recompile_limit = max(config.recompile_limit, 64)
     config.optimize_ddp = False  # a block is small enough for DDP to reduce beside it
-    for block in blocks(module):
+    for block in text_blocks(module):
         block.forward = torch.compile(block.forward, dynamic=True, backend=BACKEND)  # an engine's hooks stay outside
 
 
@@ -46,7 +51,7 @@ def compile_checked(
         failure = brief(error)
     if failure := next(filter(None, world.gather(failure)), None):
         log.warning("The compiled blocks failed their check (%s); going on without compiling.", failure)
-        for block in blocks(module):
+        for block in text_blocks(module):
             del block.forward
         return False
     survive_later_failures(module)
@@ -63,13 +68,13 @@ def survive_later_failures(module: nn.Module) -> None:
         with config.patch(suppress_errors=True), autograd_config.patch(force_non_lazy_backward_lowering=True):
             return compiled(*arguments, **options)
 
-    for block in blocks(module):
+    for block in text_blocks(module):
         block.forward = update_wrapper(partial(run, block.forward), block.forward)
 
 
 def _first_gradient(module: nn.Module, forward: Callable[[], Tensor]) -> Tensor:
     """[n]: that of the first trained block, which has come through all later ones. It leaves no gradient behind."""
-    trained = ([weight for weight in block.parameters() if weight.requires_grad] for block in blocks(module))
+    trained = ([weight for weight in block.parameters() if weight.requires_grad] for block in text_blocks(module))
     weights = next(filter(None, trained), None)
     if weights is None:
         return torch.zeros(0)

@@ -137,7 +137,7 @@ class DistillTrainer(RLTrainer):
         kind, source = Teacher if config.distill_loss == "full" else SampledTeacher, assembly.sources["teacher"]
         engine = strategy.prepare(spec_of(kind.network, source))
         assembly.attach("teacher", engine)
-        teacher = kind(engine, source, assembly.strategy.compute, config.temperature)
+        teacher = kind(engine, source, assembly.source, assembly.strategy.compute, config.temperature)
         self._full_teacher = teacher if isinstance(teacher, Teacher) else None
         return lambda rows, _: lambda: teacher.log_probs(rows)
 

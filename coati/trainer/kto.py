@@ -22,6 +22,7 @@ from coati.data.encode import encode_feedback
 from coati.data.shapes import answer_of
 from coati.data.splits import feedback_rows
 from coati.errors import UserError
+from coati.images import image_spans
 from coati.migration import rules_of
 from coati.objectives.preferences import kto_loss
 from coati.seeding import derive
@@ -149,6 +150,7 @@ def mismatched(asked: Row, answered: Sequence[Row], max_len: int) -> list[Row]:
     for row in answered:
         shared = common_start(other_prompt, row.tokens)  # a later turn may rewrite the prompt's end
         start = max(1, len(prompt) - (len(other_prompt) - shared))
+        start = next((span.stop for _, span in image_spans(prompt) if start - 1 in span), start)  # images stay whole
         if trained := [moved for index in row.trained if (moved := index - shared + start) < max_len]:
-            rows.append(Row((prompt[:start] + row.tokens[shared:])[:max_len], trained))
+            rows.append(Row((prompt[:start] + row.tokens[shared:])[: trained[-1] + 1], trained))
     return rows

@@ -1,6 +1,7 @@
 """The teacher of a distillation, as the student's ranks see it. It may be sharded, or live on other workers."""
 
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -9,9 +10,11 @@ from torch import Tensor
 from coati.batch import Row, TokenBatch
 from coati.deferred import read
 from coati.errors import UserError
+from coati.images import image_spans, image_tokens
 from coati.models import ActorNetwork, Source
 from coati.models.entropy import ABSENT, TeacherDistribution
 from coati.models.heads import LogitTransform, placeholder_tokens
+from coati.models.image_trial import checked_processor
 from coati.strategies import Engine, Handle
 from coati.strategies.compute import Compute
 
@@ -21,8 +24,9 @@ class SampledTeacher:
 
     network: type[ActorNetwork] = ActorNetwork
 
-    def __init__(self, engine: Handle, source: Source, compute: Compute, temperature: float) -> None:
+    def __init__(self, engine: Handle, source: Source, student: Source, compute: Compute, temperature: float) -> None:
         self.engine, self.compute, self.temperature = engine, compute, temperature
+        self.student, self._processor = student, cache(partial(checked_processor, source))
         self.vocabulary = source.config.get_text_config().vocab_size
 
     def log_probs(self, rows: Sequence[Row]) -> list[Tensor]:
@@ -36,7 +40,17 @@ class SampledTeacher:
     def _outputs(self, rows: Sequence[Row]) -> list[Tensor]:
         """Run the teacher. Where the student drew a padding id that the teacher lacks, it reads its own last id."""
         readable = [Row([min(token, self.vocabulary - 1) for token in row.tokens], row.trained) for row in rows]
-        return self.engine.start_infer(readable, self.temperature)()
+        return self.engine.start_infer(list(map(self._with_own_images, readable)), self.temperature)()
+
+    def _with_own_images(self, row: Row) -> Row:
+        """The row with each image as the teacher's processor spells it, which may take more or fewer tokens."""
+        tokens, trained = list(row.tokens), row.trained
+        for image, span in reversed(list(image_spans(row.tokens))):
+            students, teachers = self.student.processor.tokens(image), self._processor().tokens(image)
+            start = span.start - image_tokens(students)[0][0]  # tokens that open the image come before its span
+            tokens[start : start + len(students)] = teachers
+            trained = [index + len(teachers) - len(students) if index > start else index for index in trained]
+        return Row(tokens, trained)
 
 
 class HiddenStates(ActorNetwork):
@@ -55,8 +69,8 @@ class Teacher(SampledTeacher):
 
     network = HiddenStates
 
-    def __init__(self, engine: Handle, source: Source, compute: Compute, temperature: float) -> None:
-        super().__init__(engine, source, compute, temperature)
+    def __init__(self, engine: Handle, source: Source, student: Source, compute: Compute, temperature: float) -> None:
+        super().__init__(engine, source, student, compute, temperature)
         if (transform := engine.submit(_logit_transform)()) is None:
             problem = f"The output layer of {source.label} cannot be run apart from the model"
             raise UserError.on_every_rank(f"{problem}. Set --distill_loss sampled.")

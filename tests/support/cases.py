@@ -65,9 +65,12 @@ class Cases:
             main(self.command(case, label, 1))
         return path
 
+    def load(self, case, folder):
+        return (plain_classifier if case.startswith("reward") else plain_lm)(folder)
+
     def assert_matches_one_process(self, case, label, ranks):
         got, wanted, start = self.path(case, f"{label} on {ranks}"), self.alone(case), self.alone(case, "naive --lr 0")
-        (plain_classifier if case.startswith("reward") else plain_lm)(got)
+        self.load(case, got)
         norms = []
         for ours, theirs in zip(read_rows(got / "metrics.jsonl"), read_rows(wanted / "metrics.jsonl"), strict=True):
             keys = [key for key in theirs if not key.startswith("time/")]

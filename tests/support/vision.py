@@ -8,6 +8,7 @@ import copy
 import importlib
 import json
 import sys
+from contextlib import contextmanager
 from types import ModuleType
 from unittest import mock
 
@@ -19,7 +20,9 @@ from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageTextTo
 
 from coati.embedded.tokenizer import built_in_tokenizer
 from coati.images import ImageToken
+from coati.models import features
 from tests.support.families import GEMMA, HEADS, PLAIN, QWEN3_5
+from tests.support.runs import write_rows
 
 TOWER = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
 PATCHES = TOWER | {"image_size": 16, "patch_size": 4, "attention_dropout": 0.5}
@@ -248,3 +251,38 @@ def row_tokens(source, text, images=()):
     places = (ImageToken(processor.token, image, index) for image in images for index in range(processor.count(image)))
     tokens = source.tokenizer(text, add_special_tokens=False)["input_ids"]
     return [next(places) if token == processor.token else token for token in tokens]
+
+
+@contextmanager
+def counting_encodings():
+    """Gives a list that gets an entry each time that any tower of the known families runs."""
+    calls = []
+
+    def note(module, _):
+        if type(module).__name__.endswith(("VisionModel", "VisionTransformer", "VisionTransformerPretrainedModel")):
+            calls.append(module)
+
+    features._shared.clear()  # the models of earlier tests may still hold their caches
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        yield calls
+
+
+def write_image_rows(folder, count=6):
+    """Files of rows for each method, by its command. Rows have one image, none, or two, and some share their text."""
+    asked = []
+    for number in range(count):
+        files = [f"{number}-{index}.png" for index in range((1, 1, 0, 2)[number % 4])]
+        for index, file in enumerate(files):
+            picture(10 * number + index, 16 + 8 * number, 24).save(folder / file)
+        question = {"type": "text", "text": "How can I reset my password?" if number < 2 else f"What is {number}?"}
+        content = [*({"type": "image"} for _ in files), question]
+        asked.append({"prompt": [{"role": "user", "content": content}], "images": files})
+    answers = [[{"role": "assistant", "content": f"Your order is number {number}."}] for number in range(count + 1)]
+    rows = {
+        "sft": [row | {"completion": answers[n]} for n, row in enumerate(asked)],
+        "dpo": [row | {"chosen": answers[n], "rejected": answers[n + 1]} for n, row in enumerate(asked)],
+        "kto": [row | {"completion": answers[n], "label": n % 2 == 0} for n, row in enumerate(asked)],
+        "grpo": asked,
+    }
+    files = {command: write_rows(folder / f"{command}.jsonl", lines) for command, lines in rows.items()}
+    return files | {"reward": files["dpo"], "ppo": files["grpo"], "distill": files["grpo"]}

@@ -26,7 +26,7 @@ from coati.strategies import create_strategy
 
 # A checkpoint is data: its --plugin, --reward_fn and --trust_remote_code are never followed.
 _SETTINGS = {
-    *("pretrain", "model", "model_path", "loralib_alpha", "lora_rank", "seed"),
+    *("pretrain", "model", "model_path", "loralib_alpha", "lora_rank", "seed", "train_vision", "max_image_pixels"),
     *("dataset", "prompt_dataset", "pretrain_dataset", "max_datasets_size"),
     *(setting.name for kind in (LoraOptions, TemplateOptions, DataOptions) for setting in fields(kind)),
 }
