@@ -19,7 +19,6 @@ from coati.rewards.waiting import Fault, TimedOut, call, in_thread
 from coati.trajectory import CallError, ToolCall
 
 LONGEST_ERROR = 200  # characters
-_MEDIA = (*IMAGE_PARTS, *OTHER_MEDIA)
 
 
 def schemas_of(tools: Sequence[Tool]) -> list[dict[str, Any]]:
@@ -87,14 +86,22 @@ def content_of(value: Any, origin: str) -> Turn | None:
     """
     items = list(value) if isinstance(value, list | tuple) else [value]
     parts = [{"type": "image", "image": item} if is_pil_image(item) else item for item in items]
-    kinds = [part.get("type") for part in parts if isinstance(part, dict)]
-    has_media = any(kind in _MEDIA for kind in kinds) and (not isinstance(value, dict) or "image" in value)
-    is_text_parts = isinstance(value, list) and bool(value) and kinds == ["text"] * len(value)
-    if is_text_parts:
+    if isinstance(value, list) and value and all(_type_of(part) == "text" for part in parts):
         parts = [str(part.get("text", "")) for part in parts]
-    if isinstance(value, str) or is_text_parts or has_media:
-        return read_message({"role": "user", "content": parts}, origin)
-    return None
+    elif not isinstance(value, str) and not any(map(_holds_media, parts)):
+        return None
+    return read_message({"role": "user", "content": parts}, origin)
+
+
+def _type_of(part: Any) -> str | None:
+    return part["type"] if isinstance(part, dict) and isinstance(part.get("type"), str) else None
+
+
+def _holds_media(part: Any) -> bool:
+    """Data may only speak of media, as {"type": "video", "title": ...} does among the results of a search."""
+    if (kind := _type_of(part)) not in (*IMAGE_PARTS, *OTHER_MEDIA):
+        return False
+    return any(key in part for key in (kind, "image_url", "base64", "data")) or str(part.get("url")).startswith("data:")
 
 
 def _shown(result: Any, origin: str) -> Turn:

@@ -49,4 +49,5 @@ class PreviewConfig(TemplateOptions, DataOptions):
     pretrain: str | Path | None = option(None, "add token counts, by this model's tokenizer")
     render: bool = option(False, "with --pretrain, add the text that the model reads, with the trained tokens marked")
     max_len: int | None = option(None, "cut rows to this many tokens (default: cut none)", least=2)
+    max_image_pixels: int | None = option(None, "with --pretrain, scale images down to so many pixels", least=1)
     trust_remote_code: bool = option(False, "let a model folder run its own Python code")

@@ -17,7 +17,7 @@ from coati.config.options import Options
 from coati.config.templates import template_kwargs
 from coati.data.control_tokens import BREAK, Quoting, control_tokens
 from coati.data.conversation import IMAGE, Conversation
-from coati.data.placeholders import ImageProcessor, Placeholders
+from coati.data.placeholders import Placeholders
 from coati.data.replies import ReplyReader
 from coati.data.replies.decoding import ReplyDecoder
 from coati.data.targets import Target, TurnEnds, plain_target, plain_text, templated_target
@@ -26,6 +26,7 @@ from coati.data.thoughts import THINK
 from coati.data.tokenizing import LONG_TEXT, Tokenizing
 from coati.data.tool_rows import schemas_by_name
 from coati.errors import UserError
+from coati.images.processor import Processor
 from coati.migration import SinglePassEncoding, rules_of
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,7 @@ class Codec:
         causal: bool = True,
         options: Options | None = None,
         embeddings: int | None = None,
-        processor: Callable[[], ImageProcessor] | None = None,
+        processor: Callable[[], Processor] | None = None,
         placeholders: frozenset[int] = frozenset(),
     ) -> None:
         """`options` is the command's config, and `embeddings` the number of tokens that the model can read.

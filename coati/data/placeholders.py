@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import Any
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
@@ -11,18 +10,17 @@ from coati.data.control_tokens import Quoting
 from coati.data.conversation import IMAGE, Conversation, Turn
 from coati.errors import UserError, brief
 from coati.images import Image, ImageToken
-
-ImageProcessor = Any
+from coati.images.processor import Processor
 
 
 class Placeholders:
     """A model's tokens for images. Only an image can bring them into a row."""
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, tokens: Iterable[int], processor: Callable[[], ImageProcessor] | None
+        self, tokenizer: PreTrainedTokenizerBase, tokens: Iterable[int], processor: Callable[[], Processor] | None
     ) -> None:
         """`processor` is called when the first image is met. A model that reads only text has none."""
-        self.tokenizer, self._load = tokenizer, processor
+        self._load = processor
         added = tokenizer.added_tokens_decoder
         self.spellings = sorted(added[token].content for token in tokens if token in added)
         self._quote = Quoting(self.spellings)
@@ -32,7 +30,7 @@ class Placeholders:
         return self._load is not None
 
     @cached_property
-    def processor(self) -> ImageProcessor:
+    def processor(self) -> Processor:
         if self._load is None:
             raise UserError("The model reads only text. Take a multimodal model, or leave the images out.")
         return self._load()
@@ -66,10 +64,9 @@ class Placeholders:
             raise TemplateError(f"it has a place for {len(others)} of {len(images)} images")
         # An image's text is tokenized with its neighbours, because Gemma's begins and ends with new lines.
         tokens = tokenize(first + "".join(map(str.__add__, texts, others)))
-        spelling = self.tokenizer.convert_ids_to_tokens(placeholder)
-        counts = [written.count(spelling) for written in texts]
+        counts = list(map(self.processor.count, images))
         if tokens.count(placeholder) > sum(counts):
-            raise TemplateError(f"it writes {spelling} where there is no image")
+            raise TemplateError(f"it writes {self.processor.spelling} where there is no image")
         pairs = zip(images, counts, strict=True)
         features = (ImageToken(placeholder, image, index) for image, count in pairs for index in range(count))
         return [next(features) if token == placeholder else token for token in tokens]

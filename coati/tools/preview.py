@@ -79,6 +79,7 @@ def _encoded(rows: Mapped[Any], config: PreviewConfig, label: str) -> "tuple[Cod
     from coati.models.lengths import SHORT_PROMPT, SHORT_ROW, row_limit
 
     model = Source.open(str(config.pretrain), "--pretrain", trust_remote_code=config.trust_remote_code)
+    model = model.with_image_limit(config.max_image_pixels)
     model = model.as_classifier(new_head=True) if config.task == "reward" else model.as_language_model()
     codec = codec_of(model, config)
     max_len, cut = row_limit(config, model, SHORT_PROMPT if config.task == "prompts" else SHORT_ROW)

@@ -106,9 +106,9 @@ class Scripted(RoundRollout):
 
 
 @contextmanager
-def scripted(template="", max_seq_len=3000, **settings):
+def scripted(template="", max_seq_len=3000, codec=None, **settings):
     """Yields `play(turns, rows)`, which gives the trajectories. Without a template, the built-in one is used."""
-    codec = codec_for(template)
+    codec = codec or codec_for(template)
     with ExitStack() as resources:
         player = Player(EnvironmentOptions(**settings), codec, max_seq_len, resources, {})
 
