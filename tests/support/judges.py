@@ -13,8 +13,13 @@ class Call(NamedTuple):
     body: dict
 
     @property
+    def parts(self):
+        content = self.body["messages"][-1]["content"]
+        return content if isinstance(content, list) else [{"type": "text", "text": content}]
+
+    @property
     def question(self):
-        return json.loads(self.body["messages"][-1]["content"])
+        return json.loads(self.parts[0]["text"])
 
     @property
     def texts(self):
