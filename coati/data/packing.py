@@ -14,7 +14,6 @@ from coati.data.store import is_json
 from coati.images import Image, ImageToken, image_spans
 from coati.images.stored import ByteFile, Stored
 
-_INTEGER = array("i").itemsize
 _REMEMBERED_IMAGES = 1_000  # so many are not written again; a pair has each of its images twice
 
 
@@ -61,7 +60,8 @@ class RowPacker:
 
     def _plain(self, conversation: Conversation) -> Iterable[Any]:
         turns = [
-            (*turn[:-1], *map(self._value, turn.images)) if any(turn[2:]) else turn[:2] for turn in conversation.turns
+            (*turn[:-1], list(map(self._value, turn.images))) if any(turn[2:]) else turn[:2]
+            for turn in conversation.turns
         ]
         return turns, conversation.style, conversation.tools, conversation.template_kwargs
 
@@ -70,9 +70,9 @@ class RowPacker:
         return Conversation(tuple(map(self._turn, turns)), style, tuple(tools), template_kwargs)
 
     def _turn(self, plain: list[Any]) -> Turn:
-        fields = len(Turn._fields) - 1  # its images follow these
-        turn = Turn(*plain[:fields])
-        return turn._replace(images=tuple(map(self._restored, plain[fields:]))) if plain[fields:] else turn
+        if len(plain) < len(Turn._fields):
+            return Turn(*plain)
+        return Turn(*plain)._replace(images=tuple(map(self._restored, plain[-1])))
 
     def _value(self, value: Any) -> list[Any]:
         """[the value] if it is JSON, and else its kind with what restores it."""
@@ -130,21 +130,21 @@ def _parsed(blob: bytes) -> Any:
 
 
 def pack_tokens(lists: Sequence[Sequence[int]], has_images: bool = False) -> bytes:
-    """Lists of integers, followed by JSON that says which image stands where, if any does."""
+    """Lists of integers, followed by the bytes of JSON that says which image stands where, if any does."""
     packed = array("i", [len(lists), *map(len, lists)])
     for numbers in lists:
         packed.extend(numbers)
-    if not has_images:
-        return packed.tobytes()
-    spans = [[(image.digest, span.start, span.stop) for image, span in image_spans(numbers)] for numbers in lists]
-    return packed.tobytes() + json.dumps(spans).encode()
+    if has_images:
+        spans = [[(image.digest, span.start, span.stop) for image, span in image_spans(numbers)] for numbers in lists]
+        packed.extend(json.dumps(spans).encode())
+    return packed.tobytes()
 
 
 def unpack_tokens(blob: bytes, images: Callable[[], Iterable[Image]]) -> list[list[int]]:
     """`images` gives those of the row that was encoded."""
-    numbers = iter(array("i", blob[: len(blob) - len(blob) % _INTEGER]))
+    numbers = iter(array("i", blob))
     lists = [list(islice(numbers, size)) for size in list(islice(numbers, next(numbers)))]
-    if spans := blob[_INTEGER * (1 + len(lists) + sum(map(len, lists))) :]:
+    if spans := bytes(numbers):
         by_digest = {image.digest: image for image in images()}
         for tokens, of_list in zip(lists, json.loads(spans), strict=True):
             for digest, start, stop in of_list:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from coati.data import limits
-from coati.data.columns import IMAGES, is_blank
+from coati.data.columns import IMAGES, folded, is_blank
 from coati.data.conversation import IMAGE, Conversation, Turn
 from coati.data.record import Record
 from coati.errors import written
@@ -49,6 +49,15 @@ def with_column_images(record: Record, conversation: Conversation) -> Conversati
         raise record.error(f"the messages have placeholders for {places} images, but {found}. Give one for each.")
     remaining = iter(images)
     return conversation.with_turns(*(_filled(turn, remaining) for turn in conversation.turns))
+
+
+def with_read_images(record: Record, columns: dict[str, Any]) -> dict[str, Any]:
+    """A prompt's columns, with the images themselves where the row has their paths or bytes."""
+    name, images = column_images(record)
+    if name is None:
+        return columns
+    value = images if name == "images" or len(images) > 1 else images[0]
+    return {key: value if folded(key) in (name, record.mapping.get(name)) else old for key, old in columns.items()}
 
 
 def _listed(record: Record, name: str) -> list[Any]:

@@ -7,14 +7,13 @@ from typing import Any
 
 from coati.config.templates import template_kwargs
 from coati.data import limits
-from coati.data.columns import ANSWER, CONTEXT, DIALOGUE, QUESTION, RANKED, folded, is_missing
+from coati.data.columns import ANSWER, CONTEXT, DIALOGUE, IMAGES, QUESTION, RANKED, folded, is_missing
 from coati.data.conversation import Conversation, Pair, Prompt, Texts, Turn, common_start
 from coati.data.messages import conversation_of, refuse_other_media, text_of, value_of
 from coati.data.ranked import ended_only, ranked_answers
 from coati.data.record import BadRow, Record
-from coati.data.row_images import column_images, with_column_images
+from coati.data.row_images import with_column_images, with_read_images
 from coati.data.tool_rows import checked_json, tools_of, with_unpadded_calls
-from coati.images import Image
 
 _LABELS = dict.fromkeys(("true", "1", "1.0"), "desirable") | dict.fromkeys(("false", "0", "0.0"), "undesirable")
 
@@ -91,15 +90,8 @@ def as_prompt(record: Record) -> Prompt:
         whole_transcript = conversation.style == "transcript" and name in QUESTION
         original = value if whole_transcript or is_prefilled else as_written.turns[-1].text
     columns = {**record.columns, **{ours: record.fields[ours] for ours in record.mapping if ours in record.fields}}
-    if conversation.images and (found := column_images(record))[0]:
-        columns = _with_read_images(record, columns, *found)
+    columns = with_read_images(record, columns) if conversation.images else columns
     return Prompt(conversation, original, {key: value for key, value in columns.items() if key != "prompt"})
-
-
-def _with_read_images(record: Record, columns: dict[str, Any], name: Any, images: list[Image]) -> dict[str, Any]:
-    """The columns, with the images themselves where the row has their paths or bytes."""
-    value = images if name == "images" or len(images) > 1 else images[0]
-    return {key: value if folded(key) in (name, record.mapping.get(name)) else old for key, old in columns.items()}
 
 
 def as_texts(record: Record) -> Texts:
@@ -150,7 +142,8 @@ def _with_options(record: Record, *conversations: Conversation) -> list[Conversa
     if not record.rules.reads_template_inputs:
         return list(conversations)
     refuse_other_media(record, "the row", {folded(name): value for name, value in record.columns.items()})
-    conversations = tuple(with_column_images(record, item) for item in conversations)
+    if record.first(*IMAGES) or any(item.images for item in conversations):
+        conversations = tuple(with_column_images(record, item) for item in conversations)
     tools, given = tools_of(record), record.fields.get("chat_template_kwargs")
     try:
         kwargs = checked_json(record, "'chat_template_kwargs'", template_kwargs(given)) if given else {}

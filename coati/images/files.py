@@ -23,9 +23,10 @@ class Folders:
     allowed: Sequence[Path] | None = None  # None allows any file
 
     def find(self, name: str) -> Path:
+        spellings = dict.fromkeys([name, name.strip().replace("\\", "/")])  # a table may come from Windows
         try:
             # Links are followed, so that none leads out of the allowed folders.
-            paths = [Path(os.path.realpath(base / name)) for base in self.bases]
+            paths = [Path(os.path.realpath(base / spelling)) for base in self.bases for spelling in spellings]
         except ValueError:
             raise BadImage(f"the path {name!r:.200} holds a character that no path can. Check it.") from None
         inside = [path for path in paths if self._allows(path)]

@@ -56,8 +56,10 @@ class FunctionReward(Reward):
             require_inputs(function.__name__, columns)
         if context.has_environments:
             columns.append("environments")
-        if "images" not in columns and ("image" in columns or "images" in inspect.signature(function).parameters):
+        named = inspect.signature(function).parameters
+        if "images" not in columns and ("image" in columns or "images" in named):
             columns.append("images")
+        self.takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in named.values())
         self.positional, self.keywords = self._parameters(columns)
 
     def start_scores(self, trajectories: Sequence[Trajectory]) -> Pending[list[Score]]:
@@ -80,8 +82,8 @@ class FunctionReward(Reward):
         """Find the arguments that the function takes by position, and those that it takes by name."""
         signature, texts = inspect.signature(self.function), ["prompts", "completions"]
         named = signature.parameters
-        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in named.values())
-        names = [name for name in (*_TRAJECTORY_ARGUMENTS, *columns, *_RUN_ARGUMENTS) if takes_all or name in named]
+        offered = (*_TRAJECTORY_ARGUMENTS, *columns, *_RUN_ARGUMENTS)
+        names = [name for name in offered if self.takes_all or name in named]
         others = [name for name in names if name not in texts]
         # A function may call its first two parameters what it likes.
         if named.keys().isdisjoint(texts) and not _mismatch(signature, texts, others):
@@ -118,6 +120,7 @@ class FunctionReward(Reward):
         positional = [self._argument(name, trajectories, extras) for name in self.positional]
         keywords = {name: self._argument(name, trajectories, extras) for name in self.keywords}
         if self.function not in CHECKS.values() and any(map(_has_images, trajectories)):
+            keywords |= {"images": self._argument("images", trajectories, extras)} if self.takes_all else {}
             positional, keywords = map_images([positional, keywords], cache(Image.open))  # a group shares its own
         call = partial(self.function, *positional, **keywords)
         if any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__))):

@@ -175,7 +175,7 @@ def test_a_path_lies_under_the_data_or_the_image_root(folder, monkeypatch):
         file = write_rows(folder / "rows.jsonl", [{"prompt": "Q", "image": str(path)}])
         return pixels(image.open() for image in read(file, as_prompt, **options)[0].conversation.images)
 
-    assert image_at(folder / PATHS[0]) == image_at("../data/img/a.png") == pixels([A])
+    assert image_at(folder / PATHS[0]) == image_at("../data/img/a.png") == image_at(" img\\a.png ") == pixels([A])
     for path in (outside, "../outside.png", "link.png", "../none.png"):
         with pytest.raises(UserError, match=r"line 1: .* lies outside .*image_root"):
             image_at(path)

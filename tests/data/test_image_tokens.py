@@ -5,8 +5,11 @@ from functools import cache
 
 import pytest
 
+from coati.config import GRPOConfig
 from coati.config.data import DataOptions, PreviewConfig
+from coati.config.lengths import Limit
 from coati.data import DataSource, as_answer, as_pairs, as_prompt, encode, read_rows
+from coati.data.streams import PromptStream
 from coati.errors import UserError
 from coati.images import ImageToken, image_tokens
 from coati.tools.preview import preview
@@ -162,6 +165,20 @@ def test_the_cache_and_the_fingerprint_follow_the_images_content(folders, tmp_pa
     assert len(list(tmp_path.glob("cache/rows/*.rows"))) == 1
     assert first == cached == encoded("moved", A)
     assert not set(first) & set(encoded("here", picture(3, A.size)))
+
+
+def test_a_stream_keeps_its_images_and_notices_a_changed_one(folders):
+    def stream_of(*images):
+        source = DataSource.open(({"prompt": "Q", "image": image} for image in images), "--prompt_dataset")
+        stream = PromptStream(source, as_prompt, GRPOConfig(), seeing_codec(folders("gemma3")), Limit(999, cuts=False))
+        stream.start(())
+        return stream
+
+    stream = stream_of(A, B)
+    assert [pictures_in(stream.prompt(index).tokens) for index in (1, 0)] == [pixels([B]), pixels([A])]
+    stream_of(A, B).restore(stream.state())
+    with pytest.raises(UserError, match="has changed"):
+        stream_of(A, A).restore(stream.state())
 
 
 def test_the_preview_counts_an_images_tokens_at_each_size(folders):
