@@ -186,7 +186,7 @@ def test_the_log_has_small_copies_which_are_not_taken_for_data(run):
     sizes = [[from_data_url(image["thumbnail"]).size for image in line.get("images", ())] for line in lines]
     assert sizes == [[image.size for image in images] for images in SHOWN for _ in range(2)]
     with pytest.raises(UserError, match=r"line 1: .*small copies"):
-        list(preview(PreviewConfig(file=log)))
+        list(preview(PreviewConfig(file=log, task="prompts")))
 
 
 def test_the_report_shows_the_small_copies_and_fetches_nothing(run, tmp_path):
