@@ -3,15 +3,18 @@
 import base64
 import json
 import logging
+import random
 import re
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import PIL.Image
 import psutil
 import pytest
 from mcp import types
@@ -25,7 +28,8 @@ from coati.errors import TrainingError, UserError
 from coati.rewards.waiting import Fault
 from coati.runs.settings import settings_of
 from tests.support.agents import FILE, ROWS, scripted, tuned_callers
-from tests.support.runs import ROOT, flags, free_port, outcome, read_rows, write_rows
+from tests.support.forks import on_ranks, run_commands
+from tests.support.runs import ROOT, flags, outcome, read_rows, write_rows
 from tests.support.tool_file import add, negate
 
 SERVERS = ROOT / "tests/support/mcp_servers.py"
@@ -169,6 +173,16 @@ def test_each_kind_of_content_becomes_text_or_an_image():
             value(text, block)
 
 
+def test_a_large_image_arrives_whole_over_stdio_and_http(bench, host, tmp_path):
+    picture = PIL.Image.frombytes("RGB", (800, 800), random.Random(0).randbytes(3 * 800 * 800))
+    picture.save(path := tmp_path / "noise.png")
+    with scripted(mcp_server=f"http://hidden-token@{host}/hidden-path/") as remote:
+        for play in (bench, remote):
+            [result] = play.player.toolbox(None).run([{"function": {"name": "show", "arguments": {"path": str(path)}}}])
+            [image] = result.images
+            assert result.text.startswith("Look:") and image.open().tobytes() == picture.tobytes()
+
+
 # Servers that fail.
 
 
@@ -275,20 +289,22 @@ def test_a_url_is_used_whole_and_only_its_host_is_logged_or_stored(host, caplog,
     url = f"http://{user}@{host}/{path}?key=hidden-query"
     with scripted(mcp_server=url) as play:
         assert results(play, call("multiply", a=6, b=7), call("meet", count=2), call("meet", count=2))[0] == "42"
-    config = coati.GRPOConfig(mcp_server=url, tasks=[coati.Task(name="a", mcp_server=[url, url])])
+    config = coati.GRPOConfig(mcp_server=url, tasks=[coati.Task(name="a", mcp_server=[url, f"proxy {url}"])])
     assert host in caplog.text and host in json.dumps(settings_of(config))
     assert "hidden" not in caplog.text + repr(config) + json.dumps(settings_of(config))
 
 
 def test_a_url_that_is_wrong_is_refused_without_its_secrets(host):
-    for url, told in (
-        (f"http://hidden-typo@{host}/hidden-path/", "status 401"),
-        (f"http://hidden-token@{host}/hidden-typo", "status 404"),
-        (f"http://hidden-token@127.0.0.1:{free_port()}/hidden-path/", "Check that the server is running"),
-    ):
-        with ExitStack() as resources, pytest.raises(UserError, match=told) as refusal:
-            McpServer(url, 60, resources)
-        assert "hidden" not in str(refusal.value)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        for url, told in (
+            (f"http://hidden-typo@{host}/hidden-path/", "status 401"),
+            (f"http://hidden-token@{host}/hidden-typo", "status 404"),
+            (f"http://hidden-token@127.0.0.1:{deaf.getsockname()[1]}/hidden-path/", "ConnectError"),
+        ):
+            with ExitStack() as resources, pytest.raises(UserError, match=told) as refusal:
+                McpServer(url, 60, resources)
+            assert "hidden" not in str(refusal.value)
 
 
 def test_a_run_stops_while_its_server_is_down_and_works_once_it_is_back():
@@ -348,3 +364,32 @@ def test_a_task_with_a_server_equals_one_with_the_same_functions(same_tools, tmp
         text = capsys.readouterr().out
         printed[name] = read_rows(tmp_path / name) if output else re.findall(r"(?m)^.*(?:mean|tool calls).*,", text)
     assert printed["server"] == printed["file"] and "tool" in str(printed["server"])
+
+
+def test_chat_with_a_server_equals_chat_with_the_same_functions(same_tools, messages):
+    ways, model, _ = same_tools
+    shown = {}
+    for name, tools in ways.items():
+        messages.clear()
+        main(["chat", *model, *tools, *flags(input="Task 1.", temperature=0)])
+        shown[name] = messages.text
+    assert shown["server"] == shown["file"] and "Result: " in shown["server"]
+
+
+@pytest.mark.extra
+def test_two_ranks_with_a_server_each_write_the_samples_of_one_process(same_tools, tmp_path):
+    ways, model, rows = same_tools
+    usual = ["grpo", *model, *rows, *ways["server"], *flags(num_episodes=1, group_size=2)]
+    main([*usual, *flags(experience_batch_size=8, save_path=tmp_path / "one")])
+    on_ranks(2, run_commands, [[*usual, *flags(experience_batch_size=4, strategy="ddp", save_path=tmp_path / "two")]])
+    one, two = ([row["messages"] for row in read_rows(tmp_path / name / "samples.jsonl")] for name in ("one", "two"))
+    assert one == two and any(len(messages) > 1 for messages in one)
+
+
+@pytest.mark.extra
+def test_the_manuals_server_works(tmp_path):
+    (tmp_path / "server.py").write_text(
+        re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/ecosystem.md").read_text())[0]
+    )
+    with scripted(mcp_server=python(tmp_path / "server.py")) as play:
+        assert results(play, call("multiply", a=6, b=7)) == ["42"]

@@ -12,7 +12,7 @@ import time
 import uvicorn
 from mcp import types
 from mcp.server import Server
-from mcp.server.mcpserver import MCPServer
+from mcp.server.mcpserver import Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.server.stdio import stdio_server
 
@@ -37,6 +37,10 @@ def bench():
         while len(arrived) < count:
             await asyncio.sleep(0.02)
         return "met"
+
+    @server.tool()
+    def show(path: str):
+        return ["Look:", Image(path)]
 
     @server.tool()
     def refuse() -> str:
