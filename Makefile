@@ -9,7 +9,7 @@ QUICK := tests/objectives tests/trainer/test_ppo.py tests/trainer/test_grpo.py t
 	tests/data/test_encoding.py tests/data/test_shapes.py tests/rewards/test_checks.py tests/cli/test_flags.py \
 	tests/test_architecture.py tests/test_batch.py tests/test_docs.py tests/test_formats.py
 
-.PHONY: install demo test test-quick test-all lint bench gpu vllm
+.PHONY: install demo test test-quick test-all lint bench gpu vllm ecosystem
 
 install: .venv/installed
 
@@ -56,3 +56,15 @@ vllm:
 	test -x .venv-vllm/bin/python || $(PYTHON) -m venv .venv-vllm
 	.venv-vllm/bin/python -m pip install --quiet $(VLLM) hypothesis pytest --editable .
 	COATI_TEST_GPU=1 .venv-vllm/bin/python -m pytest tests/rollout/test_vllm.py $(FLAGS)
+
+# These two need older releases of mcp and openai. So each gets an environment that takes all else from .venv.
+.venv-openenv: RELEASE := openenv==0.10.0
+.venv-verifiers: RELEASE := verifiers==0.4.0
+.venv-openenv .venv-verifiers: | install
+	$(BIN)/python -m venv $@
+	echo $(abspath .venv)/lib/python3.11/site-packages > $@/lib/python3.11/site-packages/coati.pth
+	$@/bin/python -m pip install --quiet --no-warn-conflicts $(RELEASE) || { rm -r $@; false; }
+
+ecosystem: .venv-openenv .venv-verifiers
+	.venv-openenv/bin/python -m pytest tests/agents/test_ecosystem.py -k openenv $(FLAGS)
+	.venv-verifiers/bin/python -m pytest tests/agents/test_ecosystem.py -k verifiers $(FLAGS)
