@@ -116,7 +116,7 @@ def _upgraded_settings(settings: Stored) -> Stored:
         lacking["reference"] = True  # also with --kl_coef 0
         lacking["prompt_order"] = "shuffled"
     if "tools" in settings:
-        lacking["mcp_server"] = None
+        lacking |= dict.fromkeys(("mcp_server", "agent", "agent_command"))
     if "teacher" in settings:
         lacking["distill_loss"] = "sampled"
     if "clip_range" in settings and "policy_loss" not in settings:

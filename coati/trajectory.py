@@ -38,7 +38,7 @@ class Trajectory:
     """
 
     source: EncodedPrompt
-    rows: list[Row] = field(default_factory=list)  # one, unless the chat template rewrote earlier turns
+    rows: list[Row] = field(default_factory=list)  # one, unless the chat template or an agent left a context behind
     text: str = ""  # the policy's last reply
     messages: list[dict[str, Any]] = field(default_factory=list)  # all that follows the prompt
     index: int = 0  # among the episode's samples, over all ranks
@@ -54,6 +54,9 @@ class Trajectory:
     policy_version: int = 0  # how many episodes the policy had been trained on when it wrote this
 
     is_multi_turn: bool = False  # it was played with tools or an environment, however many turns it took
+    is_by_agent: bool = False  # the user's own agent played it, through the endpoint
+    turn_numbers: list[int] = field(default_factory=list)  # such an agent's turns lie row by row; this is their order
+    side_dialogues: list[list[dict[str, Any]]] = field(default_factory=list)  # its others, beside the last one
     calls: list[ToolCall] = field(default_factory=list)
     turn_rewards: list[float] = field(default_factory=list)  # an environment's, if it gives any; `reward` includes them
     environment: Any = None  # its instance, while rewards are computed

@@ -90,3 +90,10 @@ def cases(tiny, tmp_path_factory):
     from tests.support.cases import Cases
 
     return Cases(tiny, tmp_path_factory.mktemp("cases"))
+
+
+@pytest.fixture(scope="session")
+def callers(tmp_path_factory):
+    from tests.support.agents import tuned_callers
+
+    return tuned_callers(tmp_path_factory.mktemp("callers"))

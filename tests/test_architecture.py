@@ -15,6 +15,7 @@ FLOORS = [
     {"trajectory", "planner"},
     {"rewards", "rollout", "runs"},
     {"agents", "assembly"},
+    {"endpoint"},
     {"sampling"},
     {"trainer"},
     {"recipes"},

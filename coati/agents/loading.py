@@ -23,6 +23,10 @@ def load_tools(config: ToolOptions, imported: Imported) -> list[Tool]:
     return [_callable(tool, "--tools", "a function") for tool in found]
 
 
+def load_agent(config: EnvironmentOptions, imported: Imported) -> Tool:
+    return _callable(_resolved(config.agent, "--agent", imported), "--agent", "a function")
+
+
 def start_servers(config: ToolOptions, resources: ExitStack) -> list["McpServer"]:
     """Start the servers of --mcp_server, or connect to them. They are closed with `resources`."""
     if config.mcp_server is None:
@@ -61,7 +65,7 @@ def load_factories(given: Any, flag: str, imported: Imported) -> dict[str, Facto
 
 def agent_files(config: EnvironmentOptions) -> list[tuple[str, Path]]:
     """List the Python files that the settings name, each with its flag."""
-    flags = "tools", "environment", "environment_factory"
+    flags = "tools", "environment", "environment_factory", "agent"
     given = [(flag, item) for flag in flags for item in each(getattr(config, flag)) if isinstance(item, str)]
     return [(f"--{flag} {item}", Path(file)) for flag, item in given if (file := item.rpartition(":")[0])]
 

@@ -1,6 +1,5 @@
 """Begin and finish trajectories of several turns, with the tools and environments that the settings name."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -21,17 +20,12 @@ from coati.config.lengths import Lengths
 from coati.data import Codec, Conversation, EncodedPrompt, Turn
 from coati.data.splits import PromptData, read_prompts
 from coati.distributed.workers import Pending
-from coati.distributed.world import World
-from coati.errors import TrainingError, UserError
+from coati.errors import UserError
 from coati.rewards import Reward
 from coati.rewards.waiting import finished, in_thread
 from coati.rollout import Request
 from coati.seeding import derive
 from coati.trajectory import Trajectory
-
-log = logging.getLogger(__name__)
-
-MOST_DROPPED_IN_A_ROW = 16  # samples; and more than two prompts' worth, so that one bad row stops nothing
 
 
 class Player:
@@ -45,7 +39,6 @@ class Player:
         The environments and the MCP servers are closed with `resources`.
         """
         self.config, self.max_seq_len = config, max_seq_len
-        self._dropped_in_a_row = 0
         self._playing: dict[Trajectory, Environment] = {}  # between `begin` and `finish`
         self.has_steps = getattr(config, "environment", None) is not None
         setting = "environment" if self.has_steps else "environment_factory"
@@ -123,17 +116,16 @@ class Player:
                 trajectory.fault = str(error)
         return first_turns
 
-    def finish(self, trajectories: Sequence[Trajectory], world: World, group_size: int = 1) -> None:
-        """Collect the environments' last rewards, and stop a run in which they keep breaking. All ranks call this.
+    def finish(self) -> None:
+        """Collect the environments' last rewards. Each trajectory keeps its `environment` until the next `begin`."""
+        for server in self.servers:
+            server.require_answering()
+        _add_final_rewards({trajectory: env for trajectory, env in self._playing.items() if not trajectory.fault})
 
-        Each trajectory keeps its `environment` as it ended, until the next `begin`.
-        """
-        with world.sync_errors():
-            for server in self.servers:
-                server.require_answering()
-            _add_final_rewards({trajectory: env for trajectory, env in self._playing.items() if not trajectory.fault})
-        outcomes = sorted(world.pooled([(trajectory.index, trajectory.fault) for trajectory in trajectories])[0])
-        self._count_faults([fault for _, fault in outcomes], max(MOST_DROPPED_IN_A_ROW, 2 * group_size + 1))
+    def schemas_for(self, trajectory: Trajectory) -> Sequence[Mapping[str, Any]]:
+        """The tools that the policy was shown."""
+        name = self.environments.name_for(trajectory.columns) if self.environments.factories else ""
+        return self.schemas[name] or trajectory.source.seen.tools
 
     def toolbox(self, environment: Environment | None) -> Toolbox:
         """The tools of one trajectory: the run's functions, and the methods of its environment."""
@@ -146,15 +138,6 @@ class Player:
             if length >= self.max_seq_len:
                 problem = f"The template and the tools' schemas take {length} tokens"
                 raise UserError(f"{problem}, which leaves no room in --max_seq_len {self.max_seq_len}. Raise it.")
-
-    def _count_faults(self, faults: Sequence[str | None], most: int) -> None:
-        """`faults` has an entry for each sample of all ranks, in their order."""
-        for fault in faults:
-            self._dropped_in_a_row = self._dropped_in_a_row + 1 if fault else 0
-            if self._dropped_in_a_row >= most:
-                raise TrainingError.on_every_rank(f"{most} samples in a row were dropped. Fix this first: {fault}.")
-        if found := list(filter(None, faults)):
-            log.warning("Dropped %d of %d samples. The first: %s.", len(found), len(faults), found[0])
 
     def _environments_for(self, trajectories: Sequence[Trajectory]) -> dict[Trajectory, Environment]:
         if not self.environments.factories:
@@ -186,4 +169,4 @@ def _add_final_rewards(environments: Mapping[Trajectory, Environment]) -> None:
 
 def check_template(config: object) -> None:
     if getattr(config, "template", None) == "none":
-        raise UserError("--template none cannot tell turns apart, as tools and environments need. Leave it out.")
+        raise UserError("--template none cannot tell turns apart, as tools and agents need. Leave it out.")

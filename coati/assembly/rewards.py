@@ -130,7 +130,7 @@ def check_rm_quantize(config: RLConfig, has_reward_model: bool) -> None:
 
 def check_reward_counts(config: RLConfig, models: int, others: int) -> None:
     """Refuse flags that do not fit the number of reward `models`, and of `others`: functions, servers and judges."""
-    if not models + others and not config.has_environment:
+    if not models + others and not config.is_self_contained:
         algorithm = type(config).__name__.removesuffix("Config")
         cure = "Give --rm_path DIR (from `coati reward`), --reward_fn FILE.py:NAME, --reward_url URL or --judge_url URL"
         raise UserError(f"{algorithm} needs a reward. {cure}.")
@@ -138,7 +138,7 @@ def check_reward_counts(config: RLConfig, models: int, others: int) -> None:
     if weights and len(weights) != models + others:
         cure = "Give one for each: first the models, then the functions, then the URLs, then the judge"
         raise UserError(f"--reward_weights has {len(weights)} weights for {models + others} rewards. {cure}.")
-    if weights and not any(weights) and not config.has_environment:
+    if weights and not any(weights) and not config.is_self_contained:
         raise UserError("--reward_weights are all 0, which leaves nothing to learn. Change one.")
 
 
@@ -216,7 +216,7 @@ class RewardBuilder:
                 name, reward = next(servers if _is_url(item, config) else functions)
             named[_unused_name(name, named)] = reward
         if self.of_environment:
-            named[_unused_name("environment", named)] = self.of_environment
+            named[_unused_name("agent" if config.has_agent else "environment", named)] = self.of_environment
         if len(named) == 1 and config.reward_weights is None:
             return next(iter(named.values()))
         weights = (*each(config.reward_weights), *[1.0] * len(named))[: len(named)]

@@ -44,13 +44,16 @@ def _rules(config: TrainConfig, assembly: Assembly, has_held_out_rows: bool) -> 
         log.warning("--pretrain_dataset has no effect with --ptx_coef 0.")
     tasks = config.task_configs().values()
     has_turns = any(task.is_multi_turn for task in tasks)
-    yield not has_turns, ("max_turns", "tool_timeout"), "without --tools or an environment"
+    yield not has_turns, ("max_turns",), "without --tools, an environment or an agent"
+    has_tools = any(task.is_multi_turn and not task.has_agent for task in tasks)
+    yield not has_tools, ("tool_timeout",), "without --tools or an environment"
+    yield not any(task.has_agent for task in tasks), ("agent_timeout",), "without --agent or --agent_command"
     has_judge = any(task.judge_url or any(isinstance(item, Judge) for item in each(task.reward_fn)) for task in tasks)
     yield not has_judge, ("judge_concurrency", "judge_temperature"), "without a judge"
     yield not (has_judge or any(task.reward_url for task in tasks)), ("reward_retries",), "without --reward_url"
     has_reward_model = any(role.startswith("reward") for role in assembly.models)
     yield not has_reward_model, ("rm_label", "rm_max_len"), "without a reward model"
-    has_other_reward = any(task.reward_fn or task.reward_url or task.has_environment for task in tasks)
+    has_other_reward = any(task.reward_fn or task.reward_url or task.is_self_contained for task in tasks)
     has_reward = has_reward_model or has_judge or has_other_reward
     shaping = "normalize_rewards", "reward_scale", "reward_clip", "missing_eos_penalty", "soft_length_penalty"
     yield "teacher" in assembly.models and not has_reward, shaping, "in distillation without a reward"

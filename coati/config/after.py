@@ -39,7 +39,7 @@ class RepliesConfig(
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.prompt_dataset is None and not self.has_environment and not self.tasks:
+        if self.prompt_dataset is None and not self.is_self_contained and not self.tasks:
             raise UserError("There is nothing to reply to. Give --prompt_dataset, or an environment that sets tasks.")
         if self.quantize and self.rollout == "vllm":
             raise UserError("--quantize is for --rollout native. Leave one of them out.")

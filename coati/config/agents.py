@@ -1,4 +1,4 @@
-"""Tools and environments, with which a sample has several turns."""
+"""Tools, environments and agents, with which a sample has several turns."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +10,9 @@ from coati.errors import UserError
 Tool = Callable[..., Any]
 Factory = Callable[[], Any]
 Factories = str | Factory | Mapping[str, Factory]
+
+AGENTS = ("agent", "agent_command")
+ANSWERERS = ("tools", "mcp_server", "environment", "environment_factory")  # they answer turns in coati's own loop
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,8 +40,20 @@ class EnvironmentOptions(ToolOptions):
         None, "FILE.py:CLASS with reset(**row) and step(reply); among several, the environment column chooses"
     )
 
+    agent: str | Callable[..., Any] | None = option(
+        None,
+        "FILE.py:NAME of your own agent, solve(base_url, api_key, **row), which calls the model and gives a reward",
+    )
+    agent_command: str | None = option(
+        None, "your own agent as a command in quotes; it gets OPENAI_BASE_URL, OPENAI_API_KEY, and its row on stdin"
+    )
+    agent_timeout: float = option(900.0, "seconds for an agent's whole trajectory", above=0, most=10**6)
+
     def __post_init__(self) -> None:
         super().__post_init__()
+        given = [name for name in (*AGENTS, *ANSWERERS) if getattr(self, name) is not None]
+        if self.has_agent and len(given) > 1:
+            raise UserError(f"--{given[0]} plays its trajectories by itself, so it does not go with --{given[1]}.")
         if self.environment is not None and self.environment_factory is not None:
             raise UserError("--environment and --environment_factory are two kinds of environment. Give one of them.")
 
@@ -47,5 +62,14 @@ class EnvironmentOptions(ToolOptions):
         return self.environment is not None or self.environment_factory is not None
 
     @property
+    def has_agent(self) -> bool:
+        return self.agent is not None or self.agent_command is not None
+
+    @property
+    def is_self_contained(self) -> bool:
+        """Whether the user's code may set each task and give its reward, so that a run needs no prompts or rewards."""
+        return self.has_environment or self.has_agent
+
+    @property
     def is_multi_turn(self) -> bool:
-        return super().is_multi_turn or self.has_environment
+        return super().is_multi_turn or self.is_self_contained

@@ -29,6 +29,7 @@ class BenchConfig(PlacementOptions, EngineConfig):
     max_input_len: int | None = option(None, "most tokens in a prompt", least=1)
     max_new_tokens: int | None = option(None, "tokens in a reply", least=1)
     stop_tokens: tuple[int, ...] = option((), "token ids that end a reply early, for uneven lengths", least=0)
+    endpoint: bool = option(False, "for cpu-agent: play it with the openai client, through the endpoint of --agent")
     iterations: int | None = option(
         None, "how many are timed, after one that warms up (default: 3, or 6 for DPO and SFT)", least=1
     )

@@ -82,8 +82,6 @@ class RLConfig(
             raise UserError(
                 "--reference False leaves nothing to measure KL from. Set --kl_coef 0 too, or leave it out."
             )
-        if self.overlap and self.is_multi_turn:
-            raise UserError("--overlap generates single replies only. With tools or an environment, leave it out.")
 
     def preset(self) -> dict[str, Any]:
         """The defaults in which this algorithm differs from the others."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from coati.config.agents import EnvironmentOptions
+from coati.config.agents import AGENTS, ANSWERERS, EnvironmentOptions
 from coati.config.data import DATA, Dataset
 from coati.config.options import Options, each, option, required
 from coati.config.rewards import RewardOptions
@@ -51,6 +51,7 @@ class Task(EnvironmentOptions, RewardOptions):
     max_new_tokens: int | None = option(None, "most tokens in a reply", least=1)
     max_seq_len: int | None = option(None, "most tokens in a prompt and all that follows it", least=2)
     tool_timeout: float = option(None, "seconds for one call to a tool or an environment", above=0, most=86400)
+    agent_timeout: float = option(None, "seconds for an agent's whole trajectory", above=0, most=10**6)
     reward_retries: int = option(None, "further tries when a reward server is down or busy", least=0)
 
     def __new__(cls, **given: Any) -> Any:
@@ -72,6 +73,8 @@ class Task(EnvironmentOptions, RewardOptions):
         given = {name: value for name, value in given.items() if value is not None and name not in ("name", "weight")}
         if self.has_environment:  # the two kinds exclude each other, so the task's kind replaces the run's
             given = {"environment": None, "environment_factory": None} | given
+        if self.is_multi_turn:  # an agent excludes all else
+            given = dict.fromkeys((*AGENTS, *ANSWERERS) if self.has_agent else AGENTS) | given
         return given
 
 

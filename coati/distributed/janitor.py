@@ -1,4 +1,4 @@
-"""Remove a process's unfinished files however it ends, even by `kill -9` or the out-of-memory killer."""
+"""Clean up after a process however it ends, even by `kill -9` or the out-of-memory killer."""
 
 import os
 import shutil
@@ -9,23 +9,35 @@ from pathlib import Path
 from subprocess import DEVNULL, Popen
 
 # `read` returns when the pipe closes, which the system does for a process that has died.
-_SCRIPT = 'trap "" HUP INT TERM; read -r _; rm -rf -- "$1"; shift; rmdir -- "$@"'
+_WAIT = 'trap "" HUP INT TERM; read -r _'
 _pipes: set[int] = set()
 
 
-class Janitor:
-    """A small process that outlives this one, to remove `path` and then those of `folders` that are empty."""
+class Watcher:
+    """A small process that runs a shell script with these arguments once this process has died, unless it is closed."""
 
-    def __init__(self, path: Path, folders: Sequence[Path] = ()) -> None:
-        self.path, self.folders = path, folders
+    def __init__(self, script: str, *arguments: str) -> None:
         reading, self.pipe = os.pipe()
         _pipes.add(self.pipe)
         self.process: Popen[bytes] | None = None
-        command = ["/bin/sh", "-c", _SCRIPT, "coati-janitor", *(str(item.absolute()) for item in (path, *folders))]
+        command = ["/bin/sh", "-c", f"{_WAIT}; {script}", "coati-janitor", *arguments]
         with suppress(OSError):  # if no process can be started, the run goes on without one
             self.process = Popen(command, stdin=reading, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True)
         os.close(reading)
-        self.is_dismissed = False
+
+    def close(self) -> None:
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+        _close(self.pipe)
+
+
+class Janitor(Watcher):
+    """A watcher that removes `path`, and then those of `folders` that are empty."""
+
+    def __init__(self, path: Path, folders: Sequence[Path] = ()) -> None:
+        super().__init__('rm -rf -- "$1"; shift; rmdir -- "$@"', *(str(item.absolute()) for item in (path, *folders)))
+        self.path, self.folders, self.is_dismissed = path, folders, False
 
     def clean_up(self) -> None:
         """Remove the files now, unless the janitor has been dismissed."""
@@ -41,10 +53,7 @@ class Janitor:
         """End the janitor, and keep the files."""
         if not self.is_dismissed:
             self.is_dismissed = True
-            if self.process:
-                self.process.kill()
-                self.process.wait()
-            _close(self.pipe)
+            self.close()
 
 
 @contextmanager

@@ -56,10 +56,14 @@ def attempt(name: str, work: Callable[..., T], *arguments: Any) -> T | CoatiErro
         return TrainingError(f"{name} raised {type(error).__name__}: {brief(error)}.")
 
 
+def without_launcher(variables: Mapping[str, str]) -> dict[str, str]:
+    """Leave out the variables that would make a child process take itself for a rank of this run."""
+    return {name: value for name, value in variables.items() if not name.startswith(_LAUNCHER)}
+
+
 def environment_alone() -> dict[str, str]:
     """Make the environment for a child process that is no rank of this run, but imports the same coati."""
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCHER)}
-    return inherited | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    return without_launcher(os.environ) | {"PYTHONPATH": os.pathsep.join(sys.path)}
 
 
 def torchrun_here(ranks: int) -> list[str]:

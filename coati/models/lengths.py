@@ -80,7 +80,7 @@ def is_built_in_task(config: DataOptions, source: Source) -> bool:
 def _has_built_in_rows(config: DataOptions, source: Source) -> bool:
     rows = getattr(config, "dataset", getattr(config, "prompt_dataset", ()))
     if rows is None:
-        return is_built_in(source.tokenizer) and not getattr(config, "has_environment", False)
+        return is_built_in(source.tokenizer) and not getattr(config, "is_self_contained", False)
     return isinstance(rows, str) and rows == BUILT_IN
 
 

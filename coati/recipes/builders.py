@@ -142,7 +142,7 @@ class ModelBuilder:
 
 def implies_reward_model(config: RLConfig) -> bool:
     """Whether a run without --rm_path gets a reward model all the same: a random one, or the built-in task's."""
-    has_reward = config.reward_fn or config.reward_url or config.judge_url or config.has_environment
+    has_reward = config.reward_fn or config.reward_url or config.judge_url or config.is_self_contained
     has_other_signal = has_reward or hasattr(config, "teacher")
     is_built_in = config.pretrain is None and not has_other_signal and not config.tasks
     return not each(config.rm_path) and bool(config.rm_pretrain or config.rm_model or is_built_in)

@@ -4,9 +4,10 @@ import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from coati.distributed.workers import Pending
 from coati.distributed.world import World
@@ -19,6 +20,19 @@ from coati.rollout.sampler import Draw
 # Otherwise it returns work that it has started, such as tool calls, whose result is the row's next request or None.
 Respond = Callable[[int, Reply], Pending[Request | None] | None]
 Watch = Callable[[list[int]], None]  # it is shown a reply's tokens whenever there are more of them
+
+
+class Guests(Protocol):
+    """Callers whose requests come at times of their own, such as agents behind an endpoint. Their rows are negative."""
+
+    def visiting(self, decoder: "Decoder") -> AbstractContextManager[None]:
+        """The other methods are called inside this block."""
+
+    def admit(self) -> bool:
+        """Add and drop rows before a step, and return whether more may come. It may wait for a moment."""
+
+    def receive(self, row: int, reply: Reply) -> None:
+        """Take the reply of one of their rows."""
 
 
 @dataclass
@@ -105,6 +119,7 @@ class Decoder(ABC):
         self.rows: dict[int, RowState] = {}  # all that have not been dropped
         self.steps = 0  # counted only where `patience` is finite
         self._is_working, self._must_keep_pace = True, self.world.size > 1
+        self._others_are_busy = False
 
     def add(self, number: int, request: Request, watch: Watch | None = None) -> None:
         """Start a new row, or give a paused row its next turn. `watch` is shown the reply's tokens as they come."""
@@ -136,6 +151,11 @@ class Decoder(ABC):
         return [row for row in self.rows.values() if not row.is_paused]
 
     @property
+    def is_busy(self) -> bool:
+        """Whether this rank has a row to decode, or another had one in the last step. If so, a wait would stall it."""
+        return self._others_are_busy or bool(self.unfinished)
+
+    @property
     def batch_size(self) -> int:
         """The number of rows that are being decoded."""
         return len(self.unfinished)
@@ -151,7 +171,8 @@ class Decoder(ABC):
 
     def vote(self, *_: object) -> None:
         """Find out whether any rank's loop is still running. Every collective step must start with this."""
-        self._must_keep_pace = any(self.world.gather(self._is_working))
+        working, busy = zip(*self.world.gather((self._is_working, bool(self.unfinished))), strict=True)
+        self._must_keep_pace, self._others_are_busy = any(working), sum(busy) > busy[self.world.rank]
 
     def _wait_for_others(self) -> None:
         self._is_working = False
@@ -186,8 +207,9 @@ class Rollout(ABC):
         sampling: Sampling,
         respond: Respond,
         watch: Callable[[int, list[int]], None] | None = None,
+        guests: Guests | None = None,
     ) -> None:
-        """Play a row for each request, turn by turn, until `respond` has ended them all.
+        """Play a row for each request, turn by turn, until `respond` has ended them all and any `guests` have left.
 
         `respond` and the work that it returns are called on this thread, in an order that no clock decides.
         `watch` is given a row's number and the tokens of its present turn, whenever there are more of them.
@@ -203,17 +225,27 @@ class Rollout(ABC):
             for number, request in enumerate(requests):
                 go_on(number, request)
             paused: deque[tuple[int, Pending[Request | None], int]] = deque()
-            while decoder.rows:
-                for number, reply in decoder.step().items():
-                    if next_turn := respond(number, reply):
-                        paused.append((number, next_turn, decoder.steps))
-                    else:
-                        decoder.drop(number)
-                for _ in range(_due(decoder, [since for *_, since in paused])):
-                    number, next_turn, _ = paused.popleft()
-                    go_on(number, next_turn())
+            with guests.visiting(decoder) if guests else nullcontext():
+                while (guests and guests.admit()) or decoder.rows:
+                    for number, reply in decoder.step().items():
+                        if guests and number < 0:
+                            guests.receive(number, reply)
+                        elif next_turn := respond(number, reply):
+                            paused.append((number, next_turn, decoder.steps))
+                        else:
+                            decoder.drop(number)
+                    for _ in range(_due(decoder, [since for *_, since in paused])):
+                        number, next_turn, _ = paused.popleft()
+                        go_on(number, next_turn())
 
         self.decode(sampling, loop)
+
+    def detached(self) -> "Rollout | None":
+        """A rollout with the present weights that another thread can use alone, while this one trains.
+
+        Only a rollout in other processes has one, and only on the ranks that brought workers.
+        """
+        raise NotImplementedError(f"{type(self).__name__} cannot decode during the update.")
 
     def complete(self, requests: Sequence[Request], sampling: Sampling) -> list[Reply]:
         """Return one reply for each request."""

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -33,7 +34,7 @@ class RoundDecoder(Decoder):
 
     def _step(self) -> dict[int, Reply]:
         self.vote()
-        if not self._must_keep_pace:
+        if not self._must_keep_pace or not self.is_busy:
             return {}
         rows = self.unfinished if self._is_working else []
         self._must_keep_pace = False  # if the round fails, it fails on every rank, and none is left waiting
@@ -104,17 +105,22 @@ class RemoteRollout(RoundRollout):
     def start(self, prompts: Sequence[list[int]], seeds: Sequence[int], sampling: Sampling) -> Pending[list[Reply]]:
         return self._submit(sampling.requests(prompts, seeds), sampling)
 
-    def _submit(self, requests: Sequence[Request], sampling: Sampling) -> Pending[list[Reply]]:
+    def detached(self) -> Rollout | None:
+        self._update()
+        return OwnWorkers(self.workers, self.actor.steps) if self.workers else None
+
+    def _update(self) -> None:
         self._free_the_gpu()
         if self.version != self.actor.steps:
             self.send_weights()
+
+    def _submit(self, requests: Sequence[Request], sampling: Sampling) -> Pending[list[Reply]]:
+        self._update()
         all_requests, places = self.world.pooled(requests)
-        # Each worker gets neighbouring requests, so that it reads a repeated prompt once.
-        total = sum(self.worker_counts)
-        cuts = [len(all_requests) * number // total for number in range(total + 1)]
+        parts = _dealt(all_requests, sum(self.worker_counts))[sum(self.worker_counts[: self.world.rank]) :]
         futures = [
-            worker.submit(_complete, self.version, all_requests[cuts[number] : cuts[number + 1]], sampling)
-            for number, worker in enumerate(self.workers, sum(self.worker_counts[: self.world.rank]))
+            worker.submit(_complete, self.version, part, sampling)
+            for worker, part in zip(self.workers, parts, strict=False)
         ]
 
         def collect() -> list[Reply]:
@@ -149,6 +155,26 @@ class RemoteRollout(RoundRollout):
         """Give back the memory that torch keeps for later, so that an engine on the same GPU can use it."""
         torch.cuda.empty_cache()
         self.world.gather(None)
+
+
+@dataclass
+class OwnWorkers(RoundRollout):
+    """One rank's workers, with the weights of one optimizer step. It never talks to other ranks."""
+
+    workers: Sequence[Worker]
+    version: int
+    has_exact_log_probs = False
+
+    def complete(self, requests: Sequence[Request], sampling: Sampling) -> list[Reply]:
+        parts = zip(self.workers, _dealt(list(requests), len(self.workers)), strict=True)
+        replies = results(worker.submit(_complete, self.version, part, sampling) for worker, part in parts)
+        return [reply for part in replies for reply in part]
+
+
+def _dealt(requests: list[Request], count: int) -> list[list[Request]]:
+    """Each worker gets neighbouring requests, so that it reads a repeated prompt once."""
+    cuts = [len(requests) * number // count for number in range(count + 1)]
+    return [requests[start:end] for start, end in pairwise(cuts)]
 
 
 def _start(state: WorkerState, make: Callable[[], Generator]) -> None:

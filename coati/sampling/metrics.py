@@ -37,7 +37,8 @@ def _logged_sample(trajectory: Trajectory, group: int) -> dict[str, Any]:
         line["ended"] = False  # so that `coati sft` does not take it for a whole answer
     if trajectory.is_multi_turn:
         line["messages"] = trajectory.messages
-        line |= {name: value for name in ("turn_rewards", "cut_off", "fault") if (value := getattr(trajectory, name))}
+        optional = "side_dialogues", "turn_rewards", "cut_off", "fault"
+        line |= {name: value for name in optional if (value := getattr(trajectory, name))}
     line |= logged_images(trajectory)
     taken = {*line, "step"}
     line |= {f"extra/{name}" if name in taken else name: value for name, value in trajectory.extras.items()}

@@ -1,8 +1,10 @@
 """Build the tasks and their sampler from the flags, in the same way for every command that samples."""
 
+import socket
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from coati.agents import Player
 from coati.assembly import Assembly
@@ -15,11 +17,17 @@ from coati.config.tasks import naming_task
 from coati.data import Codec
 from coati.data.splits import PromptData, column_names, read_prompts
 from coati.distributed.workers import Pending
+from coati.endpoint.player import AgentPlayer
 from coati.errors import UserError
 from coati.rewards import RewardContext
 from coati.rollout import Rollout, Sampling
 from coati.sampling.sampler import Sampler, ScoringModels
 from coati.sampling.task import Task
+
+if TYPE_CHECKING:  # it needs aiohttp
+    from coati.endpoint.server import Endpoint
+
+MAX_REQUEST_MB = 32
 
 # It reads a task's rows, which may decide the chat template, and returns the function that encodes them.
 PromptReader = Callable[[RLConfig, Codec, Lengths], Pending[PromptData]]
@@ -42,20 +50,23 @@ class SamplerSetup:
         """Environments and judges close with `resources`. A task with tools or an environment does not use `read`."""
         configs, lengths = [task.config for task in tasks.values()], widest(task.lengths for task in tasks.values())
         self.codec = codec = codec_of(assembly.source, configs[0])
-        has_environments = any(config.has_environment for config in configs)
+        # With --overlap, an environment plays the next episode while the last one is scored.
+        has_environments = any(config.has_environment and not config.overlap for config in configs)
         self.context = RewardContext(assembly.world, has_environments, resources=resources)
         self.sampling = Sampling.of(configs[0], codec, lengths.reply, lengths.total)
 
         # Any task may give the tokenizer a chat template, so all are read before the first is encoded.
-        players, encoders = dict[str, Player](), dict[str, Pending[PromptData]]()
+        players, encoders = dict[str, Player | AgentPlayer](), dict[str, Pending[PromptData]]()
         for number, (name, (config, lengths, _)) in enumerate(tasks.items()):
             config = replace(config, pretrain_dataset=None) if number else config  # the first task holds these rows
             with naming_task(name):
-                if config.is_multi_turn:
+                if config.has_agent:
+                    players[name] = AgentPlayer(config, codec, self.context.imported)
+                elif config.is_multi_turn:
                     players[name] = Player(config, codec, lengths.total, resources, self.context.imported)
-                    encoders[name] = players[name].read_prompts(config, lengths)
-                else:
-                    encoders[name] = read(config, codec, lengths)
+                player = players.get(name)
+                encoders[name] = player.read_prompts(config, lengths) if player else read(config, codec, lengths)
+        self.endpoint = _open_endpoint(resources) if any(config.has_agent for config in configs) else None
 
         self.tasks, self._rewards, models = list[Task](), dict[Task, RewardBuilder](), RewardModels(assembly)
         for name, (config, lengths, weight) in tasks.items():
@@ -85,9 +96,18 @@ class SamplerSetup:
                 task.reward = builder.build()
 
     def sampler(self, rollout: Rollout, models: ScoringModels, version: Callable[[], int] = lambda: 0) -> Sampler:
-        return Sampler(self.context.world, self.codec, rollout, self.sampling, self.context, models, version)
+        world = self.context.world
+        return Sampler(world, self.codec, rollout, self.sampling, self.context, models, version, self.endpoint)
 
     @property
     def longest_trajectory(self) -> int:
         """The most tokens that a trajectory can reach. vLLM sets memory aside for so many."""
         return max(task.lengths.reach(None if task.player else task.longest_prompt) for task in self.tasks)
+
+
+def _open_endpoint(resources: ExitStack) -> "Endpoint":
+    """Listen on loopback for this rank's agents."""
+    from coati.endpoint.server import Endpoint
+
+    listener = resources.enter_context(socket.create_server(("127.0.0.1", 0)))
+    return resources.enter_context(closing(Endpoint(listener, "policy", MAX_REQUEST_MB)))

@@ -1,7 +1,7 @@
 """What the policy is asked to do."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from coati.agents import Player
@@ -9,19 +9,27 @@ from coati.config.lengths import Lengths
 from coati.config.tasks import DEFAULT_TASK
 from coati.data import EncodedPrompt, longest
 from coati.data.splits import PromptData
+from coati.endpoint.player import AgentPlayer, AgentReward
 from coati.rewards import Reward
+from coati.sampling.faults import FaultCounter
+from coati.trajectory import Trajectory
 
 
 @dataclass(eq=False)
 class Task:
-    """A set of prompts, with the limits, the tools or environment, and the reward that go with them."""
+    """A set of prompts, with the limits, the tools, environment or agent, and the reward that go with them."""
 
     data: PromptData
     lengths: Lengths
-    player: Player | None = None  # without one, a trajectory is a single reply
+    player: Player | AgentPlayer | None = None  # without one, a trajectory is a single reply
     reward: Reward | None = None  # without one, a trajectory's reward is NaN
     name: str = DEFAULT_TASK
     weight: float = 1.0  # decides its share of a run's groups
+    faults: FaultCounter = field(default_factory=FaultCounter)
+
+    def rewards(self, trajectory: Trajectory) -> bool:
+        """Whether the trajectory is meant to have a reward. An agent may give none, and be the only one to ask."""
+        return bool(trajectory.turn_rewards if isinstance(self.reward, AgentReward) else self.reward)
 
     def draw(self, prompts: Iterable[EncodedPrompt], seed: int, group_size: int = 1) -> "Draw":
         """A batch that asks for `group_size` samples of each of these prompts."""

@@ -42,6 +42,7 @@ class ActorStep:
     tokens: int  # the trained tokens of the minibatch, also those that need no pass
     ptx: Sequence[Sequence[Row]]
     teacher: Teacher | None
+    starts_from_itself: bool = False  # the old log-probs are those of this step's own pass
 
     def run(self, engine: TrainingEngine, temperature: float) -> StepStats:
         share = engine.share([trajectory.rows for trajectory in self.weights])
@@ -65,6 +66,9 @@ class ActorStep:
 
         batch = TrajectoryBatch.of(rows, self._owners)
         log_probs = outputs[:, 0] if rows.with_entropy else outputs
+        ratio_error = (log_probs - batch.old_log_probs).expm1().abs().max()
+        if self.starts_from_itself:
+            batch = replace(batch, own_log_probs=log_probs.detach())
         weights = [torch.full((trajectory.length,), self.weights[trajectory]) for trajectory in batch.trajectories]
         teacher_kl = outputs[:, 2] if self.teacher else None
         loss = self.actor_loss(ActorOutputs(log_probs, batch.join(weights), teacher_kl), batch)
@@ -73,7 +77,6 @@ class ActorStep:
         if objective.entropy_coef:
             sums["entropy_bonus"] = outputs[:, 1].sum() / self.tokens
             total = total - objective.entropy_coef * sums["entropy_bonus"]
-        ratio_error = (log_probs - batch.old_log_probs).expm1().abs().max()
         return Loss((1 - objective.ptx_coef if self.ptx else 1) * total, sums, peaks={"ratio_error": ratio_error})
 
 

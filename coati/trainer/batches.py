@@ -38,6 +38,7 @@ class TrajectoryBatch:
     trajectories: Sequence[Trajectory]
     device: torch.device
     metrics: dict[str, Tensor] = field(default_factory=dict)  # sums over these tokens, to be logged as means
+    own_log_probs: Tensor | None = None  # [N], where the pass itself gives the old log-probs
 
     @staticmethod
     def of(batch: TokenBatch[Row], owners: Mapping[Row, Trajectory]) -> "TrajectoryBatch":
@@ -46,6 +47,8 @@ class TrajectoryBatch:
     @cached_property
     def old_log_probs(self) -> Tensor:
         """The policy's log-probs before the episode's first update [N]."""
+        if self.own_log_probs is not None:
+            return self.own_log_probs
         return self.join([trajectory.log_probs for trajectory in self.trajectories])
 
     @cached_property

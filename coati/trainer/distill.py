@@ -64,10 +64,8 @@ class DistillTrainer(RLTrainer):
         trajectories = super().score(draw, written)
         for trajectory in (trajectory for trajectory in trajectories if not trajectory.fault):
             kl = _teacher_kl(trajectory)
-            if not (
-                self.tasks[trajectory.task].reward and math.isfinite(kl)
-            ):  # a reward that is not finite leaves the sample out
-                trajectory.reward = -kl
+            if not (self._is_rewarded(trajectory) and math.isfinite(kl)):
+                trajectory.reward = -kl  # a reward that is not finite leaves the sample out
         return trajectories
 
     def update(self, trajectories: list[Trajectory], watch: Stopwatch) -> dict[str, float]:
@@ -82,7 +80,7 @@ class DistillTrainer(RLTrainer):
         """
         coef = 0.0 if self._full_teacher else self.config.teacher_coef
         from_teacher = [coef * -_log_ratios(trajectory) for trajectory in trajectories]
-        if not (rewarded := [trajectory for trajectory in trajectories if self.tasks[trajectory.task].reward]):
+        if not (rewarded := list(filter(self._is_rewarded, trajectories))):
             return from_teacher
         from_reward = dict(zip(rewarded, relative_advantages(self.groups(rewarded), self.config), strict=True))
         return [
@@ -110,6 +108,9 @@ class DistillTrainer(RLTrainer):
     @property
     def learns_without_advantage(self) -> bool:
         return super().learns_without_advantage or self.kl.coef > 0 or self._full_teacher is not None
+
+    def _is_rewarded(self, trajectory: Trajectory) -> bool:
+        return self.tasks[trajectory.task].rewards(trajectory)
 
     @property
     def _has_policy_loss(self) -> bool:

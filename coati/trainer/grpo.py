@@ -77,6 +77,11 @@ class GRPOTrainer(RLTrainer):
     def learns_without_advantage(self) -> bool:
         return super().learns_without_advantage or self.kl.coef > 0
 
+    @property
+    def needs_no_old_log_probs(self) -> bool:
+        episodes = self.settings.episodes
+        return episodes.passes == 1 and episodes.minibatch_size >= episodes.samples and not self.config.reference
+
     def sample_until_untied(self, watch: Stopwatch) -> tuple[list[Trajectory], list[Trajectory]]:
         """Dynamic sampling (Yu et al., 2025): a tied group teaches nothing, so a new prompt's group takes its place.
 

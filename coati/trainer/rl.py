@@ -24,6 +24,7 @@ from coati.objectives.losses import RATIOS, cispo_loss, clipped_loss, loss_weigh
 from coati.objectives.shaping import length_penalty, standardized_sum
 from coati.runs.run import Result, Stop
 from coati.sampling import Draw
+from coati.sampling.ahead import Playing
 from coati.sampling.metrics import logged_samples, summarize_tasks
 from coati.sampling.task import TaskPrompt
 from coati.seeding import cycled, derive, permutation
@@ -81,7 +82,7 @@ class RLTrainer(RLSetup):
         return self.sampler.score(draw, written)
 
     def start_next_episode(self) -> None:
-        """With --overlap, the rollout writes the next episode's replies while this one is trained on."""
+        """With --overlap, the rollout writes the next episode while this one is trained on."""
         episode, self.started = self.step + 1, None
         if self.config.overlap and episode < self.total_steps and not self.order.is_used_up_after(episode):
             self.started = self.sampler.start(self.order.draw(episode + 1))
@@ -89,6 +90,8 @@ class RLTrainer(RLSetup):
     def evaluate(self) -> Report:
         if not (prompts := [TaskPrompt(task, prompt) for task in self.tasks.values() for prompt in task.data.held_out]):
             return Report()
+        if isinstance(self.started, Playing):  # it needs the workers' older weights, and the environments, to its end
+            self.started.trajectories()
         draw = Draw(prompts, derive(self.config.seed, "evaluation"))
         trajectories = self.score(draw, self.sampler.write(draw))
         return Report(self.summarize(trajectories), logged_samples(trajectories, draw.group_size))
@@ -117,6 +120,9 @@ class RLTrainer(RLSetup):
         elif self.stop is None:
             self.count_update()
 
+        if self.ignores_sampler:  # the last digits of these depend on the agents' timing
+            noisy = (key for key in metrics if key.endswith(("entropy", "rollout_gap", "first_ratio_error")))
+            metrics |= {key: round(metrics[key], 4) for key in noisy}
         metrics["reward_smoothed"] = self._smooth(metrics["reward"])
         times = watch.metrics(len(sampled), sum(trajectory.length for trajectory in sampled))
         samples = logged_samples(sampled, self.settings.episodes.group_size)
@@ -150,9 +156,8 @@ class RLTrainer(RLSetup):
         if len(advantages) != len(trajectories):
             raise UserError(f"advantages must return one tensor for each of the {len(trajectories)} trajectories.")
         for trajectory, values in zip(trajectories, advantages, strict=True):
-            weights = sampler_weights(
-                trajectory.sampler_gaps, objective.importance_correction, objective.importance_cap
-            )
+            gaps = torch.zeros(trajectory.length) if self.ignores_sampler else trajectory.sampler_gaps
+            weights = sampler_weights(gaps, objective.importance_correction, objective.importance_cap)
             trajectory.advantages = require_shape(values, weights, "For each trajectory, advantages").float() * weights
 
     # The actor's loss and its optimizer steps.
@@ -201,6 +206,7 @@ class RLTrainer(RLSetup):
         weights = {trajectory: weight for trajectory, weight in weighted if self._needs_pass(trajectory, weight)}
         tokens = sum(map(self._trained_tokens, minibatch))
         step = ActorStep(self.settings.objective, self.actor_loss, weights, tokens, self._ptx_examples(), teacher)
+        step = replace(step, starts_from_itself=self.ignores_sampler and self.needs_no_old_log_probs)
         stats = step.run(self.engine, self.sampler.sampling.temperature)
         without_passes = dict.fromkeys([*self.actor_loss_names(), "ratio_error"], 0.0)
         stats = replace(stats, metrics=without_passes | stats.metrics)

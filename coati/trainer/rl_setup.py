@@ -28,14 +28,14 @@ from coati.errors import UserError
 from coati.models import Actor, ActorNetwork
 from coati.objectives.shaping import KLController, RewardShaper
 from coati.rewards.build import reward_files
-from coati.rollout import Reply
 from coati.rollout.placement import check_rollout, start_rollout
 from coati.runs.launch import RemoteWorkers, init_worker
 from coati.runs.run import Result
 from coati.sampling import ScoringModels
+from coati.sampling.ahead import Playing, Started, restored
 from coati.sampling.metrics import report_cut_off
 from coati.sampling.order import PromptOrder
-from coati.sampling.sampler import Started, TokenScorer
+from coati.sampling.sampler import TokenScorer
 from coati.sampling.setup import SamplerSetup
 from coati.strategies import Engine, Handle, Strategy, TrainingEngine
 from coati.trainer.base import Report, Trainer
@@ -130,14 +130,18 @@ class RLSetup(Trainer):
         rollout = start_rollout(config, assembly.strategy, spec, self.engine, self.longest_trajectory, *placement)
         # A reply's ratio is clipped so tightly that the rollout's rounding in half precision would pass for a change.
         is_exact = rollout.has_exact_log_probs and (config.ratio == "token" or config.precision == "fp32")
-        models = ScoringModels(None if is_exact else self.engine.start_infer, reference, self.load_teacher())
+        # Agents' timing decides which calls share a batch, and so the last bits of the decoder's log-probs. They would
+        # reach the weights, so the trainer computes its own: in a pass of their own, or in an episode's only step.
+        self.ignores_sampler = is_exact and self.setup.endpoint is not None
+        rescores = not is_exact or (self.ignores_sampler and not self.needs_no_old_log_probs)
+        models = ScoringModels(self.engine.start_infer if rescores else None, reference, self.load_teacher())
         self.sampler = self.setup.sampler(rollout, models, lambda: self.step)
 
         self.kl = KLController(float(config.kl_coef), config.kl_target, config.kl_horizon)
         shaping = config.normalize_rewards, config.reward_scale, config.reward_clip, config.missing_eos_penalty
         self.shapers = {name: RewardShaper(*shaping) for name in self.tasks}
         self.smoothed: float | None = None  # the reward, for the log
-        self.started: Started | None = None  # with --overlap, the next episode's replies
+        self.started: Started | Playing | None = None  # with --overlap, the next episode
         return {"actor": self.engine}
 
     def load_trained(self, role: str, network: Any) -> Any:
@@ -148,6 +152,11 @@ class RLSetup(Trainer):
 
     def load_teacher(self) -> TokenScorer | None:
         return None
+
+    @property
+    def needs_no_old_log_probs(self) -> bool:
+        """Whether they are needed only in an episode's only step, which computes them anyway."""
+        return False
 
     @property
     def longest_trajectory(self) -> int:
@@ -183,17 +192,14 @@ class RLSetup(Trainer):
     def state(self) -> dict[str, Any]:
         state: dict[str, Any] = {"kl_coef": self.kl.coef, "smoothed": self.smoothed, "order": self.order.state()}
         state["shapers"] = list(map(asdict, self.shapers.values()))
-        if started := self.started:  # the weights that wrote these replies are in no checkpoint
-            state["ahead"] = lambda: list(map(asdict, started.replies()))
-        return super().state() | state
+        return super().state() | state | (self.started.state() if self.started else {})
 
     def restore(self, state: Mapping[str, Any]) -> None:
         super().restore(state)
         self.kl.coef, self.smoothed = state["kl_coef"], state["smoothed"]
         self.order.restore(state["order"])
         self.shapers = {name: RewardShaper(**saved) for name, saved in zip(self.tasks, state["shapers"], strict=True)}
-        if self.config.overlap and (replies := [Reply(**reply) for reply in state.get("ahead", ())]):
-            self.started = Started(lambda: replies, policy_version=self.step - 1)
+        self.started = restored(state, policy_version=self.step - 1) if self.config.overlap else None
 
 
 def check_sampling(config: RLConfig, command: str, episodes: Episodes) -> None:

@@ -23,7 +23,7 @@ def saving(cases, case, label, ranks, folder):
 
 
 def run_until_the_power_fails(*arguments):
-    janitor._SCRIPT = "exit"  # so that the resumed run meets whatever was half written
+    janitor._WAIT = "exit"  # so that the resumed run meets whatever was half written
     run_until_killed(*arguments)
 
 

@@ -310,7 +310,8 @@ def test_coati_serve_prints_its_url_answers_on_loopback_and_ends_at_ctrl_c(tiny)
 
 def test_coati_serve_names_its_extra(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "aiohttp", None)
-    monkeypatch.delitem(sys.modules, "coati.tools.serve")
+    for name in [name for name in sys.modules if name.startswith(("coati.tools.serve", "coati.endpoint.server"))]:
+        monkeypatch.delitem(sys.modules, name)
     with pytest.raises(SystemExit, match="2"):
         main(["serve", "--rm_path=any"])
     assert 'pip install ".[serve]"' in capsys.readouterr().err

@@ -6,9 +6,11 @@ Every matrix keeps its size and stays dense, so the arithmetic is that of any mo
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from transformers import PretrainedConfig, PreTrainedModel
+from transformers.utils import get_json_schema
 
 from coati.errors import UserError
 from coati.models import Source
@@ -42,6 +44,21 @@ RESPONSE_TEMPLATE = {
 def look_up() -> str:
     """Look something up."""
     return spelled(range(FIRST_NUMERAL, FIRST_NUMERAL + RESULT_TOKENS - 3))
+
+
+async def solve(base_url: str, api_key: str, prompt: list[Any], turns: int) -> None:
+    """The same task as an ordinary agent, with a client of its own."""
+    from openai import AsyncOpenAI
+
+    tools: list[Any] = [get_json_schema(look_up)]
+    async with AsyncOpenAI(base_url=base_url, api_key=api_key) as client:
+        for _ in range(turns):
+            completion = await client.chat.completions.create(model="policy", messages=prompt, tools=tools)
+            message = completion.choices[0].message
+            results = [
+                {"role": "tool", "tool_call_id": call.id, "content": look_up()} for call in message.tool_calls or ()
+            ]
+            prompt += [message, *results]
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import fields, replace
+from functools import partial
 from typing import Any
 
 from coati.config import DPOConfig, GRPOConfig, PPOConfig, RLConfig, SFTConfig
@@ -13,11 +14,12 @@ from coati.data import Codec, Conversation, EncodedPrompt, Prompt, Turn
 from coati.data.splits import PromptData
 from coati.distributed.workers import Pending
 from coati.distributed.world import World
+from coati.errors import UserError
 from coati.models import Actor, RewardModel
 from coati.recipes.builders import start_strategy
 from coati.rollout import Sampling
 from coati.runs.launch import RemoteWorkers
-from coati.tools.bench.agent import look_up
+from coati.tools.bench.agent import look_up, solve
 from coati.tools.bench.task import Task, arbitrary_reward
 from coati.tools.bench.workload import Workload
 from coati.trainer import DPOTrainer, GRPOTrainer, PPOTrainer, RLTrainer, SFTTrainer, Trainer
@@ -52,7 +54,10 @@ def build_trainer(config: BenchConfig, task: Task, folder: str, workers: RemoteW
 
     if workload.turns > 1:
         settings |= {"max_input_len": task.max_len - workload.max_new_tokens, "max_seq_len": task.max_len}
-        settings |= {"prompt_dataset": task.rows, "tools": look_up, "max_turns": workload.turns}
+        settings |= {"prompt_dataset": task.rows, "max_turns": workload.turns}
+        settings |= {"agent": partial(solve, turns=workload.turns)} if config.endpoint else {"tools": look_up}
+    elif config.endpoint:
+        raise UserError("--endpoint is for --workload cpu-agent. Leave it out.")
     rl = replace(rl_config(config, workload), **settings)
     strategy = start_strategy(rl, World.join())
     trainer: RLTrainer

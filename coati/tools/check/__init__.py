@@ -25,6 +25,7 @@ from coati.sampling.setup import SamplerSetup
 from coati.tools.check.audit import audits
 from coati.tools.check.cost import costs, run_sizes
 from coati.tools.check.findings import findings, section, transcripts
+from coati.tools.check.forks import explained_forks
 from coati.trajectory import Trajectory
 
 __all__ = ["check"]
@@ -53,10 +54,11 @@ def check(config: CheckConfig) -> str:
             draw = PromptOrder([replace(task, weight=1)], episodes, config.seed).draw(1)
             written = sampler.write(draw)  # unlike what `score` gives, these keep their environments
             samples = sampler.score(draw, written)
-            has_tools = bool(task.player and any(task.player.schemas.values()))
+            has_tools = any(task.player and task.player.schemas_for(sample) for sample in samples)
             parts += [] if task.name == DEFAULT_TASK else [f"=== Task {task.name}"]
             parts += transcripts(samples, setup.codec, config.num_transcripts)
             parts.append(findings(samples, config.task_configs()[task.name], task.lengths, has_tools))
+            parts += explained_forks(samples, setup.codec)
             if config.audit:
                 parts += _audit_and_cost(config, setup, task, written)
     return harmless("\n\n".join(parts))

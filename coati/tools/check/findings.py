@@ -45,9 +45,8 @@ def transcripts(samples: Sequence[Trajectory], codec: Codec, count: int) -> Iter
     count = min(count, len(ranked))
     for place in range(count):
         sample = ranked[place * (len(ranked) - 1) // max(count - 1, 1)]
-        turns = f", by turn {' '.join(f'{reward:g}' for reward in sample.turn_rewards)}" * (
-            len(sample.turn_rewards) > 1
-        )
+        has_several = len(sample.turn_rewards) > 1 and not sample.is_by_agent
+        turns = f", by turn {' '.join(f'{reward:g}' for reward in sample.turn_rewards)}" * has_several
         title = f"--- Sample {sample.index + 1}: reward {sample.reward:g}{turns}."
         text = NEXT_SEQUENCE.join(marked(row, codec) for row in sample.rows)
         reasons = "".join(f"\n{name}: {why}" for name, why in sample.extras.items() if name == "judge_reasons")
@@ -97,8 +96,9 @@ def _calls(samples: Sequence[Trajectory]) -> Iterator[Finding]:
             name = "parse failures" if error == "malformed" else f"error: {error}"
             yield name, f"{_share(len(failed), len(calls))} calls, as in {failed[0].name:.40}: {failed[0].text}", advice
     if calls and not any(call.error for call in calls):
-        yield "errors", "no parse failure and no tool error", ""
-    ran = sorted((call for call in calls if call.error not in ("malformed", "unknown tool")), key=lambda c: c.name)
+        yield "errors", "no parse failure" + " and no tool error" * (not samples[0].is_by_agent), ""
+    own_calls = (call for sample in samples if not sample.is_by_agent for call in sample.calls)
+    ran = sorted((call for call in own_calls if call.error not in ("malformed", "unknown tool")), key=lambda c: c.name)
     for name, its_calls in groupby(ran, lambda call: call.name):
         seconds = [call.seconds for call in its_calls]
         advice = "Each turn waits for its slowest call. Cache its results, or lower --tool_timeout."

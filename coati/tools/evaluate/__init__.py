@@ -118,7 +118,7 @@ def _judges_usage(replies: Replies) -> dict[str, int]:
 
 def _assess(config: EvalConfig, groups: Groups, replies: Replies, keeps_tokens: bool = False) -> Iterator[_Prompt]:
     for group in groups:
-        has_reward = replies.has_reward(group[0])
+        has_reward = replies.has_reward(group)
         rewards = [sample.reward for sample in group if math.isfinite(sample.reward)]
         kept = [sample for sample in group if keeps_tokens and not sample.fault]
         yield _Prompt(

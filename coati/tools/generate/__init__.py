@@ -98,7 +98,7 @@ def write_rows(unscored: Sequence[UnscoredRow], output: Output | None, world: Wo
 
 def _rows(group: Sequence[Trajectory], replies: Replies, counts: Counter[str]) -> list[UnscoredRow]:
     """A prompt's row. There is none if no reply is usable, and several if an environment asked different questions."""
-    task, has_reward = replies.tasks[group[0].task], replies.has_reward(group[0])
+    task, has_reward = replies.tasks[group[0].task], replies.has_reward(group)
     usable = [sample for sample in group if not sample.fault and (math.isfinite(sample.reward) or not has_reward)]
     counts.update(
         replies=len(usable), lost=len(group) - len(usable), cut_off=sum(not sample.ended for sample in usable)
@@ -138,6 +138,8 @@ def _as_json(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
 def _log_counts(counts: Counter[str], lengths: Lengths) -> None:
     log.info("Wrote %d replies.", counts["replies"])
     if counts["lost"]:
-        log.warning("Left out %d replies that have no finite reward, or whose environment broke.", counts["lost"])
+        log.warning(
+            "Left out %d replies that have no finite reward, or whose environment or agent failed.", counts["lost"]
+        )
     if counts["replies"]:
         report_cut_off(counts["cut_off"] / counts["replies"], lengths)

@@ -105,15 +105,15 @@ class Replies:
                 yield TaskPrompt(task, prompts[index])
             start = max(0, start - len(prompts))
 
-    def has_reward(self, trajectory: Trajectory) -> bool:
-        """Whether the trajectory's task has one."""
-        return self.setup.has_reward(self.tasks[trajectory.task])
+    def has_reward(self, group: Sequence[Trajectory]) -> bool:
+        """Whether a prompt's trajectories are meant to have one. If they all failed, only the task can say."""
+        task, intact = self.tasks[group[0].task], [trajectory for trajectory in group if not trajectory.fault]
+        return any(map(task.rewards, intact)) if intact else task.reward is not None
 
     def tools_for(self, trajectory: Trajectory) -> Sequence[Mapping[str, Any]]:
         """The schemas that the model was shown."""
         player = self.tasks[trajectory.task].player
-        name = player.environments.name_for(trajectory.columns) if player and player.environments.factories else ""
-        return (player and player.schemas[name]) or trajectory.source.seen.tools
+        return player.schemas_for(trajectory) if player else trajectory.source.seen.tools
 
     def log_probs(self, rows: Sequence[Row]) -> list[Tensor]:
         """The log-probs of each row's trained tokens [N], at the sampling temperature. All ranks give the same rows."""

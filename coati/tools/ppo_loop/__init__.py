@@ -20,6 +20,7 @@ from coati.errors import TrainingError, UserError
 from coati.recipes.builders import ModelBuilder, start_strategy
 from coati.recipes.training import models_and_rewards
 from coati.runs.console import console
+from coati.sampling.turns import record_reply
 from coati.seeding import derive
 from coati.tools.ppo_loop.loop_inputs import Responses, Text, as_list, as_number, as_query, as_range, with_log_probs
 from coati.trainer import Callback, PPOTrainer, Result
@@ -136,7 +137,7 @@ class PPOLoop:
             replies = with_log_probs(self._trainer.engine, sampler.sampling, prompts, known)
             for index, prompt, reply, reward in zip(indices, prompts, replies, numbers, strict=True):
                 written.append(Trajectory(prompt, index=index, reward=reward, policy_version=self.episode))
-                sampler.record_reply(written[-1], reply)
+                record_reply(sampler.codec, written[-1], reply)
             sampler.start_log_probs(written)()
             samples = sampler.gather(written)
         self._unlogged = self._trainer.conclude(self._trainer.learn(samples, self._watch))

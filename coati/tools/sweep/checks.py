@@ -111,7 +111,7 @@ def _check_sampling(config: RLConfig, trial: Trial) -> None:
         require_extra("mcp", "--mcp_server")
     if config.is_multi_turn:
         check_template(config)
-    for flag in ("tools", "environment", "environment_factory"):
+    for flag in ("tools", "environment", "environment_factory", "agent"):
         for address in each(getattr(config, flag)):
             _check_address(address, f"--{flag} {address}")
 

@@ -1,0 +1,1 @@
+"""The policy behind an OpenAI-compatible endpoint, and the users' own agents that call it."""
