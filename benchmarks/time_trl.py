@@ -12,10 +12,11 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
-from transformers import PrinterCallback, TrainerCallback
+from transformers import Idefics3Processor, PrinterCallback, TrainerCallback
 
 from coati.config.bench import BenchConfig
 from coati.distributed.world import World
+from coati.models.towers import restore_towers, towers
 from coati.seeding import permutation
 from coati.tools.bench import peak_memory
 from coati.tools.bench.agent import look_up
@@ -55,7 +56,8 @@ def time_trl(config: BenchConfig, tuning: Tuning) -> dict[str, Any]:
     task.source.config.update({name: 0.0 for name in DROPOUTS if hasattr(task.source.config, name)})
 
     half = torch.bfloat16 if config.precision == "bf16" else torch.float32
-    model = task.source.load().to(torch.float32 if tuning.has_masters else half)
+    restore_towers(model := task.source.load())
+    model.to(torch.float32 if tuning.has_masters else half)
     if model.dtype != half:
         os.environ["ACCELERATE_MIXED_PRECISION"] = config.precision  # PPOTrainer does not hand `bf16=True` on
     model.get_output_embeddings().register_forward_hook(partial(require_updates_in, half))
@@ -134,6 +136,12 @@ def grpo_trainer(task: Task, model: Any, settings: dict[str, Any]) -> Any:
         max_steps=workload.iterations + 1,
     )
     options = {"processing_class": tokenizer, "tools": [look_up] if is_agent else None}
+    if workload.has_images:
+        processor = task.source.processor
+        options["processing_class"] = Idefics3Processor(processor.pixels, tokenizer, 64, tokenizer.chat_template)
+        config.generation_kwargs = {"suppress_tokens": [processor.token]}  # a drawn placeholder would crash it
+        for tower in towers(model):
+            tower.requires_grad_(False)  # as in coati
     return GRPOTrainer(model, arbitrary_reward, args=config, train_dataset=Dataset.from_list(task.rows), **options)
 
 

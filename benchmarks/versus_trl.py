@@ -34,6 +34,7 @@ SMALL, FULL_STOP = "--workload cpu-small --precision fp32", 13
 CONTESTS = {
     "cpu-grpo": ("--workload cpu-grpo --precision fp32", Tuning(8)),
     "cpu-agent": ("--workload cpu-agent --precision fp32", Tuning(8)),
+    "cpu-images": ("--workload cpu-images --precision fp32", Tuning(8)),
     "cpu-dpo": ("--workload cpu-dpo --precision fp32", Tuning(2)),
     "cpu-sft": ("--workload cpu-sft --precision fp32", Tuning(2)),
     "cpu-small": (SMALL, Tuning(8)),

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from coati.data import Codec
 from coati.models import Model, Network, RewardModel, Source
 from coati.models.lengths import is_built_in_task
 from coati.models.vision import check_tower_can_be_trained
+from coati.planner.images import NO_IMAGES, RowImages, Size
 from coati.planner.jobs import TRAINED_ROLES, budget_that_fits, check_quantized, tunings_of
 from coati.runs.launch import RemoteWorkers
 from coati.runs.run import Export
@@ -67,16 +68,19 @@ class Assembly:
         """The source of the model that the run is for."""
         return self.sources[self.main_role]
 
-    def fit_in_memory(self, config: TrainConfig, longest: int) -> int:
+    def fit_in_memory(self, config: TrainConfig, longest: int, image_sizes: Sequence[Size]) -> int:
         """Choose the most tokens in one pass, or refuse a run that cannot fit.
 
         `config` is the resolved one, and `longest` is the length of the data's longest row or prompt.
+        `image_sizes` are those of one row's images.
         """
         world, strategy = self.world, self.strategy
         # The plan must know whether the user limited the replies, because the default limit is rarely reached.
         asked = {name: getattr(self.config, name) for name in ("max_new_tokens",) if hasattr(config, name)}
+        config = replace(config, **asked)
         with world.sync_errors():
-            budget = budget_that_fits(self.models, replace(config, **asked), world, longest) if world.is_main else None
+            images = RowImages.of(self.source.processor, image_sizes) if image_sizes else NO_IMAGES
+            budget = budget_that_fits(self.models, config, world, longest, images) if world.is_main else None
         budget = world.from_main(budget)
         if budget and budget < strategy.compute.micro_batch_tokens:
             log.info("Passes have at most %d tokens, so that the run fits. --micro_batch_tokens overrides.", budget)

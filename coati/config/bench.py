@@ -7,9 +7,10 @@ from coati.config.options import option
 from coati.config.placement import PlacementOptions
 
 FAMILY_SHAPES = ("llama-256", "mistral-256", "gemma2-256", "gpt-oss-256", "qwen3.5-256")
-SHAPES = ("tiny", "tiny-llama", "distilgpt2", "gpt2", "smollm2-135m", "llama-1b", "llama-7b", *FAMILY_SHAPES)
+TEXT_SHAPES = ("tiny", "tiny-llama", "distilgpt2", "gpt2", "smollm2-135m", "llama-1b", "llama-7b", *FAMILY_SHAPES)
+SHAPES = (*TEXT_SHAPES, "tiny-smolvlm", "smolvlm-256m")
 PPO_WORKLOADS = ("cpu-small", "gpu-gpt2", "gpu-1b")
-WORKLOADS = (*PPO_WORKLOADS, "cpu-grpo", "cpu-agent", "cpu-families", "gpu-grpo", "cpu-dpo", "cpu-sft")
+WORKLOADS = (*PPO_WORKLOADS, "cpu-grpo", "cpu-agent", "cpu-images", "cpu-families", "gpu-grpo", "cpu-dpo", "cpu-sft")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +31,7 @@ class BenchConfig(PlacementOptions, EngineConfig):
     max_new_tokens: int | None = option(None, "tokens in a reply", least=1)
     stop_tokens: tuple[int, ...] = option((), "token ids that end a reply early, for uneven lengths", least=0)
     endpoint: bool = option(False, "for cpu-agent: play it with the openai client, through the endpoint of --agent")
+    slow_tools: bool = option(False, "with --endpoint: each call of the tool takes from 0.1 to 5 seconds")
     iterations: int | None = option(
         None, "how many are timed, after one that warms up (default: 3, or 6 for DPO and SFT)", least=1
     )

@@ -3,6 +3,7 @@
 import hashlib
 import importlib.util
 import sys
+import sysconfig
 import traceback
 from pathlib import Path
 from types import ModuleType
@@ -31,7 +32,9 @@ def import_file(file: str | Path, label: str) -> ModuleType:
 
 
 def located(error: BaseException) -> str:
-    """An error in the user's code, and where it was raised."""
+    """An error in the user's code, and its last line there. That says more than a line deep inside a library."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if not frame.filename.startswith("<")]
+    libraries = sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")
+    frames = [frame for frame in frames if not frame.filename.startswith(libraries)] or frames
     place = f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
     return f"{type(error).__name__} ({brief(error)}){place}"

@@ -14,6 +14,10 @@ class PlanOptions:
     gpu_memory: float | None = option(None, "GiB on each GPU (default: that of this host's first)", above=0)
     gpus_per_host: int = option(8, "how many GPUs share a host's memory", least=1)
     host_memory: float | None = option(None, "GiB on each host (default: this one's, if it has a GPU)", above=0)
+    images: int | None = option(
+        None, "images in each row (default: 1 with --train_vision or --max_image_pixels, else none)", least=0
+    )
+    image_side: int = option(1024, "pixels on a side of each, before the processor scales it", least=1, most=8000)
     json: bool = option(False, "print JSON, with sizes in bytes")
 
 

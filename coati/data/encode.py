@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -196,6 +197,13 @@ def longest(encoded_rows: Sequence[Any]) -> int:
     if isinstance(encoded_rows, Mapped):
         return encoded_rows.longest
     return max((len(row.tokens) for item in encoded_rows for row in _rows_in(item)), default=0)
+
+
+def image_sizes(data: Iterable[Sequence[Any]], sampled: int = 100) -> list[tuple[int, int]]:
+    """Among the first encoded rows or prompts of each set, find the most image tokens, and give those images' sizes."""
+    rows = (row.tokens for items in data for item in islice(items, sampled) for row in _rows_in(item))
+    fullest = max(rows, key=lambda tokens: len(images.image_tokens(tokens)), default=[])
+    return [image.size for image, _ in images.image_spans(fullest)]
 
 
 def fingerprint(encoded_rows: Sequence[Any]) -> str:

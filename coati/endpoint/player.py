@@ -26,6 +26,7 @@ class AgentPlayer:
     """The counterpart of `Player` for --agent and --agent_command. `RunningAgents` plays its trajectories."""
 
     has_final_rewards = True  # a sample can still be dropped after its last turn
+    must_give_reward = False  # a run that learns from rewards sets this, if the task has no other
 
     def __init__(self, config: RLConfig, codec: Codec, imported: Imported) -> None:
         """This may give the tokenizer a chat template, so call it before prompts are encoded."""

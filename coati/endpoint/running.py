@@ -51,10 +51,10 @@ class RecordedSession(Session):
 
 @dataclass(eq=False)
 class Agent:
+    player: AgentPlayer
     trajectory: Trajectory
     key: str
     running: Running
-    timeout: float
     deadline: float
 
 
@@ -124,7 +124,7 @@ class RunningAgents:
             trajectory.fault = str(error)
             self.endpoint.revoke(key)
             return
-        self._agents[session] = Agent(trajectory, key, running, timeout, time.monotonic() + timeout)
+        self._agents[session] = Agent(player, trajectory, key, running, time.monotonic() + timeout)
         running.result.add_done_callback(lambda _: self.endpoint.revoke(key))
 
     def _is_due(self) -> bool:
@@ -137,7 +137,8 @@ class RunningAgents:
     def _gather(self) -> None:
         """Wait until each agent has a call under way or has ended, or else give up gathering for good."""
         self._gathered_at = self.decoder.steps
-        end = time.monotonic() + min([PATIENCE, *(agent.timeout / 10 for agent in self._agents.values())])
+        timeouts = (agent.player.config.agent_timeout for agent in self._agents.values())
+        end = time.monotonic() + min(PATIENCE, min(timeouts, default=0) / 10)
         while self._gathers and self._agents.keys() - self._decoding() - {job.session for job in self._waiting}:
             has_work = bool(self._waiting or self.decoder.unfinished)
             self._listen(POLL_SECONDS if has_work or not self.decoder.is_busy else 0)
@@ -164,24 +165,41 @@ class RunningAgents:
 
     def _finish(self, session: RecordedSession, is_late: bool) -> None:
         agent = self._agents.pop(session)
-        trajectory, result = agent.trajectory, agent.running.result
+        trajectory = agent.trajectory
         self._stop(agent)
         self._ended.append(session)
         if session.exchanges:
             record(trajectory, session.exchanges, session.limits)
         if session.refused_by:
             trajectory.ended, trajectory.cut_off = False, session.refused_by
-        if is_late:
-            trajectory.fault = f"the agent did not end within --agent_timeout {agent.timeout:g}"
-        elif result.cancelled():
-            trajectory.fault = "the agent was cancelled"
-        elif error := result.exception():
-            trajectory.fault = str(error).replace(agent.key, "KEY") or repr(error)
-        elif not session.exchanges:
-            trajectory.fault = "the agent got no reply from the model. It must call the base_url that it is given"
-        elif (reward := result.result()) is not None:
+        try:
+            reward = _reward_of(agent, session, is_late)
+        except Broken as error:
+            trajectory.fault = str(error).replace(agent.key, "KEY")
+            return
+        if reward is not None:
             trajectory.turn_rewards = [0.0] * (len(trajectory.turn_lengths) - 1) + [reward]
 
     def _stop(self, agent: Agent) -> None:
         self.endpoint.revoke(agent.key)
         agent.running.stop()
+
+
+def _reward_of(agent: Agent, session: RecordedSession, is_late: bool) -> float | None:
+    """What an agent that has ended gives. It raises `Broken` if the sample is to be dropped."""
+    result = agent.running.result
+    if is_late:
+        raise Broken(f"the agent did not end within --agent_timeout {agent.player.config.agent_timeout:g}")
+    if result.cancelled():
+        raise Broken("the agent was cancelled")
+    if error := result.exception():
+        if (
+            session.refused_by and session.exchanges
+        ):  # if it were dropped, nothing would teach the policy to end in time
+            return 0.0
+        raise Broken(str(error) or repr(error))
+    if not session.exchanges:
+        raise Broken("the agent got no reply from the model. It must call the base_url that it is given")
+    if result.result() is None and agent.player.must_give_reward:
+        raise Broken("the agent gave no reward, and there is no other. Make it give a number, or add --reward_fn")
+    return result.result()

@@ -53,7 +53,7 @@ class Session:
         self.builder, self.limits, self.seed = builder, limits, seed
         self.history = History(builder, self.most_exchanges)
         self.asked_for = 0  # replies
-        self.refused_by: CutOff | None = None  # the limit that last kept a call from being answered
+        self.refused_by: CutOff | None = None  # the limit that has kept the latest call from being answered
 
     def questions(self, job: Job) -> list[Question]:
         """A question for each of the call's choices. It raises a `Refusal` if the call cannot be answered."""
@@ -68,7 +68,7 @@ class Session:
         room = min(limits.max_new_tokens, limits.max_seq_len - len(prompt), call.max_tokens or limits.max_new_tokens)
         stop = StopStrings(call.stop, self.builder.codec.tokenizer) if call.stop else None
         numbers = range(self.asked_for, self.asked_for + call.choices)
-        self.asked_for = numbers.stop
+        self.asked_for, self.refused_by = numbers.stop, None
         return [
             Question(job, choice, number, context, opening, Request(prompt, self.seed_for(call, number), room, stop))
             for choice, number in enumerate(numbers)

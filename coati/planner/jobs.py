@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
 from itertools import product
@@ -20,6 +20,7 @@ from coati.migration import rules_of
 from coati.models import Critic, Model, RewardModel, Tuning
 from coati.models.lengths import row_limit, sample_lengths
 from coati.planner.host import host_memory
+from coati.planner.images import NO_IMAGES, RowImages
 from coati.planner.plan import GIB, Flags, Plan, Rows, TrainingJob, estimate
 from coati.planner.shape import PlannedModel
 
@@ -41,34 +42,39 @@ class Machine(NamedTuple):
     ranks_per_host: int = 1
 
 
-def plans_of(models: Models, config: TrainConfig, machine: Machine, longest: int = 0) -> Iterator[tuple[str, Plan]]:
+def plans_of(
+    models: Models, config: TrainConfig, machine: Machine, longest: int = 0, images: RowImages = NO_IMAGES
+) -> Iterator[tuple[str, Plan]]:
     """One for each group of devices. `config.precision` must have been chosen.
 
     The trainer's is first, and chooses the token budget for all. `longest` is the most tokens in a row or prompt of
-    the data. Without it, rows are as long as the flags say, or else of the usual length.
+    the data. Without it, rows are as long as the flags say, or else of the usual length with their `images` on top.
     """
     world, memory = machine.world, machine.device_memory
     flags = Flags(**{setting.name: cast(Any, getattr(config, setting.name, None)) for setting in fields(Flags)})
     tunings = tunings_of(config, models)
     planned = [_planned(role, model, tunings.get(role, Tuning())) for role, model in models.items()]
     if isinstance(config, RLConfig):
-        jobs = _placed(config, _reinforcement(planned, config, world, memory, longest))
+        jobs = _placed(config, _reinforcement(planned, config, world, memory, longest, images.tokens))
     else:
         assert isinstance(config, SupervisedConfig)
-        jobs = {"trainer": _supervised(planned[0], config, world, memory, longest)}
+        jobs = {"trainer": _supervised(planned[0], config, world, memory, longest, images.tokens)}
     for name, job in jobs.items():
+        job = replace(job, images=images, models=job.models + _frozen_towers(job.models)) if images.count else job
         ranks = min(job.ranks_per_host if job.ranks_per_host > 1 else machine.ranks_per_host, job.world.size)
         yield name, (plan := fitted(replace(job, host_memory=machine.host_memory, ranks_per_host=ranks), flags))
         flags = replace(flags, micro_batch_tokens=plan.flags.micro_batch_tokens)
 
 
-def budget_that_fits(models: Models, config: TrainConfig, world: World, longest: int = 0) -> int | None:
+def budget_that_fits(
+    models: Models, config: TrainConfig, world: World, longest: int = 0, images: RowImages = NO_IMAGES
+) -> int | None:
     """The token budget for a run that is about to start. A run that cannot fit is refused."""
     if config.pretrain is None:  # the model is tiny
         return None
     try:
         machine = Machine(world, device_memory(world), host_memory(), world.local_size)
-        _, plan = next(plans_of(models, config, machine, longest))
+        _, plan = next(plans_of(models, config, machine, longest, images))
         cures = [] if plan.fits else suggestions(plan)
     except Exception as error:  # a run has its own words for a mistake in the flags
         log.debug("There is no memory plan: %s.", brief(error))
@@ -123,22 +129,31 @@ def _planned(role: str, model: Model, tuning: Tuning) -> PlannedModel:
     return PlannedModel(role, model.source, "critic" if isinstance(model, Critic) else "actor", trained, tuning)
 
 
+def _frozen_towers(models: Sequence[PlannedModel]) -> tuple[PlannedModel, ...]:
+    """Models whose towers have one shape are taken to share one, as those from the same base do."""
+    towers: dict[str, PlannedModel] = {}
+    for model in (model for model in models if model.source.reads_images and not model.tuning.train_vision):
+        tower = PlannedModel(f"{model.name}'s tower" if towers else "tower", model.source, "tower", trained=False)
+        towers.setdefault(model.source.config.vision_config.to_json_string(), tower)
+    return tuple(towers.values())
+
+
 def _planned_length(limit: Limit, usual: int) -> int:
     """A limit that only the model's context sets says nothing of the rows that will come."""
     return limit.tokens if limit.cuts else min(limit.tokens, usual)
 
 
 def _supervised(
-    model: PlannedModel, config: SupervisedConfig, world: World, memory: float, longest: int
+    model: PlannedModel, config: SupervisedConfig, world: World, memory: float, longest: int, image_tokens: int
 ) -> TrainingJob:
-    length = longest or _planned_length(row_limit(config, model.source), 2 * USUAL_TOKENS)
+    length = longest or _planned_length(row_limit(config, model.source), 2 * USUAL_TOKENS + image_tokens)
     group = 1 if isinstance(config, SFTConfig | KTOConfig) else 2
     rows = Rows(length, length, group * config.batch_size, config.accumulation_steps, group)
     return TrainingJob((model,), rows, world, memory)
 
 
 def _reinforcement(
-    models: list[PlannedModel], config: RLConfig, world: World, memory: float, longest: int
+    models: list[PlannedModel], config: RLConfig, world: World, memory: float, longest: int, image_tokens: int
 ) -> TrainingJob:
     actor = models[0].source
     reference = [PlannedModel("reference", actor, "actor", trained=False)] if config.with_defaults().reference else []
@@ -148,11 +163,12 @@ def _reinforcement(
     lengths = sample_lengths(config, sources)
     samples = config.num_collect_steps * config.experience_batch_size
     siblings = config.group_size if isinstance(config, GroupOptions) else 1
+    usual = USUAL_TOKENS + image_tokens
     if config.max_new_tokens or config.max_seq_len:
-        prompt = longest or min(_planned_length(lengths.prompt, USUAL_TOKENS), lengths.total - lengths.reply)
+        prompt = longest or min(_planned_length(lengths.prompt, usual), lengths.total - lengths.reply)
         tokens = lengths.reach(None if config.is_multi_turn and config.max_seq_len else prompt)
     else:
-        prompt = longest or _planned_length(lengths.prompt, min(USUAL_TOKENS, lengths.total // 2))
+        prompt = longest or _planned_length(lengths.prompt, min(usual, lengths.total // 2))
         tokens = min(lengths.reach(prompt), prompt + USUAL_TOKENS)
     rows = Rows(tokens, tokens - prompt, min(samples, config.train_batch_size), generated=samples, siblings=siblings)
     length = lengths.ptx.tokens if lengths.ptx.cuts else tokens
@@ -222,7 +238,7 @@ def alternatives(plan: Plan) -> Iterator[Plan]:
 def _choices(plan: Plan) -> dict[str, list[Any]]:
     """Dearest first. The first four change the result, and the others only the speed."""
     flags, job = plan.flags, plan.job
-    frozen, several = [model for model in job.models if not model.trained], job.world.size > 1
+    frozen, several = [model for model in job.models if not model.trained and model.role != "tower"], job.world.size > 1
     return {
         "quantize": _narrower(flags.quantize),
         "lora_rank": [flags.lora_rank or LORA_RANK],

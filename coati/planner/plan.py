@@ -7,6 +7,7 @@ from coati.distributed.world import World
 from coati.models.network import may_share_prefixes
 from coati.planner import footprints
 from coati.planner.host import PROCESS_BYTES, HostMemory, loading_bytes
+from coati.planner.images import NO_IMAGES, RowImages
 from coati.planner.limits import BLOCK, CPU_CACHE_BYTES, GROWTH, LASTING_SHARE, MOST_LOGITS, ROOMY_SHARE
 from coati.planner.shape import Pass, PlannedModel, Shape
 from coati.prefixes import SHORTEST_SHARED
@@ -47,6 +48,7 @@ class TrainingJob:
     vllm_sleeps: bool = False  # beside a trainer, it keeps its weights in host memory between its turns
     ranks_per_host: int = 1
     host_memory: float = math.inf  # bytes of each host
+    images: RowImages = NO_IMAGES
 
     @property
     def usable(self) -> float:
@@ -138,6 +140,10 @@ def estimate(job: TrainingJob, flags: Flags) -> Plan:
             whole = footprints.frozen(shape.weights, compute, "replicate")
             plan.models[model.name] = replace(whole, weights=whole.weights / job.tensor_parallel)
             continue
+        if model.role == "tower":  # no engine shards, moves or quantizes it
+            shape = plan.shapes[model.name] = model.shape(0, None)
+            plan.models[model.name] = footprints.frozen(shape.weights, compute, "replicate")
+            continue
         if quantize:
             check_unsharded(strategy.name, flags.frozen_models, frozen=not model.trained)
         shape = plan.shapes[model.name] = model.shape(flags.lora_rank, quantize)
@@ -149,11 +155,14 @@ def estimate(job: TrainingJob, flags: Flags) -> Plan:
     if job.rows.generated and job.generates:
         plan.stages["generate"] = (_in_vllm if job.vllm_share else _generating)(plan, compute, job.models[0].name)
     if job.rows.generated and "rollout" not in plan.models:
-        plan.stages["score"] = _fullest([_scoring(plan, compute, name) for name in plan.models])
+        scoring = [model.name for model in job.models if model.name in plan.models and model.role != "tower"]
+        plan.stages["score"] = _fullest([_scoring(plan, compute, name) for name in scoring])
     for model in filter(lambda model: model.trained, job.models):
         kinds = [job.rows, job.ptx] if job.ptx and model.role == "actor" else [job.rows]
         moments = [moment for rows in kinds for moment in _updating(plan, compute, model.name, rows, len(kinds) > 1)]
         plan.stages[f"update {model.name}"] = _fullest(moments)
+    if encoding := [_encoding(plan, compute, model.name) for model in job.models if model.role == "tower"]:
+        plan.stages["encode images"] = _fullest(encoding)
     if "generate" in plan.stages and not job.vllm_share and job.world.device.type == "cuda":
         _keep_for_graphs(plan)
     plan.on_host = _on_host(plan, compute, strategy.loads_once)
@@ -172,7 +181,9 @@ def _on_host(plan: Plan, compute: Compute, loads_once: bool) -> HostMemory:
         copies = 1 + job.vllm_sleeps + (job.tensor_parallel > 1)
         vllm = engines * copies * plan.shapes[job.models[0].name].parameters * compute.dtype.itemsize
     processes = (ranks + engines * job.vllm_sleeps) * PROCESS_BYTES * (job.world.device.type == "cuda")
-    return HostMemory(ranks * plan.host, vllm, loading, processes)
+    token_bytes = plan.shapes[job.models[0].name].block.width * compute.dtype.itemsize
+    features = sum(job.images.cached_bytes(token_bytes) for model in job.models if model.role == "tower")
+    return HostMemory(ranks * plan.host, vllm, loading, processes + ranks * features)
 
 
 def _keep_for_graphs(plan: Plan) -> None:
@@ -246,11 +257,33 @@ def _scoring(plan: Plan, compute: Compute, name: str) -> StageMemory:
     return _fullest([replace(held, activations=one.scoring()), replace(held, logits=one.logits(training=False))])
 
 
+def _encoding(plan: Plan, compute: Compute, name: str) -> StageMemory:
+    """A frozen tower encodes one image at a time, at the start of whichever pass first meets it."""
+    patches = plan.job.images.most_patches
+    activations = Pass(plan.shapes[name], compute, False, patches, 0, patches).scoring()
+    if plan.job.rows.generated:
+        held = plan.stages.get("generate", StageMemory(plan.resting))
+        return replace(held, activations=activations, logits=0)
+    gradients = max(model.gradients - model.standing for model in plan.models.values())
+    return StageMemory(plan.resting, gradients, activations=activations)
+
+
+def _kept_by_tower(plan: Plan, one: Pass, rows: Rows) -> float:
+    """A trained tower keeps its activations for all the different images of a pass."""
+    if one.shape.tower is None or not plan.job.images.count:
+        return 0
+    sharing = rows.group * (rows.siblings if rows.batch >= rows.generated else 1)
+    patches = plan.job.images.patches * math.ceil(one.scored / rows.scored / sharing)
+    tower = replace(one, shape=one.shape.tower, tokens=patches, scored=0)
+    again = plan.flags.grad_checkpoint
+    return tower.kept(again) + tower.working(again) + tower.rounded() * (not again)
+
+
 def _updating(plan: Plan, compute: Compute, name: str, rows: Rows, has_other_rows: bool) -> list[StageMemory]:
     """The backward pass in the head, in the last block and at its end; then the optimizer's step."""
     model, one, again = plan.models[name], _pass(plan, compute, name, rows), plan.flags.grad_checkpoint
     accumulates = has_other_rows or one.tokens < rows.batches * int(rows.batch * _row_costs(plan, name, rows)[1])
-    gradients, kept = model.gradients - model.standing, one.kept(again)
+    gradients, kept = model.gradients - model.standing, one.kept(again) + _kept_by_tower(plan, one, rows)
     held = StageMemory(plan.resting, gradients * accumulates, model.gathered + one.rounded(), activations=kept)
     head = one.head_gradient()
     waiting = head * (one.shape.tied or not accumulates)  # a tied head's waits for the embeddings' own

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from coati.models import Source, Tuning
 from coati.models.architectures import head_names
 from coati.models.heads import KEPT_LOGITS, LogitTransform, ScalarHead, tile_width
+from coati.models.towers import restore_towers, towers, towers_alone
 from coati.planner.footprints import Weights
 from coati.strategies.compute import Compute
 from coati.strategies.loading import blocks
@@ -46,6 +47,7 @@ class Shape:
     whole_attention: bool  # it makes a score for each pair of tokens
     adapted: bool
     quantized: bool
+    tower: "Shape | None" = None  # if it is among the weights, and so is trained
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +56,7 @@ class PlannedModel:
 
     name: str
     source: Source
-    role: Literal["actor", "critic", "scorer"]
+    role: Literal["actor", "critic", "scorer", "tower"]
     trained: bool
     tuning: Tuning = field(default_factory=Tuning)
     _twins: dict[int, nn.Module] = field(default_factory=dict)  # by LoRA rank; advice asks for each many times
@@ -76,6 +78,10 @@ class PlannedModel:
     def _twin(self, tuning: Tuning, adapted: bool) -> nn.Module:
         """Not an `ActorNetwork` or its like, which try their routes on real numbers when they are made."""
         whole = self.source.empty_model()
+        if self.role == "tower":
+            return towers_alone(whole).requires_grad_(False)
+        if tuning.train_vision:
+            restore_towers(whole)
         model = (whole.base_model if self.role == "critic" else whole).requires_grad_(self.trained)
         if adapted:
             heads = head_names(whole) if self.role == "scorer" else []
@@ -86,12 +92,18 @@ class PlannedModel:
         return model
 
     def _shape(self, twin: Any, adapted: bool, quantize: str | None) -> Shape:
-        config, layers = self.source.config.get_text_config(), list(blocks(twin)) or [twin]
+        if self.role == "tower":
+            return _tower_shape(twin, self.source, adapted=False)
+        tower = nn.ModuleDict({str(number): part for number, part in enumerate(towers(twin))})
+        config, of_tower = self.source.config.get_text_config(), set(tower.modules())
+        layers = [layer for layer in blocks(twin) if layer not in of_tower] or [twin]
         head = twin.get_output_embeddings().weight if self.role == "actor" else torch.empty(0)
         return Shape(
             parameters=sum(weight.numel() for weight in twin.parameters() if not (adapted and weight.requires_grad)),
-            weights=_weights(twin, layers, packed_bytes(twin, quantize, not self.trained) if quantize else {}),
-            block=_block(max(layers, key=_values), self.source),
+            weights=_weights(
+                twin, [*layers, *blocks(tower)], packed_bytes(twin, quantize, not self.trained) if quantize else {}
+            ),
+            block=_block(max(layers, key=_values), config),
             layers=getattr(config, "num_hidden_layers", len(layers)),
             vocabulary=len(head),
             head=head.numel(),
@@ -100,7 +112,17 @@ class PlannedModel:
             whole_attention=self.source.family.packs is False,
             adapted=adapted,
             quantized=quantize is not None,
+            tower=_tower_shape(tower, self.source, adapted) if _values(tower) else None,
         )
+
+
+def _tower_shape(tower: nn.Module, source: Source, adapted: bool) -> Shape:
+    """A vision tower is a transformer without a vocabulary, whose tokens are an image's patches."""
+    layers = list(blocks(tower)) or [tower]
+    block = _block(max(layers, key=_values), source.config.vision_config)
+    plain = dict.fromkeys(("tied", "capped_logits", "whole_attention", "quantized"), False)
+    weights = _weights(tower, layers, {})
+    return Shape(_values(tower), weights, block, len(layers), vocabulary=0, head=0, adapted=adapted, **plain)
 
 
 def _values(module: nn.Module) -> int:
@@ -117,8 +139,8 @@ def _weights(module: nn.Module, layers: list[nn.Module], packed: dict[torch.Tens
     )
 
 
-def _block(block: nn.Module, source: Source) -> Block:
-    config, kinds = source.config.get_text_config(), [type(part).__name__ for part in block.modules()]
+def _block(block: nn.Module, config: Any) -> Block:
+    kinds = [type(part).__name__ for part in block.modules()]
     heads = getattr(config, "num_attention_heads", None) or 1
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
     linears = {name: part for name, part in block.named_modules() if isinstance(part, nn.Linear | Conv1D)}

@@ -3,7 +3,6 @@
 import base64
 from collections.abc import Mapping
 from dataclasses import asdict, fields, is_dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -44,7 +43,7 @@ class Playing(NamedTuple):
             return None
         images: dict[Image, int] = {}
         plain = _plain(trajectories, images)
-        return {"trajectories": plain, "images": [base64.b64encode(_bytes_of(image)).decode() for image in images]}
+        return {"trajectories": plain, "images": [base64.b64encode(image.read_bytes()).decode() for image in images]}
 
 
 def restored(state: Mapping[str, Any], policy_version: int) -> Started | Playing | None:
@@ -55,10 +54,6 @@ def restored(state: Mapping[str, Any], policy_version: int) -> Started | Playing
         images = [Image.of(base64.b64decode(text)) for text in saved["images"]]
         return Playing(lambda: _rebuilt(saved["trajectories"], images))
     return None
-
-
-def _bytes_of(image: Image) -> bytes:
-    return image.source.read_bytes() if isinstance(image.source, Path) else image.source
 
 
 def _plain(value: Any, images: dict[Image, int]) -> Any:

@@ -88,6 +88,8 @@ class SamplerSetup:
             with naming_task(task.name):
                 if not self.has_reward(task):
                     raise UserError("--environment_factory has no get_reward method. Add one, or give --reward_fn.")
+            if isinstance(task.player, AgentPlayer):
+                task.player.must_give_reward = not self._rewards[task].rewards
 
     def load_rewards(self) -> None:
         """Load the reward models, on all ranks together."""

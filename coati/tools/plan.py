@@ -12,11 +12,14 @@ from coati.config import PPOConfig, RLConfig, TrainConfig
 from coati.config.plugins import import_file
 from coati.config.trials import PlanOptions
 from coati.distributed.world import World
+from coati.errors import UserError
 from coati.models import Model
 from coati.models.model import default_critic
 from coati.planner.host import host_memory
+from coati.planner.images import NO_IMAGES, RowImages
 from coati.planner.jobs import Machine, alternatives, changes, check_quantized, device_memory, plans_of, suggestions
 from coati.planner.plan import GIB, Plan
+from coati.recipes.builders import open_source
 from coati.recipes.training import models_and_rewards
 from coati.runs.console import console
 
@@ -36,7 +39,8 @@ def describe(config: TrainConfig) -> str:
         rows = "prompt_dataset" if isinstance(config, RLConfig) else "dataset"
         if config.pretrain is not None and getattr(config, rows) is None:  # or it would get the built-in task's limits
             on_gpu = replace(on_gpu, **{rows: iter(())})  # type: ignore[arg-type]
-        plans = dict(plans_of(models_of(config), on_gpu, Machine(world, memory, host, config.gpus_per_host)))
+        machine = Machine(world, memory, host, config.gpus_per_host)
+        plans = dict(plans_of(models_of(config), on_gpu, machine, images=images_of(config)))
         groups = {name: _facts(plan) for name, plan in plans.items()}
     if len(groups) == 1:
         [facts] = groups.values()
@@ -64,6 +68,18 @@ def models_of(config: TrainConfig) -> dict[str, Model]:
     return models
 
 
+def images_of(config: TrainConfig) -> RowImages:
+    """Those of one row. Counting them takes the model's processor and tokenizer."""
+    assert isinstance(config, PlanOptions)
+    count = int(config.train_vision or bool(config.max_image_pixels)) if config.images is None else config.images
+    if not count:
+        return NO_IMAGES
+    if config.pretrain is None:
+        raise UserError("Images need a multimodal model. Name one with --pretrain.")
+    processor = open_source(config, config.pretrain, "--pretrain").processor
+    return RowImages.of(processor, [(config.image_side, config.image_side)] * count)
+
+
 def _facts(plan: Plan) -> dict[str, Any]:
     job, is_known = plan.job, math.isfinite(plan.job.memory)
     found = [] if plan.fits else suggestions(plan)
@@ -72,6 +88,7 @@ def _facts(plan: Plan) -> dict[str, Any]:
         "gpu_memory": round(job.memory) if is_known else None,
         "usable": max(0, round(job.usable)) if is_known else None,
         "row_tokens": job.rows.length,
+        "images": asdict(job.images) if job.models[0].source.reads_images else None,
         "flags": asdict(plan.flags),
         "models": {
             name: {"parameters": plan.shapes[name].parameters}
@@ -104,7 +121,15 @@ def text_of(facts: dict[str, Any]) -> str:
     lines += _table("model", labelled, MODEL_COLUMNS)
     lines += _table("stage", facts["stages"], tuple(next(iter(facts["stages"].values()))))
     lines += _table("host", {f"with {facts['gpus_per_host']} GPUs": facts["host"]}, tuple(facts["host"]))
-    return "\n".join(lines + _verdict(facts))
+    return "\n".join(lines + _about_images(facts["images"]) + _verdict(facts))
+
+
+def _about_images(images: dict[str, int] | None) -> list[str]:
+    if images is None:
+        return []
+    if not images["count"]:
+        return ["This plan is for text alone. If your rows have images, give --images and their number in a row."]
+    return ["A row's images take {tokens} of its tokens, and are {patches} patches in the tower.".format(**images)]
 
 
 def _table(title: str, rows: dict[str, dict[str, int]], columns: tuple[str, ...]) -> list[str]:

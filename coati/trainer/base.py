@@ -19,6 +19,7 @@ from coati.config import TrainConfig
 from coati.config.paths import check_paths
 from coati.config.plugins import import_file
 from coati.data import fingerprint
+from coati.data.encode import image_sizes
 from coati.distributed.signals import leave
 from coati.errors import Interrupted, brief
 from coati.models import Model
@@ -112,7 +113,7 @@ class Trainer(TRLHints, ABC):
 
     def chosen_from_data(self) -> dict[str, Any]:
         """The settings that can be chosen only once the data has been read."""
-        return {"micro_batch_tokens": self.assembly.fit_in_memory(self.config, self.longest)}
+        return {"micro_batch_tokens": self.assembly.fit_in_memory(self.config, self.longest, self._image_sizes)}
 
     def before_training(self) -> None:
         """Do what needs the starting weights. A resumed run calls it after `restore`, before it loads its own."""
@@ -231,6 +232,7 @@ class Trainer(TRLHints, ABC):
             self.settings = resolve(run.config, self.assembly, self.default_rates, run.ranks, self.task_rewards)
             self.config = replace(self.settings.config, save_path=run.path)
             data = self.load_data()
+            self._image_sizes = image_sizes(data) if self.assembly.source.reads_images else []
         warn_of_unused_settings(self._given_config, self.assembly, self.has_held_out_rows)
         self.config = replace(self.config, **self.chosen_from_data())
         self.engines = self.load_models()

@@ -1,17 +1,20 @@
 """Runs with the user's own agent, against plain transformers, against --tools, and against each other."""
 
+import asyncio
 import json
 import shlex
 import sys
 
 import pytest
 import torch
+from agents.exceptions import AgentsException
+from openai import AsyncOpenAI
 from transformers import AutoTokenizer
 
 import coati
 from coati.cli import main
 from coati.endpoint import running
-from coati.strategies import NaiveStrategy
+from coati.strategies import create_strategy
 from coati.trainer import GRPOTrainer
 from tests.support import outside_agents, tool_file
 from tests.support.agents import ROWS, TOOLS
@@ -59,7 +62,7 @@ def played(folder, agent, rows=ROWS, **settings):
 
     sizes = {"num_episodes": 1, "experience_batch_size": 8, "group_size": 2, "num_update_steps": 1, "kl_coef": 0}
     config = coati.GRPOConfig(prompt_dataset=rows, agent=agent, **USUAL | sizes | settings)
-    Keeping(NaiveStrategy(precision="fp32"), coati.models.Actor(folder), config=config).fit()
+    Keeping(create_strategy("naive", precision="fp32"), coati.models.Actor(folder), config=config).fit()
     return kept
 
 
@@ -72,10 +75,24 @@ def assert_alike(got, wanted, start):
 def test_an_agent_gets_the_tokens_and_the_update_of_the_same_tools(callers, tmp_path):
     settings = {"temperature": 0.5, "max_turns": 3, "reward_fn": tool_file.last_digit}
 
-    async def without_reward(base_url, api_key, prompt):
-        await outside_agents.solve(base_url, api_key, prompt)
+    def result(name, arguments):
+        try:
+            value = getattr(tool_file, name)(**json.loads(arguments))
+            return str(asyncio.run(value) if name == "negate" else value)
+        except TypeError as error:
+            return str({"error": str(error)})
 
-    ours = played(callers["qwen2_5"], without_reward, save_path=tmp_path / "agent", **settings)
+    def like_coati(base_url, api_key, prompt):
+        """It never stops by itself while there are calls, and so meets --max_turns."""
+        while True:
+            reply = outside_agents.post(base_url, api_key, messages=prompt, tools=outside_agents.TOOLS)
+            texts = [result(**call["function"]) for call in reply.get("tool_calls", ())]
+            texts += [str({"error": "The tool call is malformed."})] * ("<tool_call>" in (reply["content"] or ""))
+            if not texts:
+                return
+            prompt += [reply, *({"role": "tool", "content": text} for text in texts)]
+
+    ours = played(callers["qwen2_5"], like_coati, save_path=tmp_path / "agent", **settings)
     theirs = played(callers["qwen2_5"], None, tools=TOOLS, save_path=tmp_path / "tools", **settings)
     assert max(len(one.turn_lengths) for one in ours) > 1
     for one, other in zip(ours, theirs, strict=True):
@@ -197,7 +214,7 @@ def test_distillation_generate_and_eval_need_no_reward(callers, tiny, tmp_path):
     usual |= {"prompt_dataset": ROWS, "agent": outside_agents.solve, "output": tmp_path / "samples.jsonl"}
     results = coati.evaluate(coati.EvalConfig(**usual))
     samples = [[*ROWS[0]["prompt"], *one] for row in read_rows(usual["output"]) for one in row["completions"]]
-    assert results["model"]["reward"]["mean"] == pytest.approx(sum(map(outside_agents.reward, samples)) / 16)
+    assert results["reward"] == pytest.approx(sum(map(outside_agents.reward, samples)) / 16)
 
 
 def test_check_explains_each_fork(callers):
@@ -223,43 +240,18 @@ def test_check_explains_each_fork(callers):
 
 
 def test_the_openai_agents_sdk_is_trained_unchanged(callers, tmp_path):
-    from agents import Agent, OpenAIChatCompletionsModel, RunConfig, Runner, function_tool
-    from agents.exceptions import AgentsException
-    from openai import AsyncOpenAI
-
-    added = []
-
-    @function_tool
-    def add(a: int, b: int) -> int:
-        """Add."""
-        added.append(a + b)
-        return a + b
-
     async def solve(base_url, api_key, prompt, start):
-        model = OpenAIChatCompletionsModel("any", AsyncOpenAI(base_url=base_url, api_key=api_key))
-        agent, settings = Agent("adder", model=model, tools=[add]), RunConfig(tracing_disabled=True)
-        agent.model_settings.tool_choice = "add"
         try:
-            if start % 2:
-                result = await Runner.run(agent, prompt, max_turns=3, run_config=settings)
-            else:
-                result = Runner.run_streamed(agent, prompt, max_turns=3, run_config=settings)
-                assert [event async for event in result.stream_events()]
+            return len(await outside_agents.in_framework(base_url, api_key, prompt, streams=start % 2))
         except AgentsException:  # too many turns, or a tool that the model has made up
             return -1.0
-        return len(result.final_output)
 
-    samples = played(callers["qwen2_5"], solve, save_path=tmp_path, temperature=0.3)
+    samples = played(callers["qwen2_5"], solve, save_path=tmp_path)
     assert not any(sample.fault for sample in samples) and all(len(sample.rows) == 1 for sample in samples)
-    told = [message["content"] for sample in samples for message in sample.messages if message["role"] == "tool"]
-    assert added and str(added[0]) in told
+    assert not torch.equal(plain_lm(tmp_path).lm_head.weight, plain_lm(callers["qwen2_5"]).lm_head.weight)
 
 
 def test_256_agents_call_at_once(callers, tmp_path):
-    import asyncio
-
-    from openai import AsyncOpenAI
-
     started, everyone = [], asyncio.Event()
 
     async def solve(base_url, api_key, prompt):

@@ -90,6 +90,27 @@ async def _streamed(chunks):
     return message
 
 
+async def in_framework(base_url, api_key, prompt, streams=False):
+    """The final answer of an agent of OpenAI's Agents SDK, with its tracing off."""
+    from agents import Agent, OpenAIChatCompletionsModel, RunConfig, Runner, function_tool
+    from openai import AsyncOpenAI
+
+    @function_tool
+    def add(a: int, b: int) -> int:
+        """Add."""
+        return a + b
+
+    async with AsyncOpenAI(base_url=base_url, api_key=api_key) as client:
+        agent = Agent("adder", model=OpenAIChatCompletionsModel("any", client), tools=[add])
+        options = {"max_turns": 3, "run_config": RunConfig(tracing_disabled=True)}
+        if not streams:
+            return (await Runner.run(agent, prompt, **options)).final_output
+        result = Runner.run_streamed(agent, prompt, **options)
+        async for _ in result.stream_events():
+            pass
+        return result.final_output
+
+
 async def wandering(base_url, api_key, prompt):
     """It makes a side call, a retry, two calls at once, and goes on from a summary. That is 7 calls in 5 rows."""
 

@@ -14,12 +14,14 @@ from coati.embedded import helpdesk
 from coati.planner import jobs
 from coati.tools import bench
 from coati.tools.bench.agent import CALL, look_up
+from coati.tools.bench.images import ADDED_TOKENS
 from coati.tools.bench.task import Task
 from coati.tools.bench.workload import SHAPES, WORKLOADS, Workload
 from coati.trainer import RLTrainer, Trainer
 from coati.trainer.base import Report
 from tests.support.forks import on_ranks
 from tests.support.runs import ROOT, flags, run, write_rows
+from tests.support.vision import counting_encodings
 
 SMALL = flags(experience_batch_size=4, min_input_len=5, max_input_len=9, max_new_tokens=6, iterations=2)
 
@@ -103,14 +105,26 @@ def test_grpo_answers_each_prompt_with_a_group_and_holds_no_reference(capsys, ep
     assert "2 prompts of 5-9 tokens" in bench.table(result)
 
 
-def test_the_agent_makes_three_different_turns_in_one_row(capsys, episodes):
-    measured(capsys, *flags(workload="cpu-agent", shape="tiny-llama", group_size=4, max_new_tokens=24))
+def test_each_iteration_encodes_its_own_images_once(capsys, episodes):
+    with counting_encodings() as encodings:
+        result = measured(capsys, *flags(workload="cpu-images", shape="tiny-smolvlm", group_size=2))
+    assert len(encodings) == len({sample.source.seen.images[0] for samples in episodes for sample in samples}) == 6
+    for sample in episodes[-1]:
+        assert len(sample.source.tokens) == len(sample.source.seen.turns[0].content.split()) + ADDED_TOKENS
+    assert "2 prompts of an image and 5-9 tokens" in bench.table(result)
+
+
+@pytest.mark.parametrize("endpoint", [False, True])
+def test_the_agent_makes_three_different_turns_in_one_row(capsys, episodes, endpoint):
+    measured(
+        capsys, *flags(workload="cpu-agent", shape="tiny-llama", group_size=4, max_new_tokens=24, endpoint=endpoint)
+    )
     for samples in episodes:
         assert len({tuple(sample.rows[0].tokens) for sample in samples}) == 4
         for sample in samples:
             [row] = sample.rows
             assert sample.turn_lengths == [24] * 3 and len(row.tokens) - row.trained[0] == 3 * 24 + 2 * 20
-            assert [call.text for call in sample.calls] == [look_up()] * 2
+            assert [message["content"] for message in sample.messages if message["role"] == "tool"] == [look_up()] * 2
 
 
 def test_the_agent_calls_its_tool_under_plain_transformers():

@@ -50,7 +50,7 @@ def read_call(body: Any) -> Call:
     drawing = {
         "temperature": _number(body, "temperature", 0, 100),
         "top_p": _number(body, "top_p", 0, 1),
-        "top_k": _whole(body, "top_k", 0, 10**9),
+        "top_k": 0 if body.get("top_k") == -1 else _whole(body, "top_k", 0, 10**9),  # vLLM's clients send -1 for all
     }
     return Call(
         Conversation(tuple(turns), "dialogue", tuple(tools), _template_kwargs(body)),

@@ -22,6 +22,7 @@ from coati.errors import TrainingError
 from coati.runs.console import console
 from coati.runs.launch import RemoteWorkers, placed
 from coati.tools.bench.agent import RESULT_TOKENS
+from coati.tools.bench.images import ADDED_TOKENS, tower_flops
 from coati.tools.bench.task import Task
 from coati.tools.bench.trainers import build_trainer, rl_config
 from coati.tools.bench.workload import Workload
@@ -100,6 +101,7 @@ def table(result: dict[str, Any]) -> str:
     generates = "generate" in result["seconds"]
     head = "{command}, {shape}, {strategy}, " + "{rollout} rollouts, " * generates + "{precision}, {ranks} x {device}\n"
     head += f"{result['experience_batch_size'] // result['group_size']} prompts of "
+    head += "an image and " * result["has_images"]
     head += "{min_input_len}-{max_input_len} tokens for each rank, and replies of {response_length:.4g}"
     head += ", {group_size} to each" * (result["group_size"] > 1) + ", in {turns} turns" * (result["turns"] > 1) + "\n"
     rows = {"iteration" if name == "total" else f"  {name}": f"{s:.3f} s" for name, s in result["seconds"].items()}
@@ -126,10 +128,11 @@ def iteration_flops(task: Task, reply: float, lora: bool) -> float:
     workload, model, config = task.workload, task.source.empty_model(), task.source.config.get_text_config()
     results = (workload.turns - 1) * RESULT_TOKENS
     tokens = squares = written = 0.0
-    for prompt, answers in task.items:
-        replies = [len(answer) + 1.0 for answer in answers] or [reply] * workload.group_size
-        tokens += len(prompt) + sum(reply + results for reply in replies)
-        squares += len(prompt) ** 2 + sum((len(prompt) + reply + results) ** 2 - len(prompt) ** 2 for reply in replies)
+    for item in task.items:
+        prompt = len(item.prompt) + ADDED_TOKENS * workload.has_images
+        replies = [len(answer) + 1.0 for answer in item.answers] or [reply] * workload.group_size
+        tokens += prompt + sum(reply + results for reply in replies)
+        squares += prompt**2 + sum((prompt + reply + results) ** 2 - prompt**2 for reply in replies)
         written += sum(replies)
     layers = [part for part in model.base_model.modules() if isinstance(part, nn.Linear | Conv1D)]
     body = 2 * sum(layer.weight.numel() for layer in layers) * tokens
@@ -139,7 +142,8 @@ def iteration_flops(task: Task, reply: float, lora: bool) -> float:
     if workload.is_supervised:
         return ((body + head) * trained + attention * 3) / (workload.iterations + 1)
     if workload.command == "grpo":  # generating, and the update
-        return (body + head) * (1 + trained) + attention * (1 + 3)
+        encoding = len(task.items) * tower_flops(task.source.config) if workload.has_images else 0
+        return (body + head) * (1 + trained) + attention * (1 + 3) + encoding
     # Generating, the reference and the reward model, then the actor's and the critic's update.
     return body * (3 + 2 * trained) + attention * (3 + 2 * 3) + head * (2 + trained)
 

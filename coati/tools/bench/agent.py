@@ -5,6 +5,8 @@ embedding's dimensions say which, no layer writes to them, and a few neurons of 
 Every matrix keeps its size and stays dense, so the arithmetic is that of any model of this shape.
 """
 
+import asyncio
+import random
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +22,7 @@ CALL = '<tool_call>{"name":"look_up","arguments":{}}</tool_call>'  # one token
 WORDS = ("<user>", "<assistant>", "<tool>", "look_up", CALL)
 FIRST_NUMERAL = len(SPECIAL_WORDS) + len(WORDS)
 RESULT_TOKENS = 20  # with the template's three
+SLOW_SECONDS = 0.1, 5.0  # the range of a slow tool's calls
 MARGIN = 26.0  # in nats, of the next step's tokens over all others
 
 TEMPLATE = """
@@ -46,19 +49,19 @@ def look_up() -> str:
     return spelled(range(FIRST_NUMERAL, FIRST_NUMERAL + RESULT_TOKENS - 3))
 
 
-async def solve(base_url: str, api_key: str, prompt: list[Any], turns: int) -> None:
+async def solve(base_url: str, api_key: str, prompt: list[Any], turns: int, is_slow: bool) -> None:
     """The same task as an ordinary agent, with a client of its own."""
     from openai import AsyncOpenAI
 
     tools: list[Any] = [get_json_schema(look_up)]
     async with AsyncOpenAI(base_url=base_url, api_key=api_key) as client:
-        for _ in range(turns):
+        for turn in range(1, turns + 1):
             completion = await client.chat.completions.create(model="policy", messages=prompt, tools=tools)
-            message = completion.choices[0].message
-            results = [
-                {"role": "tool", "tool_call_id": call.id, "content": look_up()} for call in message.tool_calls or ()
-            ]
-            prompt += [message, *results]
+            prompt.append(message := completion.choices[0].message)
+            for call in message.tool_calls or () if turn < turns else ():
+                if is_slow:
+                    await asyncio.sleep(random.Random(call.id).uniform(*SLOW_SECONDS))
+                prompt.append({"role": "tool", "tool_call_id": call.id, "content": look_up()})
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from coati.embedded import helpdesk
 from coati.errors import UserError
 from coati.models import Source
 from coati.models.lengths import within_context
+from coati.tools.bench import images
 from coati.tools.bench.agent import FIRST_NUMERAL, RESULT_TOKENS, AgentSource
 from coati.tools.bench.workload import SPECIAL_WORDS, Workload, numerals, spelled
 
@@ -43,6 +44,7 @@ class Task:
         vocabulary = source.config.get_text_config().vocab_size
         if config.pretrain is None:
             first = FIRST_NUMERAL if workload.turns > 1 else len(SPECIAL_WORDS)
+            first = images.FIRST_NUMERAL if workload.has_images else first
             text = rng.choices(range(first, vocabulary), k=2**16 + length)
         else:
             words = " ".join(" ".join(row.values()) for row in helpdesk.sft_rows(200 + length // 10))
@@ -78,11 +80,14 @@ class Task:
             return max(len(item.prompt) + len(answer) + 1 for item in self.items for answer in item.answers)
         if workload.turns > 1:
             return workload.max_input_len + workload.turns * (workload.max_new_tokens + RESULT_TOKENS)
-        return workload.max_input_len + workload.max_new_tokens + 1
+        return workload.max_input_len + images.ADDED_TOKENS * workload.has_images + workload.max_new_tokens + 1
 
     @property
     def rows(self) -> list[dict[str, Any]]:
-        """The items as a dataset."""
+        """The items as a dataset. Each iteration gets new images, so that no cache spares it their encoding."""
+        if self.workload.has_images:
+            items = self.items * (self.workload.iterations + 2)
+            return [images.image_row(spelled(item.prompt), seed) for seed, item in enumerate(items)]
         if self.workload.turns > 1:
             return [{"prompt": [{"role": "user", "content": spelled(item.prompt)}]} for item in self.items]
         columns = ("completion",) if self.workload.command == "sft" else ("chosen", "rejected")
@@ -104,6 +109,8 @@ def _source(config: BenchConfig, workload: Workload) -> Source:
     if config.dataset is not None:
         raise UserError("--dataset needs a real tokenizer. Give --pretrain too.")
     label, shape = f"--shape {workload.shape}", workload.model_config
+    if workload.has_images:
+        return images.SeeingSource.of_shape(label, shape, config.seed)
     if workload.turns > 1:
         return AgentSource.wired(label, shape, config.seed, workload.max_new_tokens)
     return Source(label, shape, numerals(shape.vocab_size), config.seed)

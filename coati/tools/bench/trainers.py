@@ -55,20 +55,22 @@ def build_trainer(config: BenchConfig, task: Task, folder: str, workers: RemoteW
     if workload.turns > 1:
         settings |= {"max_input_len": task.max_len - workload.max_new_tokens, "max_seq_len": task.max_len}
         settings |= {"prompt_dataset": task.rows, "max_turns": workload.turns}
-        settings |= {"agent": partial(solve, turns=workload.turns)} if config.endpoint else {"tools": look_up}
-    elif config.endpoint:
-        raise UserError("--endpoint is for --workload cpu-agent. Leave it out.")
+        if config.slow_tools and not config.endpoint:
+            raise UserError("--slow_tools needs --endpoint.")
+        agent = partial(solve, turns=workload.turns, is_slow=config.slow_tools)
+        settings |= {"agent": agent} if config.endpoint else {"tools": look_up}
+    elif workload.has_images:
+        settings |= {"max_input_len": None, "prompt_dataset": task.rows, "prompt_order": "file"}
     rl = replace(rl_config(config, workload), **settings)
     strategy = start_strategy(rl, World.join())
     trainer: RLTrainer
-    if workload.turns > 1:
+    if workload.turns > 1 or workload.has_images:
         trainer = GRPOTrainer(strategy, actor, arbitrary_reward, rl)
     elif isinstance(rl, GRPOConfig):
         trainer = _TimedGRPO(strategy, actor, arbitrary_reward, rl).on(task)
     else:
-        trainer = _TimedPPO(strategy, actor, reward=RewardModel(source.as_classifier(new_head=True)), config=rl).on(
-            task
-        )
+        reward = RewardModel(source.as_classifier(new_head=True))
+        trainer = _TimedPPO(strategy, actor, reward=reward, config=rl).on(task)
     trainer.workers = workers
     return trainer
 

@@ -24,6 +24,14 @@ def _family(model_type: str, **rest: Any) -> dict[str, Any]:
     return _llama(256, 1024, 4, 4, 2, vocab_size=49152, head_dim=64) | {"model_type": model_type, **rest}
 
 
+def _smolvlm(text: dict[str, Any], width: int, layers: int, heads: int) -> dict[str, Any]:
+    tower = {"hidden_size": width, "intermediate_size": 4 * width, "num_hidden_layers": layers}
+    tower |= {"num_attention_heads": heads, "image_size": 512, "patch_size": 16}
+    text = text | SPECIAL | {"tie_word_embeddings": False}
+    return {"model_type": "idefics3", "text_config": text, "vision_config": tower, "scale_factor": 4}
+
+
+SPECIAL = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 512}
 _LINEAR = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 64}
 _SECTIONS = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [4, 2, 2]}
@@ -35,6 +43,8 @@ SHAPES: dict[str, dict[str, Any]] = {
     "smollm2-135m": _llama(576, 1536, 30, 9, 3, vocab_size=49152),
     "llama-1b": _llama(2048, 8192, 16, 32, 8, vocab_size=128256),  # Llama 3.2
     "llama-7b": _llama(4096, 11008, 32, 32, 32, vocab_size=32000, tie_word_embeddings=False),  # Llama 2
+    "tiny-smolvlm": _smolvlm(_llama(64, 128, 2, 4, 2, vocab_size=1024), 16, 1, 2),
+    "smolvlm-256m": _smolvlm(_llama(576, 1536, 30, 9, 3, vocab_size=49280), 768, 12, 12),
     # One size in several families. The windows are shorter than the rows of `cpu-families`.
     "llama-256": _family("llama"),
     "mistral-256": _family("mistral", sliding_window=64),
@@ -42,7 +52,6 @@ SHAPES: dict[str, dict[str, Any]] = {
     "gpt-oss-256": _family("gpt_oss", sliding_window=64, max_position_embeddings=131072, **_EXPERTS),
     "qwen3.5-256": _family("qwen3_5_text", linear_value_head_dim=64, rope_parameters=_SECTIONS, **_LINEAR),
 }
-SPECIAL = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 
 
 @dataclass(frozen=True)
@@ -56,6 +65,7 @@ class Workload:
     group_size: int = 1
     stop_one_in: int | None = None  # tokens of the vocabulary, which makes replies about that long
     turns: int = 1
+    has_images: bool = False  # one for each prompt
     iterations: int = 3
 
     @staticmethod
@@ -84,12 +94,15 @@ class Workload:
 
     @property
     def unused_settings(self) -> set[str]:
-        if self.is_supervised:
-            placement = {setting.name for setting in fields(PlacementOptions)}
-            return placement | {"train_batch_size", "group_size", "stop_tokens"}
         if self.turns > 1:
             return {"dataset", "pretrain", "stop_tokens"}
-        return {"dataset", "group_size"} if self.command == "ppo" else {"dataset"}
+        unused = {"endpoint", "slow_tools"}
+        if self.is_supervised:
+            placement = {setting.name for setting in fields(PlacementOptions)}
+            return unused | placement | {"train_batch_size", "group_size", "stop_tokens"}
+        if self.has_images:
+            return unused | {"dataset", "pretrain", "stop_tokens"}
+        return unused | ({"dataset", "group_size"} if self.command == "ppo" else {"dataset"})
 
     @property
     def model_config(self) -> PretrainedConfig:
@@ -102,6 +115,7 @@ WORKLOADS = {
     "gpu-1b": Workload("llama-1b", 128, 64, 256, 256),
     "cpu-grpo": Workload("smollm2-135m", 16, 180, 220, 64, "grpo", group_size=8),
     "cpu-agent": Workload("smollm2-135m", 16, 180, 220, 24, "grpo", group_size=8, turns=3),
+    "cpu-images": Workload("smolvlm-256m", 16, 16, 32, 32, "grpo", group_size=8, has_images=True),
     "cpu-families": Workload("llama-256", 32, 64, 128, 128, "grpo", group_size=8, stop_one_in=32),
     "gpu-grpo": Workload("llama-1b", 256, 256, 512, 2048, "grpo", group_size=8, stop_one_in=256),
     "cpu-dpo": Workload("distilgpt2", 8, 8, 160, 72, "dpo", iterations=6),

@@ -1,7 +1,7 @@
 """A fork is a request that does not continue an earlier one. It begins a new row, whose context is read again."""
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from coati.data import Codec
@@ -47,8 +47,13 @@ def forks_of(sample: Trajectory) -> Iterator[Fork]:
         turns[number] = row.tokens[:start], row.tokens[: start + length], start == row.trained[0]
     for call, (prompt, _, begins_row) in sorted(turns.items()):
         if begins_row and (earlier := [number for number in turns if number < call]):
-            nearest = max(earlier, key=lambda number: (common_start(prompt, turns[number][1]), number))
+            nearest = max(earlier, key=lambda number: (*_likeness(prompt, turns[number][1]), number))
             yield Fork(call, nearest, prompt, turns[nearest][1])
+
+
+def _likeness(prompt: list[int], earlier: list[int]) -> tuple[int, int]:
+    """The common start counts first. After a changed system prompt, it ties a dialogue with every side call."""
+    return common_start(prompt, earlier), len(set(pairwise(prompt)) & set(pairwise(earlier)))
 
 
 def explained_forks(samples: Sequence[Trajectory], codec: Codec) -> list[str]:
