@@ -54,7 +54,7 @@ gpu:
 VLLM ?= vllm
 vllm:
 	test -x .venv-vllm/bin/python || $(PYTHON) -m venv .venv-vllm
-	.venv-vllm/bin/python -m pip install --quiet $(VLLM) hypothesis pytest --editable .
+	.venv-vllm/bin/python -m pip install --quiet $(VLLM) hypothesis pytest --editable ".[serve]"
 	COATI_TEST_GPU=1 .venv-vllm/bin/python -m pytest tests/rollout/test_vllm.py $(FLAGS)
 
 # These two need older releases of mcp and openai. So each gets an environment that takes all else from .venv.

@@ -109,6 +109,13 @@ def test_an_agent_with_tools(follow, capsys):
     assert sum(metric("agent", "tool_calls")) > sum(metric("agent", "tool_errors"))
 
 
+def test_your_own_agent(follow):
+    follow("own-agent.md", "A walk-through")
+    assert metric("agent", "dropped_samples") == [0] * 10 and min(metric("agent", "turns")) >= 1
+    page, example = ((ROOT / name).read_text() for name in ("docs/own-agent.md", "examples/agents/openai_agent.py"))
+    assert all(line in example for line in re.search(r"(?s)```text\n(.*?)```", page)[1].splitlines())
+
+
 def test_the_agents_tool_is_the_one_in_its_traces():
     page, example = ((ROOT / name).read_text() for name in ("docs/first-agent.md", "examples/agents/calculator.py"))
     assert re.search(r"(?s)# tools.py\n(.*?)```", page)[1] in example

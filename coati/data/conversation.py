@@ -43,7 +43,7 @@ class Turn(NamedTuple):
         """The content as a list of texts and images."""
         first, *others = ({"type": "text", "text": text} for text in self.content.split(IMAGE))
         images = ({"type": "image", "image": image} for image in self.images)
-        parts = [first, *chain.from_iterable(zip(images, others, strict=True))]
+        parts: list[Any] = [first, *chain.from_iterable(zip(images, others, strict=True))]
         return [part for part in parts if part.get("text") != ""]
 
     @property

@@ -126,7 +126,7 @@ class Command:
                 raise Broken(f"the agent could not be started: {brief(error)}") from None
         watcher = Watcher('kill -s KILL -- "-$1"', str(process.pid))
         result = in_thread(partial(_follow, process, watcher))
-        return Running(result, lambda: result.done() or _end_group(process))
+        return Running(result, lambda: None if result.done() else _end_group(process))
 
 
 def _as_json(row: Mapping[str, Any]) -> bytes:

@@ -56,7 +56,7 @@ def _classifier_over(backbone: type[PreTrainedModel]) -> type[PreTrainedModel]:
     return type(name, (GenericForSequenceClassification, family), members)
 
 
-def _empty_classifier(backbone: type[PreTrainedModel]) -> PreTrainedModel:
+def _empty_classifier(backbone: Any) -> PreTrainedModel:
     return object.__new__(_classifier_over(backbone))
 
 

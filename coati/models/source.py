@@ -193,7 +193,7 @@ class Source:
 
     def processor_files(self) -> list[Path]:
         """Those that the adapter has, or else the model's."""
-        places = filter(None, [self.adapter and self.adapter.stored, self.origin])
+        places = filter(None, [self.adapter.stored if self.adapter else None, self.origin])
         found = (list(filter(None, map(place.file, PROCESSOR_FILES))) for place in places)
         return next(filter(None, found), [])
 

@@ -120,7 +120,7 @@ def _tower_shape(tower: nn.Module, source: Source, adapted: bool) -> Shape:
     """A vision tower is a transformer without a vocabulary, whose tokens are an image's patches."""
     layers = list(blocks(tower)) or [tower]
     block = _block(max(layers, key=_values), source.config.vision_config)
-    plain = dict.fromkeys(("tied", "capped_logits", "whole_attention", "quantized"), False)
+    plain: dict[str, Any] = dict.fromkeys(("tied", "capped_logits", "whole_attention", "quantized"), False)
     weights = _weights(tower, layers, {})
     return Shape(_values(tower), weights, block, len(layers), vocabulary=0, head=0, adapted=adapted, **plain)
 

@@ -107,7 +107,11 @@ class VllmGenerator(Generator):
     def complete(self, requests: Sequence[Request], sampling: Sampling) -> list[Reply]:
         if any(image_tokens(request.prompt) for request in requests):
             raise UserError("A prompt holds an image, but --rollout vllm reads only text. Use --rollout native.")
-        settings = {"temperature": sampling.temperature, "top_k": sampling.top_k, "top_p": sampling.top_p}
+        settings: dict[str, object] = {
+            "temperature": sampling.temperature,
+            "top_k": sampling.top_k,
+            "top_p": sampling.top_p,
+        }
         settings |= {"logprobs": 0, "detokenize": False, "ignore_eos": True}
         settings["logit_bias"] = dict.fromkeys(self.twin.placeholders, -math.inf) or None
         shared = partial(self.vllm.SamplingParams, stop_token_ids=sorted(sampling.stop_tokens), **settings)

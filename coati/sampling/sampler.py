@@ -142,7 +142,7 @@ class Sampler:
         place = World(sum(players[: self.world.rank]), sum(players))
         trajectories = self._new_trajectories(draw, _share(draw, place) if rollout else [], self.policy_version())
         turns = Turns(self.codec, rollout, self.sampling, self.endpoint) if rollout else None
-        playing = in_thread(lambda: turns and turns.play(draw, trajectories, starts_rewards=False))
+        playing = in_thread(lambda: turns.play(draw, trajectories, starts_rewards=False) if turns else None)
 
         @cache
         def played() -> list[Trajectory]:

@@ -22,6 +22,7 @@ from coati.strategies.spec import OptimizerConfig
 from tests.rollout.test_turns import Game
 from tests.support import families
 from tests.support.models import random_tokens
+from tests.support.outside_agents import post
 from tests.support.runs import PROMPTS, count_vowels, engine_of
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM: `make vllm`")
@@ -90,6 +91,21 @@ def test_a_checkpoint_with_a_vision_tower_plays_several_turns_and_stops_at_strin
     for reply, native in zip(got, wanted, strict=True):
         assert reply.log_probs == pytest.approx(native.log_probs, abs=1e-2)
     assert any(reply.ended and reply.tokens[-1] not in greedy.stop_tokens for reply in got)
+
+
+def test_an_agent_is_trained_on_the_tokens_that_vllm_drew(tiny, tmp_path):
+    def solve(base_url, api_key, prompt):
+        messages = [{"role": "user", "content": prompt}]
+        messages += [post(base_url, api_key, messages=messages), {"role": "user", "content": "Go on."}]
+        return count_vowels([prompt], [post(base_url, api_key, messages=messages)["content"]])[0]
+
+    model = tiny.causal("llama", **WIDE, initializer_range=0.02, max_position_embeddings=256)
+    settings = {"prompt_dataset": PROMPTS, "max_new_tokens": 6, "num_episodes": 15, "precision": "fp32"}
+    config = coati.GRPOConfig(pretrain=model, agent=solve, rollout="vllm", lr=1e-3, save_path=tmp_path, **settings)
+    first, *_, last = lines = coati.train_grpo(config).metrics
+    gap = max(line["rollout_gap"] for line in lines)
+    print(f"\nagent: reward {first['reward']:.2f} -> {last['reward']:.2f}; largest rollout_gap {gap:.1e}")
+    assert last["reward"] > 1.5 * first["reward"] and gap < 0.01 and {line["turns"] for line in lines} == {2}
 
 
 def test_a_short_ppo_run_learns(tiny, tmp_path):

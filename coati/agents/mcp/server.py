@@ -49,7 +49,7 @@ class McpServer:
         tools = self._connection.tools
         if not tools:
             raise UserError(f"{self.label} has no tools. Leave it out.")
-        self.schemas = list(map(schema_of, tools))
+        self.schemas: list[dict[str, Any]] = list(map(schema_of, tools))
         self.functions: dict[str, Tool] = {tool.name: partial(self._call, tool.name) for tool in tools}
 
     def require_answering(self) -> None:
