@@ -1,5 +1,6 @@
 import logging
 import os
+import signal
 from contextlib import suppress
 from functools import cache
 from unittest import mock
@@ -11,6 +12,9 @@ os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0", T
 if os.environ.get("COATI_TEST_GPU") != "1":  # `make gpu` sets it
     os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from more
+
+# A shell's background job ignores Ctrl-C, and so would the commands that tests stop with it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
     # Ranks wait for each other thousands of times, and would each time queue behind another worker's test.
