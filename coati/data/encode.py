@@ -201,7 +201,7 @@ def longest(encoded_rows: Sequence[Any]) -> int:
 
 def image_sizes(data: Iterable[Sequence[Any]], sampled: int = 100) -> list[tuple[int, int]]:
     """Among the first encoded rows or prompts of each set, find the most image tokens, and give those images' sizes."""
-    rows = (row.tokens for items in data for item in islice(items, sampled) for row in _rows_in(item))
+    rows = (row.tokens for items in data for row in _rows_in(list(islice(items, sampled))))
     fullest = max(rows, key=lambda tokens: len(images.image_tokens(tokens)), default=[])
     return [image.size for image, _ in images.image_spans(fullest)]
 
@@ -221,8 +221,11 @@ def with_images_hint(*conversations: Conversation) -> str:
     return ", and --max_image_pixels makes images take fewer tokens" * any(text.images for text in conversations)
 
 
-def _rows_in(item: EncodedPrompt | Row | Sequence[Row]) -> Sequence[Row]:
-    return [Row(item.tokens, ())] if isinstance(item, EncodedPrompt) else [item] if isinstance(item, Row) else item
+def _rows_in(item: Any) -> list[Row]:
+    """Those of a prompt, a row, or nested lists and tuples of them, such as a pair's two sides."""
+    if isinstance(item, list | tuple):
+        return [row for part in item for row in _rows_in(part)]
+    return [Row(item.tokens, ())] if isinstance(item, EncodedPrompt) else [item] if isinstance(item, Row) else []
 
 
 def _fitted(text: Conversation, encode: Encode, max_len: int, limit_flag: str, cut: bool) -> tuple[int, list[int]]:

@@ -12,6 +12,7 @@ from typing import Any
 from coati.images.image import BadImage, Image, is_pil_image
 
 _DATA_URL = re.compile(r"\s*data:(?P<kind>[\w.+-]*)[^,]{0,200};base64,", re.IGNORECASE)
+_LOGGED = re.compile(r"<image \d+x\d+>")
 _URL = re.compile(r"\s*(data:|[a-z][a-z0-9+.-]*://)", re.IGNORECASE)
 
 
@@ -42,9 +43,9 @@ class Folders:
 
 def read_image(value: Any, origin: str, folders: Folders | None = None) -> Image:
     """Read a PIL image, a file's bytes, a `data:` URL or a path. Without `folders`, a path is refused."""
+    if (isinstance(value, Mapping) and "thumbnail" in value) or (isinstance(value, str) and _LOGGED.fullmatch(value)):
+        raise BadImage("a log has only small copies of its images. Write rows to train on with `coati generate`.")
     if isinstance(value, Mapping):  # as `datasets` stores an image, or as OpenAI gives a URL
-        if "thumbnail" in value:
-            raise BadImage("a log has only small copies of its images. Write rows to train on with `coati generate`.")
         value = next((value[key] for key in ("bytes", "path", "url") if value.get(key)), value)
     if isinstance(value, Image):
         return value

@@ -42,7 +42,7 @@ class Vision:
     def freeze_unread_layers(self) -> None:
         """Some engines need a gradient for every trained weight, and would decay a weight that gets none."""
         for layer in unread_layers(self.base):
-            layer.requires_grad_(False)
+            layer.requires_grad_(False).register_forward_pre_hook(_in_own_precision)
         if not any(weight.requires_grad for weight in self.tower_weights()):
             raise UserError(
                 f"--train_vision is on, but the adapter has no layer in the tower of {self.source.label}. "
@@ -171,6 +171,11 @@ class Vision:
             with torch.autocast(device.type, enabled=False):  # loading may merge an adapter, which is done in fp32
                 self._caches[device, dtype] = frozen_features(self.source.load(), self.source.processor, device, dtype)
         return self._caches[device, dtype]
+
+
+def _in_own_precision(layer: torch.nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """A frozen layer is kept in half precision, and on a CPU its norms refuse the fp32 that trained layers hand on."""
+    return inputs[0].to(next(layer.parameters()).dtype), *inputs[1:]
 
 
 def check_tower_can_be_trained(source: Source) -> None:

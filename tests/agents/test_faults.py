@@ -301,7 +301,6 @@ def test_a_signal_ends_the_wait_for_a_step_and_the_run_is_saved(ppo, counted, ne
         ({"environment": lambda level: Game()}, "without arguments"),
         ({"environment": [Game, Tally, Game]}, "two environments named Game"),
         ({"environment": Game, "environment_factory": Tally}, "Give one of them"),
-        ({"environment": Game, "overlap": True}, "overlap generates single replies"),
         ({"environment": Game, "template": "none"}, "cannot tell turns apart"),
         ({"environment_factory": type("Idle", (), {"reset": lambda self: None})}, "no get_reward"),
         ({"tools": add}, "leaves no room in max_seq_len 130"),

@@ -101,11 +101,12 @@ def test_a_path_that_cannot_exist_is_refused_by_every_command(tmp_path, monkeypa
     named = re.compile(r"\w*(_path|pretrain|dataset)|file|runs|output|plugin|placement|compare|slurm_template")
     for command, (config, *_) in COMMANDS.items():
         needed = {setting.name: "any" for setting in fields(config) if setting.default is MISSING}
-        needed |= {"rm_path": "any"} if command == "chat" else {}
+        needed |= {"rm_path": "any"} if command in ("chat", "serve") else {}
         needed |= {"prompt_dataset": "any"} if command in ("generate", "eval") else {}
         for setting in fields(config):
             if named.fullmatch(setting.name) and kind_of(setting) is str:
-                Path("flags.yaml").write_text(json.dumps(needed | {setting.name: path}))
+                others = {} if (command, setting.name) == ("serve", "pretrain") else needed  # it serves one model
+                Path("flags.yaml").write_text(json.dumps(others | {setting.name: path}))
                 assert "cannot exist" in refused(capsys, command, "--config=flags.yaml"), (command, setting.name)
         assert "cannot be read" in refused(capsys, command, "--config", path)
     assert "cannot exist" in refused(capsys, "grpo", "--model=gpt2", f"--reward_fn={path}/f.py:f")

@@ -50,7 +50,7 @@ class ImageCases(Cases):
         settings |= {"micro_batch_tokens": 2048 if ranks == 1 else 60, "grad_checkpoint": "lora" in marks and ranks > 1}
         if command in (*RL, "distill"):
             settings |= {"pretrain": self.talkative(family), "prompt_dataset": self.data[command], "num_episodes": 2}
-            settings |= {"max_new_tokens": 4, "reward_fn": f"{ROOT}/tests/support/runs.py:count_vowels", "kl_coef": 0.1}
+            settings |= {"max_new_tokens": 4, "reward_fn": f"{ROOT}/tests/support/runs.py:hash_tokens", "kl_coef": 0.1}
             settings |= dict.fromkeys(["experience_batch_size", "train_batch_size"], BATCH // ranks)
             settings |= {} if command == "ppo" else {"group_size": 3}
             settings |= {"teacher": self.seeing(family, 1)} if command == "distill" else {}
@@ -96,6 +96,14 @@ def test_gemini_follows_plain_bf16(cases, chosen):
         runs = cases.path(case, f"{GEMINI} on 2"), cases.alone(case, "naive --precision bf16")
         ours, theirs = ([line["loss"] for line in read_rows(path / "metrics.jsonl")] for path in runs)
         assert ours == pytest.approx(theirs, rel=0.01)
+
+
+@pytest.mark.parametrize("marks", ["", "-tower", "-lora-tower"])
+@pytest.mark.parametrize("family", KNOWN_FAMILIES)
+def test_bf16_follows_fp32(cases, family, marks):
+    runs = (cases.alone(f"sft-{family}{marks}", f"naive --precision {precision}") for precision in ("bf16", "fp32"))
+    half, exact = ([line["loss"] for line in read_rows(path / "metrics.jsonl")] for path in runs)
+    assert half == pytest.approx(exact, rel=0.02)
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,11 @@ def count_vowels(prompts, completions, **columns):
     return [sum(map(text.count, "aeiou")) / 4 for text in completions]
 
 
+def hash_tokens(completion_ids, **columns):
+    """It ties only replies that are the same."""
+    return [hash(tuple(tokens)) % 1000 / 1000 for tokens in completion_ids]
+
+
 def engine_of(kind, folder, *arguments, optimizer=None, precision="fp32", budget=None, strategy="naive"):
     source = Source.open(folder, "--pretrain")
     source = source.as_classifier() if "SequenceClassification" in source.config.architectures[0] else source

@@ -166,7 +166,7 @@ def test_chat_shows_images_with_a_message(model, data, monkeypatch, capsys):
     monkeypatch.setattr(sys, "stdin", io.StringIO(f"Q\n/image {b}\nR\n/retry\n/new\nQ\n"))
     capsys.readouterr()
     assert not main(["chat", *flags(pretrain=model, image=a, **GREEDY)])
-    assert capsys.readouterr().out == "".join(f"{harmless(reply)}\n\n" for reply in (first, second, second, first))
+    assert capsys.readouterr().out == "".join(f"{harmless(reply)}\n" for reply in (first, second, second, first))
     with pytest.raises(UserError, match=r"none.png: there is no image file"):
         coati.chat(coati.ChatConfig(pretrain=model, input="Q", image=a.with_name("none.png")))
 

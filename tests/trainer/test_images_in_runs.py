@@ -29,7 +29,7 @@ from tests.support.vision import (
 )
 
 IMAGES = 6  # in the six rows
-VOWELS = f"{ROOT}/tests/support/runs.py:count_vowels"
+REWARD = f"{ROOT}/tests/support/runs.py:hash_tokens"
 SAMPLING = {"num_episodes": 2, "experience_batch_size": 12, "train_batch_size": 6, "max_new_tokens": 5}
 
 
@@ -146,7 +146,7 @@ def test_a_reward_model_scores_in_transformers_as_in_its_run_and_serves_ppo(seei
 
 @pytest.mark.parametrize(("name", "lora_rank"), [("qwen3_5", 0), ("llava", 2)])
 def test_grpo_with_a_trained_tower_keeps_its_ratio_and_its_first_reference(seeing, data, tmp_path, name, lora_rank):
-    settings = {"reward_fn": VOWELS, "group_size": 2, "kl_coef": 0.1, "train_vision": True, "lora_rank": lora_rank}
+    settings = {"reward_fn": REWARD, "group_size": 2, "kl_coef": 0.1, "train_vision": True, "lora_rank": lora_rank}
     first, second = train("grpo", data, seeing(name), tmp_path / "run", need_optim_ckpt=True, **settings)
     assert max(first["first_ratio_error"], second["first_ratio_error"]) < 1e-4
     assert abs(first["kl"]) < 1e-4 < abs(second["kl"])
