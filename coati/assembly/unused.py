@@ -47,7 +47,8 @@ def _rules(config: TrainConfig, assembly: Assembly, has_held_out_rows: bool) -> 
     yield not has_turns, ("max_turns",), "without --tools, an environment or an agent"
     has_tools = any(task.is_multi_turn and not task.has_agent for task in tasks)
     yield not has_tools, ("tool_timeout",), "without --tools or an environment"
-    yield not any(task.has_agent for task in tasks), ("agent_timeout",), "without --agent or --agent_command"
+    has_agent = any(task.has_agent for task in tasks)
+    yield not has_agent, ("agent_timeout", "agent_patience"), "without --agent or --agent_command"
     has_judge = any(task.judge_url or any(isinstance(item, Judge) for item in each(task.reward_fn)) for task in tasks)
     yield not has_judge, ("judge_concurrency", "judge_temperature"), "without a judge"
     yield not (has_judge or any(task.reward_url for task in tasks)), ("reward_retries",), "without --reward_url"

@@ -48,6 +48,12 @@ class EnvironmentOptions(ToolOptions):
         None, "your own agent as a command in quotes; it gets OPENAI_BASE_URL, OPENAI_API_KEY, and its row on stdin"
     )
     agent_timeout: float = option(900.0, "seconds for an agent's whole trajectory", above=0, most=10**6)
+    agent_patience: float | None = option(
+        None,
+        "seconds that calls wait for slower agents, so that a run repeats (default: 1, or 60 in bf16 on a CPU)",
+        least=0,
+        most=600,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

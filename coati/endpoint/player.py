@@ -15,6 +15,7 @@ from coati.data.splits import PromptData
 from coati.distributed.workers import Pending
 from coati.endpoint.chat_completions import sent_message
 from coati.endpoint.programs import Command, Function, Program
+from coati.strategies.compute import Compute
 from coati.trajectory import Trajectory
 
 
@@ -28,13 +29,14 @@ class AgentPlayer:
     has_final_rewards = True  # a sample can still be dropped after its last turn
     must_give_reward = False  # a run that learns from rewards sets this, if the task has no other
 
-    def __init__(self, config: RLConfig, codec: Codec, imported: Imported) -> None:
+    def __init__(self, config: RLConfig, codec: Codec, imported: Imported, compute: Compute) -> None:
         """This may give the tokenizer a chat template, so call it before prompts are encoded."""
         self.config, self.reward = config, AgentReward()
         self.program: Program = (
             Command(config.agent_command) if config.agent_command else Function(load_agent(config, imported))
         )
         self.builder = chat_builder(config, codec)
+        self.patience = _usual_patience(config, compute) if config.agent_patience is None else config.agent_patience
 
     def read_prompts(self, config: RLConfig, lengths: Lengths) -> Pending[PromptData]:
         """Read the config's rows, and give the function that encodes them. A row needs no prompt."""
@@ -50,6 +52,12 @@ class AgentPlayer:
 
     def schemas_for(self, trajectory: Trajectory) -> Sequence[Mapping[str, Any]]:
         return trajectory.source.seen.tools
+
+
+def _usual_patience(config: RLConfig, compute: Compute) -> float:
+    """In half precision, other neighbours in a batch are enough to tip a token. On a GPU, no run repeats anyway."""
+    needs_same_batches = compute.world.device.type == "cpu" and compute.dtype.itemsize < 4
+    return min(60.0 if needs_same_batches else 1.0, config.agent_timeout / 10)
 
 
 def chat_builder(config: object, codec: Codec) -> ContextBuilder:

@@ -1,9 +1,10 @@
 """The agents of one batch while they run: it starts them, passes their calls to the decoder, and records them.
 
 Calls are gathered until every agent has made one or has ended, and then join the batch together. That saves prefills,
-and no clock decides the batch. Once an agent keeps the others waiting, each call joins as soon as it comes.
+and no clock decides the batch. Once an agent has used up the others' patience, each call joins as soon as it comes.
 """
 
+import logging
 import math
 import secrets
 import signal
@@ -33,7 +34,8 @@ from coati.trajectory import Trajectory
 if TYPE_CHECKING:
     from coati.endpoint.server import Endpoint
 
-PATIENCE = 1.0  # seconds for which calls wait for the other agents
+log = logging.getLogger(__name__)
+
 POLL_SECONDS = 0.02
 
 
@@ -137,14 +139,17 @@ class RunningAgents:
     def _gather(self) -> None:
         """Wait until each agent has a call under way or has ended, or else give up gathering for good."""
         self._gathered_at = self.decoder.steps
-        timeouts = (agent.player.config.agent_timeout for agent in self._agents.values())
-        end = time.monotonic() + min(PATIENCE, min(timeouts, default=0) / 10)
+        patience = min((agent.player.patience for agent in self._agents.values()), default=0)
+        end = time.monotonic() + patience
         while self._gathers and self._agents.keys() - self._decoding() - {job.session for job in self._waiting}:
             has_work = bool(self._waiting or self.decoder.unfinished)
             self._listen(POLL_SECONDS if has_work or not self.decoder.is_busy else 0)
             if not (has_work or self._waiting):  # nothing waits here, and other ranks may need this one's steps
                 return
-            self._gathers &= time.monotonic() < end
+            if time.monotonic() >= end:
+                self._gathers = False
+                if patience > 1:
+                    log.info("Calls waited %g s for a slower agent, and now go on. See --agent_patience.", patience)
 
     def _decoding(self) -> set[Session]:
         return {question.job.session for question in self.dispatcher.running.values()}

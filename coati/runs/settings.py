@@ -21,7 +21,7 @@ _FREE = {
     *("dataset", "prompt_dataset", "pretrain_dataset", "skip_bad_rows", "encoding", "distributed_timeout"),
     *("placement", "max_restarts", "rollout", "rollout_gpus", "rollout_memory", "tensor_parallel", "overlap"),
     *("reward_url", "reward_timeout", "reward_retries", "tool_timeout", "judge_url", "judge_concurrency"),
-    *("eval_start", "export_dtype", "log_samples", "image_root", "agent_timeout"),
+    *("eval_start", "export_dtype", "log_samples", "image_root", "agent_timeout", "agent_patience"),
 }
 _ENDINGS = {"num_episodes", "max_steps", "max_epochs", "max_kl"}  # a resumed run may go further
 _BATCHES = (

@@ -61,7 +61,7 @@ class SamplerSetup:
             config = replace(config, pretrain_dataset=None) if number else config  # the first task holds these rows
             with naming_task(name):
                 if config.has_agent:
-                    players[name] = AgentPlayer(config, codec, self.context.imported)
+                    players[name] = AgentPlayer(config, codec, self.context.imported, assembly.strategy.compute)
                 elif config.is_multi_turn:
                     players[name] = Player(config, codec, lengths.total, resources, self.context.imported)
                 player = players.get(name)

@@ -1,9 +1,11 @@
 """Runs with the user's own agent, against plain transformers, against --tools, and against each other."""
 
 import asyncio
+import itertools
 import json
 import shlex
 import sys
+import threading
 
 import pytest
 import torch
@@ -13,7 +15,6 @@ from transformers import AutoTokenizer
 
 import coati
 from coati.cli import main
-from coati.endpoint import running
 from coati.strategies import create_strategy
 from coati.trainer import GRPOTrainer
 from tests.support import outside_agents, tool_file
@@ -62,7 +63,7 @@ def played(folder, agent, rows=ROWS, **settings):
 
     sizes = {"num_episodes": 1, "experience_batch_size": 8, "group_size": 2, "num_update_steps": 1, "kl_coef": 0}
     config = coati.GRPOConfig(prompt_dataset=rows, agent=agent, **USUAL | sizes | settings)
-    Keeping(create_strategy("naive", precision="fp32"), coati.models.Actor(folder), config=config).fit()
+    Keeping(create_strategy("naive", precision=config.precision), coati.models.Actor(folder), config=config).fit()
     return kept
 
 
@@ -125,10 +126,25 @@ def test_every_kind_of_agent_gives_the_same_run_bit_for_bit(command, how):
 
 
 @pytest.mark.parametrize("settings", [{}, {"num_update_steps": 1, "train_batch_size": 8, "kl_coef": 0}])
-def test_timing_changes_no_bit_even_when_slow_agents_are_not_waited_for(command, monkeypatch, settings):
+def test_timing_changes_no_bit_even_when_slow_agents_are_not_waited_for(command, settings):
     wanted = trained(command, f"quick {len(settings)}" if settings else "usual", **settings)
-    monkeypatch.setattr(running, "PATIENCE", 0.001)
-    assert outcome(trained(command, f"slow {len(settings)}", agent=f"{FILE}:slow", **settings)) == outcome(wanted)
+    got = trained(command, f"slow {len(settings)}", agent=f"{FILE}:slow", agent_patience=0, **settings)
+    assert outcome(got) == outcome(wanted)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_slow_agent_holds_the_others_up_only_where_its_timing_could_tip_a_token(callers, tmp_path, precision):
+    finished, places, seen = threading.Event(), itertools.count(), []
+
+    def solve(base_url, api_key, prompt):
+        if next(places) == 0:
+            seen.append(finished.wait(60 if precision == "fp32" else 3))
+        outside_agents.plain(base_url, api_key, prompt)
+        finished.set()
+        return 1.0
+
+    played(callers["qwen2_5"], solve, save_path=tmp_path, precision=precision)
+    assert seen == [precision == "fp32"]
 
 
 @pytest.mark.parametrize("settings", [{}, {"overlap": True, "eval_every": 1}])
