@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 
+import torch
+
 from coati.config import RLConfig
 from coati.config.placement import PlacementOptions
 from coati.distributed.workers import Subprocess, Worker, results
@@ -70,12 +72,18 @@ def engine_devices(places: list[tuple[str, str]], rank: int, given_gpus: list[st
 
 
 def _spawn(config: RLConfig, world: World, resources: ExitStack, init_worker: Callable[..., None]) -> list[Worker]:
-    workers = list[Worker]()
+    workers, variables = list[Worker](), {}
+    if config.overlap and world.device.type == "cpu":  # with more threads than cores, both sides would crawl
+        threads = torch.get_num_threads()
+        variables["OMP_NUM_THREADS"] = str(max(1, threads // 2))
+        torch.set_num_threads(threads - threads // 2)
+        resources.callback(torch.set_num_threads, threads)
     places = world.gather((socket.gethostname(), _gpu_of(world)))
     with world.sync_errors():
         for gpus in engine_devices(places, world.rank, list(map(str, config.rollout_gpus)), config.tensor_parallel):
             name = f"Rollout engine {len(workers)} of rank {world.rank}"
-            workers.append(worker := Subprocess(name, {"CUDA_VISIBLE_DEVICES": ",".join(filter(None, gpus))}))
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(filter(None, gpus))
+            workers.append(worker := Subprocess(name, variables))
             resources.callback(worker.close)
         results(worker.submit(init_worker, config.plugin) for worker in workers)
     return workers
