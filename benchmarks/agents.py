@@ -1,4 +1,4 @@
-"""What the endpoint costs, and what slow tools do: python benchmarks/agents.py [endpoint] [slow]
+"""What the endpoint costs, and what slow tools do: python benchmarks/agents.py [endpoint] [slow-32] [slow-128]
 
 The sides take turns, each in a process of its own.
 """
@@ -11,14 +11,16 @@ from versus_trl import apart
 from coati.cli.parser import parse
 from coati.tools.bench import bench
 
-MANY = "--endpoint --shape llama-256 --experience_batch_size 128"
+
+def with_slow_tools(samples: int) -> dict[str, str]:
+    quick = f"--endpoint --shape llama-256 --experience_batch_size {samples}"
+    return {"quick tools": quick, "slow tools": f"{quick} --slow_tools", "--overlap": f"{quick} --slow_tools --overlap"}
+
+
 CONTESTS = {
     "endpoint": {"--tools": "", "the endpoint": "--endpoint"},
-    "slow": {
-        "quick tools": MANY,
-        "slow tools": f"{MANY} --slow_tools",
-        "with --overlap": f"{MANY} --slow_tools --overlap",
-    },
+    "slow-32": with_slow_tools(32),
+    "slow-128": with_slow_tools(128),
 }
 
 
@@ -35,4 +37,5 @@ def compare(sides: dict[str, str], rounds: int) -> None:
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or CONTESTS:
+        print(name)
         compare(CONTESTS[name], rounds=2 if name == "endpoint" else 1)
