@@ -1,5 +1,6 @@
 """Build a model on the first rank only, and hand its weights to the others one tensor at a time."""
 
+import copy
 import io
 import pickle
 from collections.abc import Iterator
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from coati.deferred import read, snapshot
 from coati.strategies.compute import Compute
@@ -37,6 +39,14 @@ def _empty_parameter(shape: tuple[int, ...], dtype: torch.dtype, requires_grad: 
     return nn.Parameter(torch.zeros((), dtype=dtype).expand(shape), requires_grad)
 
 
+def _register_classes(module: nn.Module) -> None:
+    """transformers records hidden states and router logits only for classes whose constructor this process has run."""
+    for model in (part for part in module.modules() if isinstance(part, PreTrainedModel)):
+        config = copy.deepcopy(model.config)
+        config._attn_implementation = "eager"
+        PreTrainedModel.__init__(object.__new__(type(model)), config)
+
+
 class WeightStream:
     """`module` starts hollow on every rank. A strategy fills a part, shards it, and goes on to the next."""
 
@@ -51,6 +61,8 @@ class WeightStream:
                 skeleton = Skeleton(whole.requires_grad_(False) if frozen else whole)
         self.skeleton: Skeleton = self.world.from_main(skeleton)
         self.module = self.skeleton.empty_model().train(not frozen)
+        if not self.world.is_main:
+            _register_classes(self.module)
         self._names = {weight: name for name, weight in self.module.named_parameters()}
         move_buffers(self.module, self.world.device)
 

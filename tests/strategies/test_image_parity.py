@@ -20,7 +20,8 @@ GEMINI = "colossalai_gemini --precision bf16"
 EXACT = ["ddp", "accelerate", "fsdp", "colossalai_zero2", *(f"deepspeed_zero{stage}" for stage in (1, 2, 3))]
 # A case is COMMAND-FAMILY, with -tower for --train_vision and -lora for an adapter.
 QUICK = [
-    *(("sft-llava-tower", name) for name in ("ddp", "accelerate", "fsdp", "colossalai_zero2", "deepspeed_zero3")),
+    # FSDP goes first, while the second rank has never built this model itself.
+    *(("sft-llava-tower", name) for name in ("fsdp", "ddp", "accelerate", "colossalai_zero2", "deepspeed_zero3")),
     *(("reward-qwen2_5_vl", name) for name in ("ddp", "fsdp", "colossalai_zero2", "deepspeed_zero3")),
     ("grpo-gemma3-tower", f"fsdp {THROUGH_SHARDS}"),
     ("grpo-gemma3-tower", "deepspeed_zero2"),
