@@ -161,10 +161,10 @@ def estimate(job: TrainingJob, flags: Flags) -> Plan:
         kinds = [job.rows, job.ptx] if job.ptx and model.role == "actor" else [job.rows]
         moments = [moment for rows in kinds for moment in _updating(plan, compute, model.name, rows, len(kinds) > 1)]
         plan.stages[f"update {model.name}"] = _fullest(moments)
-    if encoding := [_encoding(plan, compute, model.name) for model in job.models if model.role == "tower"]:
-        plan.stages["encode images"] = _fullest(encoding)
     if "generate" in plan.stages and not job.vllm_share and job.world.device.type == "cuda":
         _keep_for_graphs(plan)
+    if encoding := [_encoding(plan, compute, model.name) for model in job.models if model.role == "tower"]:
+        plan.stages["encode images"] = _fullest(encoding)
     plan.on_host = _on_host(plan, compute, strategy.loads_once)
     return plan
 
