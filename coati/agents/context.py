@@ -53,8 +53,7 @@ class ContextBuilder:
         # A special token that the policy only spelled out, letter by letter, must not become the real token.
         sampled, spelled = set(reply) - self.codec.stop_tokens, self._decode(reply)
         quote = Quoting(text for token, text in self._special.items() if token not in sampled and text in spelled)
-        turn = turn._replace(content=quote(turn.content), reasoning=quote(turn.reasoning), extra=quote(turn.extra))
-        turn = self.codec.placeholders.quoted(turn)
+        turn = self.codec.placeholders.quoted(quote.of_turn(turn))
         if turn.tool_calls and turn.content and turn.reasoning and not self._writes_all_parts:
             turn = turn._replace(content="", reasoning=f"{turn.reasoning}\n{turn.content}")
         answered = context.conversation.answered(turn.message)

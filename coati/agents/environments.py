@@ -62,10 +62,7 @@ class Environment:
     def reset(self, row: Mapping[str, Any], seed: int) -> Turn:
         """Return the first observation. `reset` gets the columns that it takes, and `seed` if the row has none."""
         self.open()
-        named = inspect.signature(self.instance.reset).parameters
-        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in named.values())
-        arguments = {"seed": seed} if "seed" in named else {}
-        arguments |= {name: _copied(value) for name, value in row.items() if takes_all or name in named}
+        arguments = row_arguments(inspect.signature(self.instance.reset), row, seed)
         observation = self._checked(".reset", lambda instance: instance.reset(**arguments))
         seen = self._read(".reset", "" if observation is None else observation)
         if seen is None:
@@ -173,6 +170,14 @@ class EnvironmentReward(Reward):
 
     def __call__(self, trajectories: Sequence[Trajectory]) -> list[float | None]:
         return [sum(trajectory.turn_rewards) if trajectory.turn_rewards else None for trajectory in trajectories]
+
+
+def row_arguments(signature: inspect.Signature, row: Mapping[str, Any], seed: int) -> dict[str, Any]:
+    """Copies of the columns that a function takes, and `seed` if it asks for one and the row has none."""
+    named = signature.parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in named.values())
+    arguments = {"seed": seed} if "seed" in named else {}
+    return arguments | {name: _copied(value) for name, value in row.items() if takes_all or name in named}
 
 
 def _copied(value: Any) -> Any:

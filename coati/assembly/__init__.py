@@ -77,10 +77,11 @@ class Assembly:
         world, strategy = self.world, self.strategy
         # The plan must know whether the user limited the replies, because the default limit is rarely reached.
         asked = {name: getattr(self.config, name) for name in ("max_new_tokens",) if hasattr(config, name)}
-        config = replace(config, **asked)
+        budget = None
         with world.sync_errors():
-            images = RowImages.of(self.source.processor, image_sizes) if image_sizes else NO_IMAGES
-            budget = budget_that_fits(self.models, config, world, longest, images) if world.is_main else None
+            if world.is_main:
+                images = RowImages.of(self.source.processor, image_sizes) if image_sizes else NO_IMAGES
+                budget = budget_that_fits(self.models, replace(config, **asked), world, longest, images)
         budget = world.from_main(budget)
         if budget and budget < strategy.compute.micro_batch_tokens:
             log.info("Passes have at most %d tokens, so that the run fits. --micro_batch_tokens overrides.", budget)

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from coati.data.conversation import Conversation
+from coati.data.conversation import Conversation, Turn
 
 # A text is cut at this character before it is tokenized. It is half of a surrogate pair, so no valid text has it.
 BREAK = "\udbad"
@@ -34,6 +34,10 @@ class Quoting:
     def __call__(self, value: Any) -> Any:
         """Quote a text, or all the texts in a JSON value."""
         return _in_each_text(value, self._quoted)
+
+    def of_turn(self, turn: Turn) -> Turn:
+        """Quote all of a turn: its content, its reasoning and its calls."""
+        return turn._replace(content=self(turn.content), reasoning=self(turn.reasoning), extra=self(turn.extra))
 
     def of_others(self, conversation: Conversation) -> Conversation:
         """Quote all that the assistant did not write: the other roles' messages, and the tools' schemas."""

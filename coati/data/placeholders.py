@@ -42,8 +42,7 @@ class Placeholders:
 
     def quoted(self, turn: Turn) -> Turn:
         """The turn with every placeholder that it spells kept as text."""
-        quote = self._quote
-        return turn._replace(content=quote(turn.content), reasoning=quote(turn.reasoning), extra=quote(turn.extra))
+        return self._quote.of_turn(turn)
 
     def at_markers(self, conversation: Conversation) -> Conversation:
         """A raw text that has the model's own marker for each of its images, with the images moved there."""

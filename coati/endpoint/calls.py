@@ -35,6 +35,7 @@ class Call:
     forced_tools: tuple[str, ...] = ()  # the reply must call one of these
     parallel_tool_calls: bool = True
     streams: bool = False
+    with_log_probs: bool = False
     # Only a server heeds these two. In training the run decides.
     drawing: Mapping[str, float] = field(default_factory=dict)  # any of temperature, top_k and top_p
     seed: int | None = None
@@ -54,7 +55,7 @@ class Choice(NamedTuple):
     turn: Turn
     finish_reason: FinishReason
     reply: Reply
-    token_texts: list[str]
+    token_texts: list[str] | None  # only for a call that wants log-probs
 
 
 class Completion(NamedTuple):

@@ -44,7 +44,7 @@ class Dispatcher:
         if stream := self._streams.pop(row, None):
             job.send(stream.finish(exchange.answer.content, exchange.answer.reasoning))
         if len(job.exchanges) == job.call.choices and not job.is_cancelled:
-            choices = [session.deliver(job.exchanges[choice]) for choice in range(job.call.choices)]
+            choices = [session.deliver(job.call, job.exchanges[choice]) for choice in range(job.call.choices)]
             job.send(Completion(choices, len(exchange.prompt)))
         idle = self._idle[session]
         idle[row] = exchange.tokens

@@ -85,11 +85,12 @@ class History:
 
     def _without_special_tokens(self, turn: Turn) -> Turn:
         """A client cannot write a special token, even in the assistant's name."""
-        if turn.role != "assistant":
-            return turn
-        special = self.builder.codec.tokenizer.added_tokens_decoder.values()
-        quote = Quoting(token.content for token in special if token.special)
-        return turn._replace(content=quote(turn.content), reasoning=quote(turn.reasoning), extra=quote(turn.extra))
+        return self._quoting.of_turn(turn) if turn.role == "assistant" else turn
+
+    @cached_property
+    def _quoting(self) -> Quoting:
+        added = self.builder.codec.tokenizer.added_tokens_decoder.values()
+        return Quoting(token.content for token in added if token.special)
 
 
 def _gist(turn: Turn) -> Hashable:

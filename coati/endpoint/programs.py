@@ -11,17 +11,15 @@ import tempfile
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import closing, suppress
-from copy import deepcopy
 from functools import partial
 from subprocess import PIPE, Popen
 from typing import Any, NamedTuple, Protocol
 
-from coati.agents.environments import Broken
+from coati.agents.environments import Broken, row_arguments
 from coati.config.plugins import located
 from coati.distributed.janitor import Watcher
 from coati.distributed.workers import without_launcher
 from coati.errors import UserError, brief
-from coati.images import Image, has_images, map_images
 from coati.rewards.waiting import Deadline, awaited, in_event_loop, in_thread
 
 MOST_OUTPUT = 16 * 2**20  # bytes that a command may print
@@ -75,13 +73,7 @@ class Function:
         return Running(result, result.cancel)
 
     def _arguments(self, base_url: str, api_key: str, row: Mapping[str, Any], seed: int) -> dict[str, Any]:
-        """Copies of the columns that the function takes, and `seed` if it asks for one."""
-        named = self.signature.parameters
-        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in named.values())
-        columns = {name: value for name, value in row.items() if takes_all or name in named}
-        columns |= {name: deepcopy(value) for name, value in columns.items() if isinstance(value, list | dict)}
-        columns |= {name: map_images(value, Image.open) for name, value in columns.items() if has_images(value)}
-        return ({"seed": seed} if "seed" in named else {}) | columns | {"base_url": base_url, "api_key": api_key}
+        return row_arguments(self.signature, row, seed) | {"base_url": base_url, "api_key": api_key}
 
 
 def _reward(value: Any) -> float | None:

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 from coati.agents.environments import Broken
 from coati.agents.interaction import Limits
 from coati.distributed.signals import arrived_signal
-from coati.endpoint.calls import Choice, Refusal
+from coati.endpoint.calls import Call, Choice, Refusal
 from coati.endpoint.dispatcher import Dispatcher
 from coati.endpoint.history import Exchange
 from coati.endpoint.player import AgentPlayer, row_of
@@ -46,9 +46,9 @@ class RecordedSession(Session):
         super().__init__(player.builder, limits, seed, trajectory.index)
         self.exchanges: list[Exchange] = []
 
-    def deliver(self, exchange: Exchange) -> Choice:
+    def deliver(self, call: Call, exchange: Exchange) -> Choice:
         self.exchanges.append(exchange)
-        return super().deliver(exchange)
+        return super().deliver(call, exchange)
 
 
 @dataclass(eq=False)
@@ -198,10 +198,8 @@ def _reward_of(agent: Agent, session: RecordedSession, is_late: bool) -> float |
     if result.cancelled():
         raise Broken("the agent was cancelled")
     if error := result.exception():
-        if (
-            session.refused_by and session.exchanges
-        ):  # if it were dropped, nothing would teach the policy to end in time
-            return 0.0
+        if session.refused_by and session.exchanges:
+            return 0.0  # if it were dropped, nothing would teach the policy to end in time
         raise Broken(str(error) or repr(error))
     if not session.exchanges:
         raise Broken("the agent got no reply from the model. It must call the base_url that it is given")

@@ -93,12 +93,13 @@ class Session:
         answer = Turn("assistant", content, reasoning=reasoning, extra={"tool_calls": calls} if calls else {})
         return Exchange(question.number, call.conversation, question.context, question.opening, reply, reading, answer)
 
-    def deliver(self, exchange: Exchange) -> Choice:
+    def deliver(self, call: Call, exchange: Exchange) -> Choice:
         """Note that the client gets this reply."""
         self.history.add(exchange)
         reply, tokenizer = exchange.reply, self.builder.codec.tokenizer
         reason: FinishReason = "length" if not reply.ended else "tool_calls" if exchange.answer.tool_calls else "stop"
-        return Choice(exchange.answer, reason, reply, tokenizer.batch_decode([[token] for token in reply.tokens]))
+        texts = tokenizer.batch_decode([[token] for token in reply.tokens]) if call.with_log_probs else None
+        return Choice(exchange.answer, reason, reply, texts)
 
     def _prompt_of(self, call: Call) -> tuple[Context, list[int]]:
         asked = call.conversation

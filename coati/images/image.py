@@ -47,8 +47,7 @@ class Image:
     @staticmethod
     def of(source: "Path | bytes | PIL.Image.Image", origin: str = "An image") -> "Image":
         """Check a file, its bytes or a PIL image. One that is missing, broken or too large raises `BadImage`."""
-        if importlib.util.find_spec("PIL") is None:
-            raise UserError('Images need Pillow. Install it, in coati\'s folder, with: pip install ".[images]"')
+        require_pillow()
         with _reading():
             if not isinstance(source, Path | bytes):
                 _check_pixels(source)
@@ -101,6 +100,11 @@ def thumbnail(image: Image) -> str:
     picture = image.open()
     picture.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
     return _data_url(_encoded(picture, "JPEG", quality=80), "JPEG")
+
+
+def require_pillow() -> None:
+    if importlib.util.find_spec("PIL") is None:
+        raise UserError('Images need Pillow. Install it, in coati\'s folder, with: pip install ".[images]"')
 
 
 def is_pil_image(value: object) -> bool:

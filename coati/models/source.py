@@ -1,7 +1,6 @@
 """Where a model comes from: a hub name, a folder, a loaded model, an adapter on its base, or a tiny random one."""
 
 import copy
-import importlib.util
 import json
 import logging
 from collections.abc import Iterator
@@ -26,6 +25,7 @@ from transformers import (
 
 from coati.errors import CoatiError, UserError, brief
 from coati.images.families import open_processor
+from coati.images.image import require_pillow
 from coati.images.processor import PROCESSOR_FILES, Processor
 from coati.models import fingerprints
 from coati.models.adapters import Adapter
@@ -204,8 +204,7 @@ class Source:
             raise UserError(f"{self.label} reads no images. Choose a multimodal model.")
         if not (files := self.processor_files()):
             raise UserError(f"{self.label} has no image processor. Save the model's processor into the same folder.")
-        if importlib.util.find_spec("PIL") is None:
-            raise UserError('Images need Pillow. Install it, in coati\'s folder, with: pip install ".[images]"')
+        require_pillow()
         with explained(f"The image processor of {self.label}"):
             return open_processor(files[0].parent, self.config, self.tokenizer, self.max_image_pixels)
 

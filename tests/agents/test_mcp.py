@@ -10,7 +10,6 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -31,6 +30,7 @@ from tests.support.agents import FILE, ROWS, scripted, tuned_callers
 from tests.support.forks import on_ranks, run_commands
 from tests.support.runs import ROOT, flags, outcome, read_rows, write_rows
 from tests.support.tool_file import add, negate
+from tests.support.waiting import is_running, wait_for
 
 SERVERS = ROOT / "tests/support/mcp_servers.py"
 
@@ -56,22 +56,8 @@ def state(play):
     return json.loads(results(play, call("state"))[0])
 
 
-def is_running(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
 def noted_pids(note):
-    eventually(lambda: note.exists() and note.read_text().endswith("\n"))
+    wait_for(lambda: note.exists() and note.read_text().endswith("\n"), seconds=60)
     return list(map(int, note.read_text().split()))
 
 
@@ -193,7 +179,7 @@ def test_a_server_is_started_anew_only_if_it_dies_or_hangs(tmp_path, monkeypatch
     with scripted(mcp_server=python(script, "bench"), tool_timeout=2, max_seq_len=9000) as play:
         first = state(play)["pid"]
         assert results(play, call("dawdle")) == ["{'error': 'No result in 2 s.'}"]
-        eventually(lambda: state(play)["cancelled"] == 1)
+        wait_for(lambda: state(play)["cancelled"] == 1, seconds=60)
         assert state(play)["pid"] == first and "anew" not in messages.text
 
         assert results(play, call("crash")) == ["{'error': 'Connection closed'}"]
@@ -277,7 +263,7 @@ call(lambda: server.functions["freeze"](note={str(tmp_path / "pids")!r}), 600)
             assert all(map(is_running, pids))
         finally:
             process.send_signal(signal.SIGKILL)
-    eventually(lambda: not any(map(is_running, pids)))
+    wait_for(lambda: not any(map(is_running, pids)), seconds=60)
 
 
 # Over HTTP.

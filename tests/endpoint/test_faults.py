@@ -10,7 +10,6 @@ import time
 from pathlib import Path
 from urllib.error import HTTPError
 
-import psutil
 import pytest
 
 from coati.errors import TrainingError, UserError
@@ -18,6 +17,7 @@ from tests.endpoint.test_training import played
 from tests.support import tool_file
 from tests.support.outside_agents import post
 from tests.support.runs import ROOT, flags, read_rows, write_rows
+from tests.support.waiting import is_running, wait_for
 
 ASKED = [{"role": "user", "content": "Task 1."}]
 
@@ -52,18 +52,10 @@ def play(callers, folder, agent, rows, **settings):
     return samples[::2]
 
 
-def wait_until(condition):
-    end = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < end
-        time.sleep(0.05)
-
-
 def all_have_ended(file):
     pids = list(map(int, Path(file).read_text().split()))
     assert pids
-    running = (process for process in psutil.process_iter(["status"]) if process.info["status"] != "zombie")
-    return not any(process.pid in pids for process in running)
+    return not any(map(is_running, pids))
 
 
 @pytest.mark.parametrize("is_async", [False, True])
@@ -115,7 +107,7 @@ def test_a_command_that_fails(callers, tmp_path, program, monkeypatch):
     assert sound.reward == 0.5 and sound.fault is None
     for sample, wanted in zip(failed, faults.values(), strict=True):
         assert wanted in sample.fault
-    wait_until(lambda: all_have_ended(tmp_path / "pids"))
+    wait_for(lambda: all_have_ended(tmp_path / "pids"))
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.extra)])
@@ -128,9 +120,9 @@ def test_agents_end_when_coati_is_stopped(callers, tmp_path, program, number):
     command = [sys.executable, "-m", "coati", "grpo", *settings, *flags(experience_batch_size=2, group_size=2)]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
         try:
-            wait_until(lambda: pids.exists() and len(pids.read_text().split()) == 4)
+            wait_for(lambda: pids.exists() and len(pids.read_text().split()) == 4)
             os.kill(process.pid, number)
-            wait_until(lambda: all_have_ended(pids))
+            wait_for(lambda: all_have_ended(pids))
             assert process.wait(120)
         finally:
             process.kill()
@@ -152,7 +144,7 @@ def test_a_key_dies_with_its_trajectory(callers, tmp_path):
                 statuses.append(error.code)
             return statuses[-1] == 401
 
-        wait_until(lambda: keys and is_refused())
+        wait_for(lambda: keys and is_refused())
         return 2.0
 
     samples = play(callers, tmp_path, solve, [{"is_last": False}, {"is_last": True}])

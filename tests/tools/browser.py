@@ -4,8 +4,9 @@ import json
 import os
 import shutil
 import subprocess
-import time
 from contextlib import contextmanager, suppress
+
+from tests.support.waiting import wait_for
 
 BROWSER = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 FLAGS = [
@@ -13,15 +14,6 @@ FLAGS = [
     *("--disable-sync", "--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"),
     *["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0),
 ]
-
-
-def wait_for(look, seconds=120):
-    """The first true value that `look` gives."""
-    end = time.monotonic() + seconds
-    while not (seen := look()):
-        assert time.monotonic() < end, "it never happened"
-        time.sleep(0.05)
-    return seen
 
 
 class Tab:

@@ -15,7 +15,8 @@ from coati.runs.findings import findings
 from coati.tools.report import report
 from coati.tools.report.samples import SampleReader
 from tests.support.runs import read_rows, write_rows
-from tests.tools.browser import BROWSER, browser_tab, wait_for
+from tests.support.waiting import wait_for
+from tests.tools.browser import BROWSER, browser_tab
 from tests.tools.folders import episodes, page_of, write_run
 
 MARKUP = "</script><!--<script></div><img src='x.png' onerror='document.title=1'> &amp; {{ 7 * 7 }} \u2028 \0 ü"

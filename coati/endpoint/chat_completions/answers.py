@@ -24,7 +24,6 @@ class Answer:
     def __init__(self, request: Mapping[str, Any], model: str) -> None:
         name = request["model"] if isinstance(request.get("model"), str) else model
         self.head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": name}
-        self.with_log_probs = bool(request.get("logprobs"))
         self.streams_usage = bool((request.get("stream_options") or {}).get("include_usage"))
         self._begun: set[int] = set()
 
@@ -62,7 +61,7 @@ class Answer:
             yield {"choices": [], "usage": _usage(event)}
 
     def _ending(self, choice: Choice) -> Json:
-        return {"finish_reason": choice.finish_reason, "logprobs": _log_probs(choice) if self.with_log_probs else None}
+        return {"finish_reason": choice.finish_reason, "logprobs": _log_probs(choice)}
 
 
 def sent_message(turn: Turn) -> Json:
@@ -78,7 +77,9 @@ def _sent_call(call: Mapping[str, Any]) -> Json:
     return {**call, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _log_probs(choice: Choice) -> Json:
+def _log_probs(choice: Choice) -> Json | None:
+    if choice.token_texts is None:
+        return None
     pairs = zip(choice.token_texts, choice.reply.log_probs, strict=True)
     return {"content": [{"token": text, "logprob": value, "bytes": None, "top_logprobs": []} for text, value in pairs]}
 

@@ -61,6 +61,7 @@ def read_call(body: Any) -> Call:
         forced_tools=_forced_tools(body.get("tool_choice", "auto"), list(schemas_by_name(tools))),
         parallel_tool_calls=_typed(body, "parallel_tool_calls", bool, True),
         streams=_typed(body, "stream", bool, False),
+        with_log_probs=bool(body.get("logprobs")),
         drawing={name: value for name, value in drawing.items() if value is not None},
         seed=_whole(body, "seed", -math.inf),
     )
