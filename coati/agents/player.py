@@ -13,7 +13,7 @@ from coati.agents.environments import Broken, Environment, EnvironmentReward, En
 from coati.agents.interaction import Interaction, Limits
 from coati.agents.loading import Imported, load_factories, load_tools, start_servers, with_served_tools
 from coati.agents.prompts import environment_prompts
-from coati.agents.tools import Toolbox, schemas_of
+from coati.agents.tools import Toolbox, schemas_of, timed
 from coati.config import RLConfig
 from coati.config.agents import ToolOptions
 from coati.config.lengths import Lengths
@@ -47,7 +47,7 @@ class Player:
         resources.callback(self.environments.close)
 
         tools = load_tools(config, imported)
-        self.functions = {getattr(tool, "__name__", ""): tool for tool in tools}
+        self.functions = {getattr(tool, "__name__", ""): timed(tool, config.tool_timeout) for tool in tools}
         self.servers = servers = start_servers(config, resources)
         self.functions |= {name: function for server in servers for name, function in server.functions.items()}
         self.schemas = {"": with_served_tools(schemas_of(tools), servers)}  # by the environment's name
@@ -130,7 +130,7 @@ class Player:
     def toolbox(self, environment: Environment | None) -> Toolbox:
         """The tools of one trajectory: the run's functions, and the methods of its environment."""
         name, call_method = (environment.name, environment.call) if environment else ("", None)
-        return Toolbox(self.schemas[name], self.functions, self.config.tool_timeout, call_method)
+        return Toolbox(self.schemas[name], self.functions, call_method)
 
     def _require_room(self, schemas: Sequence[Mapping[str, Any]]) -> None:
         with suppress(TemplateError):  # it may ask for more than a lone question, which the rows then show

@@ -10,7 +10,7 @@ from typing import Any
 from transformers.utils.chat_template_utils import get_json_schema
 
 from coati.agents.loading import name_of
-from coati.config.agents import Tool
+from coati.config.agents import TimedTool, Tool
 from coati.data import Turn
 from coati.data.parts import IMAGE_PARTS, OTHER_MEDIA, read_message
 from coati.errors import UserError, brief
@@ -19,6 +19,10 @@ from coati.rewards.waiting import Fault, TimedOut, call, in_thread
 from coati.trajectory import CallError, ToolCall
 
 LONGEST_ERROR = 200  # characters
+
+
+def timed(tool: Tool, timeout: float) -> TimedTool:
+    return lambda arguments: call(lambda: tool(**arguments), timeout)
 
 
 def schemas_of(tools: Sequence[Tool]) -> list[dict[str, Any]]:
@@ -52,8 +56,7 @@ class Toolbox:
     """The tools that the policy may call in one trajectory: plain functions, and the methods of its environment."""
 
     schemas: Sequence[Mapping[str, Any]]
-    functions: Mapping[str, Tool]
-    timeout: float
+    functions: Mapping[str, TimedTool]
     call_method: Callable[..., Any] | None = None  # the environment's `call`
 
     def run(self, calls: Sequence[Mapping[str, Any]]) -> list[ToolCall]:
@@ -68,7 +71,7 @@ class Toolbox:
             return failed(name, "unknown tool", f"Tool {name:.40} not found. The tools are: {', '.join(names)}.")
         try:
             if name in self.functions:
-                result = call(lambda: self.functions[name](**arguments), self.timeout)
+                result = self.functions[name](arguments)
             else:
                 assert self.call_method is not None
                 result = self.call_method(lambda environment: getattr(environment, name)(**arguments))

@@ -8,6 +8,7 @@ from coati.config.options import Options, option, secret
 from coati.errors import UserError
 
 Tool = Callable[..., Any]
+TimedTool = Callable[[Mapping[str, Any]], Any]  # it takes a call's arguments, and returns in time or raises a `Fault`
 Factory = Callable[[], Any]
 Factories = str | Factory | Mapping[str, Factory]
 

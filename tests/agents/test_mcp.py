@@ -157,6 +157,8 @@ def test_each_kind_of_content_becomes_text_or_an_image():
     for block in (font, types.AudioContent(data=data, mime_type="audio/wav")):
         with pytest.raises(Fault, match="only text and images"):
             value(text, block)
+    with pytest.raises(Fault, match="not valid base64"):
+        value(types.ImageContent(data="a", mime_type="image/png"))
 
 
 def test_a_large_image_arrives_whole_over_stdio_and_http(bench, host, tmp_path):
@@ -185,12 +187,24 @@ def test_a_server_is_started_anew_only_if_it_dies_or_hangs(tmp_path, monkeypatch
         assert results(play, call("crash")) == ["{'error': 'Connection closed'}"]
         assert state(play)["pid"] != first and "is gone" in messages.text and "Out of cheese." in messages.text
 
-        assert "No result" in results(play, call("freeze", note=str(tmp_path / "pids")))[0]
-        assert results(play, call("multiply", a=2, b=3)) == ["6"] and "hangs" in messages.text
+        # The check and the new start take longer than --tool_timeout, but the next call is not to blame for that.
+        turns = call("freeze", note=str(tmp_path / "pids")), call("multiply", a=2, b=3), "Done."
+        [sample] = play([f"{turn}</s>" for turn in turns])
+        assert [each.error or each.text for each in sample.calls] == ["time-out", "6"] and "hangs" in messages.text
         assert not any(map(is_running, noted_pids(tmp_path / "pids")))
 
         with pytest.raises(TrainingError, match=r"cannot be used: .*can't open file"):
             results(play, call("crash", remove=str(script)))
+
+
+def test_a_server_that_hangs_in_the_last_call_and_cannot_start_again_stops_the_run(tmp_path, monkeypatch):
+    monkeypatch.setattr("coati.agents.mcp.server.ANSWER_SECONDS", 0.1)
+    script = tmp_path / "server.py"
+    script.write_text(SERVERS.read_text())
+    with scripted(mcp_server=python(script, "bench"), tool_timeout=0.5, max_seq_len=9000) as play:
+        script.unlink()
+        with pytest.raises(TrainingError, match="can't open file"):
+            results(play, call("freeze", note=str(tmp_path / "pids")))
 
 
 @pytest.mark.parametrize(
@@ -253,9 +267,8 @@ def test_a_frozen_server_and_its_children_end_when_coati_is_killed(tmp_path):
     program = f"""
 from contextlib import ExitStack
 from coati.agents.mcp import McpServer
-from coati.rewards.waiting import call
 server = McpServer({BENCH!r}, 600, ExitStack())
-call(lambda: server.functions["freeze"](note={str(tmp_path / "pids")!r}), 600)
+server.functions["freeze"](dict(note={str(tmp_path / "pids")!r}))
 """
     with subprocess.Popen([sys.executable, "-c", program], cwd=ROOT) as process:
         try:

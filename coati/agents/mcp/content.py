@@ -44,8 +44,15 @@ def _text_or_image(block: types.ContentBlock) -> str | bytes:
         case types.ResourceLink():
             return str(block.uri)
         case types.ImageContent():
-            return base64.b64decode(block.data)
+            return _decoded(block.data)
         case types.EmbeddedResource(resource=types.BlobResourceContents() as file):
             if (file.mime_type or "").startswith("image/"):
-                return base64.b64decode(file.blob)
+                return _decoded(file.blob)
     raise Fault(f"The result has content of the type {block.type}, but only text and images can be shown.")
+
+
+def _decoded(image: str) -> bytes:
+    try:
+        return base64.b64decode(image)
+    except ValueError:
+        raise Fault("The result has an image that is not valid base64.") from None

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -12,10 +13,10 @@ from mcp import Client, types
 
 from coati.agents.mcp.content import schema_of, value_of
 from coati.agents.mcp.transports import Command, Url, transport_for
-from coati.config.agents import Tool
+from coati.config.agents import TimedTool
 from coati.config.secrets import without_secrets
 from coati.errors import TrainingError, UserError, brief
-from coati.rewards.waiting import Fault, finished, in_event_loop
+from coati.rewards.waiting import Fault, call, finished, in_event_loop
 
 log = logging.getLogger(__name__)
 log.setLevel(logging.WARNING)  # on every rank, because each has a connection of its own
@@ -28,7 +29,7 @@ MOST_PAGES = 1000  # in the list of tools
 
 
 class McpServer:
-    """An MCP server's tools, as async functions with their schemas. All calls share one connection.
+    """An MCP server's tools, as functions with their schemas. All calls share one connection.
 
     A call that gets no result casts doubt on the server. If the server then no longer answers, it is started again.
     """
@@ -50,7 +51,7 @@ class McpServer:
         if not tools:
             raise UserError(f"{self.label} has no tools. Leave it out.")
         self.schemas: list[dict[str, Any]] = list(map(schema_of, tools))
-        self.functions: dict[str, Tool] = {tool.name: partial(self._call, tool.name) for tool in tools}
+        self.functions: dict[str, TimedTool] = {tool.name: partial(self._call, tool.name) for tool in tools}
 
     def require_answering(self) -> None:
         """Stop the run if the server is lost for good, so that the policy does not train on nothing but errors."""
@@ -59,19 +60,25 @@ class McpServer:
         except _Unreachable as error:
             raise TrainingError(str(error)) from None
 
-    async def _call(self, name: str, /, **arguments: Any) -> Any:
+    def _call(self, name: str, arguments: Mapping[str, Any]) -> Any:
+        """The call's time starts once the server is ready, so that it does not pay for an earlier call's failure."""
         try:
-            client = await self._connected()
-        except _Unreachable:
+            client = call(self._connected, timeout=None)
+        except Fault:
             raise Fault("The tool's server cannot be reached.") from None
-        used = self._client
         try:
-            result = await client.call_tool(name, arguments)
-        except BaseException:  # a time-out too, which cancels the call
-            if self._client is used and not self._is_closed:
-                self._client = asyncio.create_task(self._checked(client))
+            result = call(lambda: client.call_tool(name, dict(arguments)), self.timeout)
+        except Fault:
+            in_event_loop(partial(self._doubt, client))  # the loop keeps its order, so whatever comes next waits
             raise
         return value_of(result)
+
+    async def _doubt(self, client: Client) -> None:
+        """Have the server checked, unless it is being checked already or `client` has been replaced."""
+        if self._is_closed or not self._client or not self._client.done() or self._client.exception():
+            return
+        if self._client.result() is client:
+            self._client = asyncio.create_task(self._checked(client))
 
     async def _connected(self) -> Client:
         if self._is_closed:

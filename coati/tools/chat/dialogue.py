@@ -164,7 +164,7 @@ class _Speaker:
         self.codec.choose_template(config.template, [])
         least = within_context((config.max_new_tokens or 1) + 1, "--max_new_tokens, with room for a prompt,", source)
         self.context = max(context_of(source), least)
-        self.toolbox = Toolbox((), {}, config.tool_timeout)
+        self.toolbox = Toolbox((), {})
         if config.is_multi_turn:  # the player loads the tools and fits the template to them
             self.toolbox = Player(config, self.codec, self.context, resources, imported).toolbox(None)
         self.builder = ContextBuilder(self.codec)
