@@ -22,6 +22,7 @@ from coati.rewards import remote
 from coati.tools.preview import preview
 from coati.tools.report import report
 from coati.trajectory import Trajectory
+from tests.support.agents import FILE
 from tests.support.judges import LoopbackJudge
 from tests.support.pictures import data_url, from_data_url, picture, pixels, said
 from tests.support.runs import flags, read_rows, write_rows
@@ -215,3 +216,11 @@ def test_resuming_notices_a_changed_image(run, data, tmp_path):
     A.save(rows.with_name("a.png"))
     coati.train_grpo(resumed)
     assert {line["step"] for line in read_rows(tmp_path / "run/samples.jsonl")} == {1, 2}
+
+
+def test_check_shows_an_images_placeholders_once_with_their_count(model, data, capsys):
+    sizes = flags(num_prompts=4, group_size=2, num_transcripts=8, max_new_tokens=3, audit=False)
+    main(["check", *flags(pretrain=model, prompt_dataset=data, reward_fn=f"{FILE}:last_digit"), *sizes])
+    processor, text = plain_processor(model), capsys.readouterr().out
+    placeholder = processor.tokenizer.image_token
+    assert text.count(placeholder) == text.count(f"{placeholder}{{{processor.image_seq_length}}}") == 2 * sum(map(len, SHOWN))

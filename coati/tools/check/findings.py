@@ -1,15 +1,18 @@
 """Samples -> what a reader should know of them, and what to try."""
 
 import math
+import re
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from statistics import fmean, median, pstdev
 
+from coati.batch import Row
 from coati.config.lengths import Lengths
 from coati.config.trials import CheckConfig
 from coati.data import Codec
+from coati.images import image_tokens
 from coati.runs.findings import advice_on_one_reward, advice_on_ties
 from coati.sampling.metrics import is_tied
 from coati.tools.preview import MARKS, NEXT_SEQUENCE, marked
@@ -48,9 +51,18 @@ def transcripts(samples: Sequence[Trajectory], codec: Codec, count: int) -> Iter
         has_several = len(sample.turn_rewards) > 1 and not sample.is_by_agent
         turns = f", by turn {' '.join(f'{reward:g}' for reward in sample.turn_rewards)}" * has_several
         title = f"--- Sample {sample.index + 1}: reward {sample.reward:g}{turns}."
-        text = NEXT_SEQUENCE.join(marked(row, codec) for row in sample.rows)
+        text = NEXT_SEQUENCE.join(_with_short_images(row, codec) for row in sample.rows)
         reasons = "".join(f"\n{name}: {why}" for name, why in sample.extras.items() if name == "judge_reasons")
         yield f"{title} {'Trained'.join(MARKS)} tokens are marked.\n{text}{reasons}"
+
+
+def _with_short_images(row: Row, codec: Codec) -> str:
+    """The row as marked text. A run of an image's placeholders stands once, with its length, as in <image>{64}."""
+    text = marked(row, codec)
+    for token in {int(token) for _, token in image_tokens(row.tokens)}:
+        runs = re.compile(f"({re.escape(codec.tokenizer.decode([token]))}){{2,}}")
+        text = runs.sub(lambda run: f"{run[1]}{{{run[0].count(run[1])}}}", text)
+    return text
 
 
 def findings(samples: Sequence[Trajectory], config: CheckConfig, lengths: Lengths, has_tools: bool) -> str:
