@@ -57,6 +57,7 @@ class Trajectory:
     is_by_agent: bool = False  # the user's own agent played it, through the endpoint
     turn_numbers: list[int] = field(default_factory=list)  # such an agent's turns lie row by row; this is their order
     side_dialogues: list[list[dict[str, Any]]] = field(default_factory=list)  # its others, beside the last one
+    failed_at_limit: bool = False  # it failed after a limit had refused a call, and so gave no reward of its own
     calls: list[ToolCall] = field(default_factory=list)
     turn_rewards: list[float] = field(default_factory=list)  # an environment's, if it gives any; `reward` includes them
     environment: Any = None  # its instance, while rewards are computed

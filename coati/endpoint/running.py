@@ -198,8 +198,9 @@ def _reward_of(agent: Agent, session: RecordedSession, is_late: bool) -> float |
     if result.cancelled():
         raise Broken("the agent was cancelled")
     if error := result.exception():
-        if session.refused_by and session.exchanges:
-            return 0.0  # if it were dropped, nothing would teach the policy to end in time
+        if session.refused_by and session.exchanges:  # if it were dropped, nothing would teach it to end in time
+            agent.trajectory.failed_at_limit = True
+            return 0.0
         raise Broken(str(error) or repr(error))
     if not session.exchanges:
         raise Broken("the agent got no reply from the model. It must call the base_url that it is given")

@@ -13,6 +13,7 @@ from coati.batch import Row
 from coati.data import Codec, EncodedPrompt
 from coati.distributed.workers import Pending
 from coati.distributed.world import World
+from coati.endpoint.player import AgentPlayer
 from coati.rewards import RewardContext
 from coati.rewards.waiting import finished, in_thread
 from coati.rollout import Reply, Rollout, Sampling
@@ -71,6 +72,9 @@ class Sampler:
             trajectories = self._new_trajectories(draw, share, self.policy_version())
             Turns(self.codec, self.rollout, self.sampling, self.endpoint).play(draw, trajectories)
         self._count_faults(draw, trajectories)
+        for task in draw.tasks:
+            if isinstance(task.player, AgentPlayer):
+                self._give_failures_the_lowest_reward(intact(trajectories, task))
         return trajectories
 
     def start(self, draw: Draw) -> Started | Playing:
@@ -162,6 +166,14 @@ class Sampler:
         for task in (task for task in draw.tasks if task.player):
             own = [(trajectory.index, trajectory.fault) for trajectory in trajectories if trajectory.task == task.name]
             task.faults.count([fault for _, fault in sorted(self.world.pooled(own)[0])], draw.group_size)
+
+    def _give_failures_the_lowest_reward(self, trajectories: list[Trajectory]) -> None:
+        """Where agents give negative rewards, a 0 for failing at a limit would teach the policy to run into it."""
+        given = [reward for trajectory in trajectories for reward in trajectory.turn_rewards if math.isfinite(reward)]
+        lowest = min(self.world.gather(min([0.0, *given])))
+        for trajectory in trajectories:
+            if trajectory.failed_at_limit:
+                trajectory.turn_rewards[-1] = lowest
 
     def _start_reward(self, task: Task, trajectories: list[Trajectory]) -> Pending[None]:
         if task.reward is None:

@@ -188,6 +188,19 @@ def test_two_ranks_give_the_result_of_one_process(command, callers, label):
         assert_alike(got, trained(command, algorithm=algorithm, **settings), callers["qwen2_5"])
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_failing_at_a_limit_never_pays_better_than_finishing(command, tmp_path, ranks):
+    rows = write_rows(tmp_path / "rows.jsonl", [ROWS[0] | {"cost": cost} for cost in (0, 0, 1, 3)])
+    settings = {"prompt_dataset": rows, "eval_dataset": rows, "prompt_order": "file", "num_episodes": 1, "max_turns": 2}
+    arguments, path = command(f"costly {ranks}", ranks=ranks, agent=f"{FILE}:costly", **settings)
+    if ranks == 1:
+        main(arguments)
+    else:
+        on_ranks(ranks, run_commands, [[*arguments, "--strategy", "ddp"]])
+    rewards = {(row["columns"]["cost"], row["reward"]) for row in read_rows(path / "samples.jsonl")}
+    assert rewards == {(0, -3), (1, -1), (3, -3)}
+
+
 def test_an_agent_is_a_task_beside_tools_an_environment_and_single_replies_with_and_without_overlap(command, tmp_path):
     reward = f"{tool_file.__file__}:last_digit"
     tasks = [

@@ -58,6 +58,14 @@ def slow(base_url, api_key, prompt):
     return plain(base_url, api_key, prompt, pause=0.3)
 
 
+def costly(base_url, api_key, prompt, cost):
+    """Its rewards are negative. Without a cost, it calls until it is refused, and fails."""
+    post(base_url, api_key, messages=prompt)
+    while not cost:
+        post(base_url, api_key, messages=prompt)
+    return -cost
+
+
 async def solve(base_url: str, api_key: str, prompt: list, streams: bool = False, **row) -> float:
     from openai import AsyncOpenAI
 
