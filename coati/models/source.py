@@ -392,4 +392,6 @@ def _cure(error: Exception) -> str:
         return "After the @, give one of its branches, tags or commits"
     if "trust_remote_code" in str(error):
         return "If you trust its code, pass --trust_remote_code"
+    if isinstance(error, ImportError):
+        return "Install the package that it needs"
     return "Give a hub name, or a folder with config.json, the weights and the tokenizer"

@@ -115,6 +115,7 @@ def test_accelerates_offload_param_device_is_read(monkeypatch, tmp_path, message
 
 
 def test_wandb_keeps_a_step_that_is_made_again(tmp_path, wandb_runs):
+    import wandb
     from wandb.proto.wandb_internal_pb2 import MetricRecord
 
     folder = SimpleNamespace(record={"settings": {}}, path=tmp_path, note=lambda **facts: None)
@@ -123,5 +124,6 @@ def test_wandb_keeps_a_step_that_is_made_again(tmp_path, wandb_runs):
         dashboard.log(step, {"loss": loss})
     assert (dashboard.run.summary["step"], dashboard.run.summary["loss"], dashboard.run.step) == (2, 0.75, 4)
     dashboard.close("finished")
+    wandb.teardown()  # older releases write the file only now
     [file] = wandb_runs()
     assert MetricRecord(glob_name="*", step_metric="step").SerializeToString() in file.read_bytes()

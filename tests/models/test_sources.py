@@ -31,7 +31,7 @@ def test_a_loaded_model_equals_its_folder_as_a_language_model_and_under_a_new_he
     stored, loaded = (Source.of(given, None, "model") for given in (tmp_path, model.bfloat16()))
     assert stored.stop_tokens == loaded.stop_tokens
     for source in (stored, loaded):
-        assert_close(source.as_language_model().load()(TOKENS).logits, wanted, atol=0, rtol=0)
+        assert_close(families.with_its_cap(source.as_language_model().load())(TOKENS).logits, wanted, atol=0, rtol=0)
     first, second = (source.as_classifier(new_head=True).load() for source in (stored, loaded))
     assert_close(first.state_dict(), second.state_dict(), atol=0, rtol=0)
     assert first(TOKENS).logits.shape == (1, 1)
@@ -150,6 +150,15 @@ def test_a_revision_is_pinned_and_a_name_keeps_the_commit_that_it_was_opened_at(
     export(ActorNetwork(pinned, Tuning(2)), {}, tmp_path / "run")
     again = Source.open(tmp_path / "run/adapter", "--pretrain").load()
     assert_close(again.state_dict(), plain_lm(tiny.causal("gpt2")).state_dict())
+
+
+def test_a_model_that_needs_a_missing_package_is_refused_with_that_cure(tiny, monkeypatch):
+    def needy(*arguments, **options):
+        raise ImportError("It requires the timm library.")
+
+    monkeypatch.setattr("transformers.AutoTokenizer.from_pretrained", needy)
+    with pytest.raises(UserError, match=r"requires the timm library.*Install the package"):
+        Source.of(tiny.causal("gpt2"), None, "model")
 
 
 def test_a_gated_model_is_refused_with_the_advice_to_log_in(tmp_path, monkeypatch):

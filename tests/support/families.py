@@ -128,6 +128,10 @@ def plain(name, folder):
     """The language model in `folder`, as plain transformers loads it in fp32. No weight may be missing or left over."""
     model, report = auto_class(name).from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not any(report[key] for key in ("missing_keys", "unexpected_keys", "mismatched_keys")), report
+    return with_its_cap(model)
+
+
+def with_its_cap(model):
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # the default of some versions leaves the cap out
     return model.eval()

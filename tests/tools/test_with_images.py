@@ -223,4 +223,5 @@ def test_check_shows_an_images_placeholders_once_with_their_count(model, data, c
     main(["check", *flags(pretrain=model, prompt_dataset=data, reward_fn=f"{FILE}:last_digit"), *sizes])
     processor, text = plain_processor(model), capsys.readouterr().out
     placeholder = processor.tokenizer.image_token
-    assert text.count(placeholder) == text.count(f"{placeholder}{{{processor.image_seq_length}}}") == 2 * sum(map(len, SHOWN))
+    shortened = f"{placeholder}{{{processor.image_seq_length}}}"
+    assert text.count(placeholder) == text.count(shortened) == 2 * sum(map(len, SHOWN))
