@@ -37,6 +37,11 @@ class ContextBuilder:
         assert self.codec.template is not None, "only a chat template can tell turns apart"
         return self.codec.template
 
+    @cached_property
+    def special_quoting(self) -> Quoting:
+        """It keeps each special token that a text spells as text."""
+        return Quoting(token.content for token in self.codec.tokenizer.added_tokens_decoder.values() if token.special)
+
     def first(self, conversation: Conversation) -> Context:
         """Build the context of the first turn. A control token in an earlier tool result stays plain text."""
         conversation = self.codec.prepared(conversation)

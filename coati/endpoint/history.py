@@ -8,7 +8,6 @@ from functools import cached_property
 
 from coati.agents.context import Context, ContextBuilder
 from coati.data import Conversation, Turn
-from coati.data.control_tokens import Quoting
 from coati.data.replies import Reading
 from coati.rollout import Reply
 
@@ -85,12 +84,7 @@ class History:
 
     def _without_special_tokens(self, turn: Turn) -> Turn:
         """A client cannot write a special token, even in the assistant's name."""
-        return self._quoting.of_turn(turn) if turn.role == "assistant" else turn
-
-    @cached_property
-    def _quoting(self) -> Quoting:
-        added = self.builder.codec.tokenizer.added_tokens_decoder.values()
-        return Quoting(token.content for token in added if token.special)
+        return self.builder.special_quoting.of_turn(turn) if turn.role == "assistant" else turn
 
 
 def _gist(turn: Turn) -> Hashable:
