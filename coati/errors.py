@@ -70,7 +70,8 @@ def brief(error: BaseException) -> str:
     return next(iter(written(error).strip().splitlines()), type(error).__name__).rstrip(".")
 
 
-def require_extra(name: str, flag: str) -> None:
-    """For a package whose extra has the same name."""
-    if importlib.util.find_spec(name) is None:
-        raise UserError(f'{flag} needs {name}. Install it, in coati\'s folder, with: pip install ".[{name}]"')
+def require_extra(name: str, flag: str, *, package: str = "", module: str = "") -> None:
+    """Refuse `flag` without the extra `name`. Give `package` and `module` where their names differ from it."""
+    package = package or name
+    if importlib.util.find_spec(module or package) is None:
+        raise UserError(f'{flag} needs {package}. Install it, in coati\'s folder, with: pip install ".[{name}]"')

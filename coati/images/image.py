@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import importlib.util
 import io
 import re
 import sys
@@ -15,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from coati.errors import UserError, brief
+from coati.errors import UserError, brief, require_extra
 from coati.images.stored import Stored
 
 if TYPE_CHECKING:
@@ -103,8 +102,7 @@ def thumbnail(image: Image) -> str:
 
 
 def require_pillow() -> None:
-    if importlib.util.find_spec("PIL") is None:
-        raise UserError('Images need Pillow. Install it, in coati\'s folder, with: pip install ".[images]"')
+    require_extra("images", "An image", package="Pillow", module="PIL")
 
 
 def is_pil_image(value: object) -> bool:

@@ -3,7 +3,6 @@
 Each gives 1 for a right reply, 0 for a wrong one, and None where the row has no usable answer.
 """
 
-import importlib.util
 import logging
 import math
 import re
@@ -14,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from coati.data.replies import answer_in
-from coati.errors import UserError
+from coati.errors import UserError, require_extra
 from coati.rewards.answers import lone_number, number_in, right_number_in
 from coati.rewards.expressions import expression_judge
 from coati.rewards.numbers import Ambiguous, same_number
@@ -56,9 +55,8 @@ def require_inputs(name: str, columns: Iterable[str]) -> None:
     if not set(found) & set(GOLD_COLUMNS):
         problem = f"--reward_fn {name} needs the right answer in a column named {' or '.join(GOLD_COLUMNS)}"
         raise UserError(f"{problem}. The data's other columns: {', '.join(found) or 'none'}.")
-    if name == "math_answer" and importlib.util.find_spec("math_verify") is None:
-        cure = 'Install it, in coati\'s folder, with: pip install ".[math]"'
-        raise UserError(f"--reward_fn math_answer needs math-verify. {cure}")
+    if name == "math_answer":
+        require_extra("math", "--reward_fn math_answer", package="math-verify", module="math_verify")
 
 
 def _rewards(

@@ -1,6 +1,5 @@
 """`coati report`: run folders -> one HTML page, or a PNG of its curves."""
 
-import importlib.util
 import os
 import sys
 import time
@@ -9,7 +8,7 @@ from pathlib import Path
 
 from coati.config.experiments import ReportConfig
 from coati.distributed.janitor import scratch
-from coati.errors import UserError, brief
+from coati.errors import UserError, brief, require_extra
 from coati.runs.folder import is_live, read_record
 from coati.tools.report.curves import available, usual
 from coati.tools.report.groups import StageRuns, by_stage
@@ -84,8 +83,7 @@ def _state(config: ReportConfig) -> list[object]:
 
 
 def require_matplotlib() -> None:
-    if importlib.util.find_spec("matplotlib") is None:
-        raise UserError('The report needs matplotlib. Install it from coati\'s folder with: pip install ".[report]"')
+    require_extra("report", "The report", package="matplotlib")
 
 
 def _stages(config: ReportConfig) -> list[StageRuns]:
